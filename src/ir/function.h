@@ -1,0 +1,101 @@
+// A function: its parameters, and the kernels that it launches in order.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "ir/stmt.h"
+
+namespace smalti {
+
+/// T.use_swizzle: blocks start in panels of this many rows (values of y) or columns.
+struct BlockOrder {
+  int panel = 0;  ///< 0 leaves the order to the compiler.
+  bool columns = false;
+};
+
+/// A TMA descriptor, as the arguments of cuTensorMapEncodeTiled: the innermost axis comes first.
+/// Loads outside the tensor give zero.
+struct TensorMap {
+  Buffer handle;  ///< Of Scope::Parameter; instructions name the map by its Address.
+  Buffer tensor;
+  std::vector<Expr> sizes;
+  std::vector<Expr> stride_bytes;  ///< Of every axis but the first.
+  Shape box;
+  int swizzle_bytes = 0;  ///< 0, 32, 64 or 128.
+};
+
+/// What GPU lowering decides about a launch. The kernel's arguments are `tensors`, then
+/// `tensor_maps` by value, then `scalars`.
+struct Launch {
+  std::vector<Buffer> tensors;
+  std::vector<TensorMap> tensor_maps;
+  std::vector<Expr> scalars;  ///< Variables: some of Function::scalars(), and `processors`.
+  /// If defined, a variable that the launcher sets to the device's number of multiprocessors.
+  Expr processors;
+  BufferMap<int64_t> shared_offsets;  ///< In bytes. Tiles that are not live together may overlap.
+  int64_t shared_bytes = 0;
+  int cluster = 1;            ///< Consecutive blocks along x that form a cluster.
+  int resident_blocks = 0;    ///< For __launch_bounds__; 0 for no demand.
+  BufferMap<int> alignments;  ///< The bytes to which a tensor's pointer must be aligned.
+};
+
+struct Kernel {
+  std::string name;
+  SourceLocation location;
+  /// Of Function::scalars(). The kernel is skipped if this is false or the grid is empty.
+  Expr condition = bool_constant(true);
+  std::array<Expr, 3> grid{1, 1, 1};
+  std::array<Expr, 3> block;  ///< Variables: the block's place in the grid.
+  int threads = 128;
+  Expr thread;  ///< A variable: the thread's flat index in its block.
+  /// The tiles: every buffer that is neither Global nor a view. They start undefined.
+  std::vector<Buffer> buffers;
+  /// Layouts of shared tiles and fragments, given by the program or inferred.
+  BufferMap<Handle<Layout>> layouts;
+  BufferMap<Expr> safe_values;  ///< What a load outside a tensor gives, where that is not zero.
+  BlockOrder order;
+  std::string imported_source;
+  Block body;
+  Launch launch;
+
+  Expr safe_value(const Buffer& tensor) const;
+  /// Makes a tile and adds it to `buffers`.
+  Buffer allocate(std::string name, DataType type, Scope scope, const Shape& shape,
+                  SourceLocation where = {});
+};
+
+/// A tensor or a scalar.
+struct Parameter {
+  Buffer tensor;
+  Expr scalar;  ///< A variable.
+};
+
+/// A decision that `explain()` reports.
+struct Note {
+  SourceLocation location;
+  std::string text;
+  bool warning = false;  ///< A slow path that the user should hear of without asking.
+};
+
+struct Function {
+  std::string name;
+  SourceLocation location;
+  std::vector<Parameter> parameters;
+  /// Variables that are not parameters, and are read from the tensors' shapes and strides.
+  std::vector<Expr> sizes;
+  /// Tensors that the runtime allocates for the length of a call.
+  std::vector<Buffer> workspaces;
+  /// Tensors that may overlap each other. No other tensor that is written overlaps any.
+  BufferSet may_alias;
+  std::vector<Kernel> kernels;
+  std::vector<Note> notes;
+
+  /// The tensor parameters, then the workspaces.
+  std::vector<Buffer> tensors() const;
+  /// The scalar parameters, then the sizes.
+  std::vector<Expr> scalars() const;
+};
+
+}  // namespace smalti
