@@ -1,0 +1,48 @@
+#include "interpret/conflicts.h"
+
+#include <algorithm>
+
+#include "ir/walk.h"
+
+namespace smalti::interpret {
+
+Conflicts::Conflicts(const Parallel& loop) {
+  visit_exprs(loop.body, [&](const Expr& node) {
+    if (node.op() == Op::Address && node->buffer->scope != Scope::Local) {
+      granules_.emplace(storage_of(node->buffer), node->buffer->type.bytes());
+    }
+  });
+  visit_exprs(loop.body, [&](const Expr& node) {
+    const auto found = node->buffer ? granules_.find(storage_of(node->buffer)) : granules_.end();
+    if (found == granules_.end()) return;
+    found->second = std::min(found->second, node->buffer->type.bytes());
+  });
+}
+
+void Conflicts::Users::add(int64_t iteration) {
+  if (last != iteration) other = last;
+  last = iteration;
+}
+
+std::optional<Conflicts::Earlier> Conflicts::record(int64_t iteration, const Buffer& buffer,
+                                                    const std::byte* place, Use use, bool changes) {
+  const auto granule = granules_.find(storage_of(buffer));
+  if (granule == granules_.end()) return std::nullopt;
+  for (int offset = 0; offset < buffer->type.bytes(); offset += granule->second) {
+    History& history = places_[place + offset];
+    // Whoever else wrote the place wrote the same value.
+    if (use == Use::Read && history.writers.last == iteration) continue;
+    const int64_t reader = history.readers.besides(iteration);
+    const int64_t writer = history.writers.besides(iteration);
+    const int64_t atomic = history.atomics.besides(iteration);
+    if (use != Use::Read && reader >= 0) return Earlier{reader, Use::Read};
+    if (use != Use::Atomic && atomic >= 0) return Earlier{atomic, Use::Atomic};
+    if (writer >= 0 && (use != Use::Write || changes)) return Earlier{writer, Use::Write};
+    if (use == Use::Read) history.readers.add(iteration);
+    if (use == Use::Write) history.writers.add(iteration);
+    if (use == Use::Atomic) history.atomics.add(iteration);
+  }
+  return std::nullopt;
+}
+
+}  // namespace smalti::interpret

@@ -1,0 +1,33 @@
+// What single statements compute. The interpreter and the emulator share these definitions.
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+#include <span>
+#include <string>
+
+#include "ir/stmt.h"
+
+namespace smalti::interpret {
+
+inline Scalar read_element(DataType type, const std::byte* place) {
+  uint64_t bits = 0;
+  std::memcpy(&bits, place, type.bytes());
+  return Scalar::from_bits(type, bits);
+}
+
+inline void write_element(std::byte* place, const Scalar& value) {
+  std::memcpy(place, &value.bits, value.type.bytes());
+}
+
+Scalar convert(DataType type, const Scalar& value);
+/// `a op b`, in the type of both.
+Scalar combine(Op op, const Scalar& a, const Scalar& b);
+/// What an atomic leaves in memory.
+Scalar atomic_result(AtomicOp op, const Scalar& old, const Scalar& value);
+/// The lane from which `lane` gets its value in a shuffle.
+int exchange_source(Exchange mode, int lane, int64_t operand, int width);
+/// Writes the line of a Print statement to the standard output.
+void print_line(const std::string& text, std::span<const Scalar> values);
+
+}  // namespace smalti::interpret
