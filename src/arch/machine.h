@@ -34,16 +34,21 @@ struct Machine {
   std::vector<MemoryLevel> memories;
   std::vector<Unit> units;
   /// Names the table entries that the machine has. A GPU's are "sm_80", "sm_89", "sm_90", "sm_90a".
+  /// Every CPU has "portable".
   std::vector<std::string> features;
   int64_t shared_bytes_per_block = 0;  ///< Of a GPU.
   int threads_per_core = 1;
 
   /// Reads a machine file. A mistake in it is a CompileError at its line.
   static Machine load(const std::string& path);
+  /// The same, for the text of a file.
+  static Machine parse(std::string_view text, const std::string& path);
 
   bool has(std::string_view feature) const;
   /// The level with that name, which must exist.
   const MemoryLevel& memory(std::string_view level) const;
+  /// How many of the unit a core has: 1 if the description does not say.
+  int unit_count(std::string_view unit) const;
   /// The machine's entries with that meaning.
   std::vector<Handle<Instruction>> instructions(Meaning meaning) const;
   /// Everything about the machine that generated code depends on, for cache keys.

@@ -1,0 +1,15 @@
+# Makes the text files that match `pattern` part of the library. `#include "embedded/<name>.inc"`
+# gives one `{"file name", "text"},` for each of them.
+function(smalti_embed name pattern)
+  file(GLOB files CONFIGURE_DEPENDS ${pattern})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${files})
+  set(entries "")
+  foreach(path IN LISTS files)
+    file(READ ${path} text)
+    cmake_path(GET path FILENAME file_name)
+    string(APPEND entries "{\"${file_name}\", R\"embedded(${text})embedded\"},\n")
+  endforeach()
+  set(output ${PROJECT_BINARY_DIR}/generated/embedded/${name}.inc)
+  file(WRITE ${output}.new "${entries}")
+  file(COPY_FILE ${output}.new ${output} ONLY_IF_DIFFERENT)
+endfunction()

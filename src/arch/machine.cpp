@@ -1,0 +1,47 @@
+#include "arch/machine.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace smalti {
+
+bool Machine::has(std::string_view feature) const {
+  return std::find(features.begin(), features.end(), feature) != features.end();
+}
+
+const MemoryLevel& Machine::memory(std::string_view level) const {
+  for (const MemoryLevel& candidate : memories) {
+    if (candidate.name == level) return candidate;
+  }
+  internal_error(fmt::format("{} has no memory called {}", name, level));
+}
+
+int Machine::unit_count(std::string_view unit) const {
+  for (const Unit& candidate : units) {
+    if (candidate.name == unit) return candidate.count;
+  }
+  return 1;
+}
+
+std::vector<Handle<Instruction>> Machine::instructions(Meaning meaning) const {
+  std::vector<Handle<Instruction>> found;
+  for (const Handle<Instruction>& entry : instruction_table()) {
+    if (entry->meaning == meaning && has(entry->feature)) found.push_back(entry);
+  }
+  return found;
+}
+
+std::string Machine::fingerprint() const {
+  std::string text = fmt::format("{} cores={} threads={} shared={}", architecture, cores,
+                                 threads_per_core, shared_bytes_per_block);
+  for (const std::string& feature : features) text += " +" + feature;
+  for (const Unit& unit : units) text += fmt::format(" {}*{}", unit.name, unit.count);
+  for (const MemoryLevel& level : memories) {
+    if (level.name == "dram") continue;
+    text += fmt::format(" {}={}{}", level.name, level.bytes, level.per_core ? "/core" : "");
+  }
+  return text;
+}
+
+}  // namespace smalti

@@ -1,0 +1,175 @@
+#include "runtime/thread_pool.h"
+
+#include <fmt/format.h>
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <charconv>
+#include <chrono>
+#include <climits>
+#include <cstdlib>
+#include <exception>
+#include <system_error>
+#include <thread>
+
+#include "arch/machine.h"
+
+namespace smalti {
+namespace {
+
+/// A number that threads wait on. A waiter spins first, since calls tend to come in runs and waking
+/// a sleeping thread takes longer than a small kernel.
+class alignas(64) Signal {
+ public:
+  std::atomic<uint32_t> value{0};
+
+  void wait_while(uint32_t old) {
+    constexpr std::chrono::microseconds kSpin{100};
+    const auto deadline = std::chrono::steady_clock::now() + kSpin;
+    while (value == old && std::chrono::steady_clock::now() < deadline) relax();
+    while (value == old) {
+      ++sleepers_;
+      syscall(SYS_futex, &value, FUTEX_WAIT_PRIVATE, old, nullptr);
+      --sleepers_;
+    }
+  }
+
+  void wake(int64_t threads) {
+    if (sleepers_ == 0) return;
+    syscall(SYS_futex, &value, FUTEX_WAKE_PRIVATE, std::min<int64_t>(threads, INT_MAX));
+  }
+
+ private:
+  static void relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+  }
+
+  std::atomic<int> sleepers_{0};
+};
+
+class Job {
+ public:
+  Job(int64_t count, const std::function<void(int64_t, int64_t)>& body)
+      : count_(count), body_(body) {}
+
+  /// Pieces shrink as the work runs out, so that threads finish together.
+  void work() {
+    const int64_t shares = int64_t{8} * thread_count();
+    int64_t begin = next_;
+    while (begin < count_) {
+      const int64_t end = begin + std::max<int64_t>(1, (count_ - begin) / shares);
+      if (!next_.compare_exchange_weak(begin, end)) continue;
+      try {
+        body_(begin, end);
+      } catch (...) {
+        next_ = count_;
+        if (!failed_.exchange(true)) failure_ = std::current_exception();
+      }
+      begin = next_;
+    }
+  }
+
+  void rethrow() const {
+    if (failure_) std::rethrow_exception(failure_);
+  }
+
+ private:
+  int64_t count_;
+  const std::function<void(int64_t, int64_t)>& body_;
+  std::atomic<int64_t> next_{0};
+  std::atomic<bool> failed_{false};
+  std::exception_ptr failure_;
+};
+
+/// Never destroyed: its threads end with the process.
+class Pool {
+ public:
+  /// False, with nothing done, if another caller has the pool.
+  bool run(Job& job, int64_t pieces) {
+    if (taken_.exchange(true)) return false;
+    start_workers();
+    job_ = &job;
+    ++posted_.value;
+    posted_.wake(pieces - 1);
+    job.work();
+    // A worker that comes later finds no job, so only those already inside are waited for.
+    job_ = nullptr;
+    while (const uint32_t inside = inside_.value) inside_.wait_while(inside);
+    taken_ = false;
+    return true;
+  }
+
+ private:
+  void start_workers() {
+    for (; threads_ < thread_count(); ++threads_) {
+      try {
+        std::thread([this] { serve(); }).detach();
+      } catch (const std::system_error&) {
+        return;  // The system allows no more now; those that started do the work.
+      }
+    }
+  }
+
+  [[noreturn]] void serve() {
+    for (uint32_t seen = 0;;) {
+      posted_.wait_while(seen);
+      seen = posted_.value;
+      ++inside_.value;
+      if (Job* job = job_) job->work();
+      if (--inside_.value == 0) inside_.wake(1);
+    }
+  }
+
+  Signal posted_;
+  Signal inside_;
+  std::atomic<Job*> job_{nullptr};
+  std::atomic<bool> taken_{false};
+  int threads_ = 1;
+};
+
+Pool& pool() {
+  // A forked child has none of the threads, so it starts afresh.
+  static Pool* current = [] {
+    pthread_atfork(nullptr, nullptr, [] { new (&pool()) Pool; });
+    return new Pool;
+  }();
+  return *current;
+}
+
+}  // namespace
+
+int thread_count() {
+  static const int count = [] {
+    constexpr int kMost = 4096;
+    const char* setting = std::getenv("SMALTI_NUM_THREADS");
+    const std::string_view text = setting == nullptr ? "" : setting;
+    if (text.empty()) return host_machine().cores;
+    int value = 0;
+    const char* end = text.data() + text.size();
+    if (std::from_chars(text.data(), end, value).ptr != end || value < 1 || value > kMost) {
+      throw Error(fmt::format("SMALTI_NUM_THREADS is '{}'. Set it to a number from 1 to {}.", text,
+                              kMost));
+    }
+    return value;
+  }();
+  return count;
+}
+
+void parallel_for(int64_t count, const std::function<void(int64_t, int64_t)>& body) {
+  if (count <= 0) return;
+  if (thread_count() > 1 && count > 1) {
+    Job job(count, body);
+    if (pool().run(job, count)) return job.rethrow();
+  }
+  body(0, count);
+}
+
+}  // namespace smalti
