@@ -108,7 +108,8 @@ void add_amx(std::vector<Instruction>& table) {
   add("amx_bf16", "tdpbf16ps", kBrainFloats);
   for (const DataType a : {kInt8, kUInt8}) {
     for (const DataType b : {kInt8, kUInt8}) {
-      add("amx_int8", fmt::format("tdpb{}{}d", a.is_signed() ? 's' : 'u', b.is_signed() ? 's' : 'u'),
+      add("amx_int8",
+          fmt::format("tdpb{}{}d", a.is_signed() ? 's' : 'u', b.is_signed() ? 's' : 'u'),
           {kInt32, a, b});
     }
   }

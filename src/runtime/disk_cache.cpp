@@ -38,7 +38,8 @@ std::string_view linker_hash(std::string_view notes, size_t alignment) {
   return {};
 }
 
-/// If `object` holds this code, sets `*identity` to its build id, or else to all its constant bytes.
+/// If `object` holds this code, sets `*identity` to its build id, or else to all its constant
+/// bytes.
 int identify(dl_phdr_info* object, size_t /*size*/, void* identity) {
   const std::span segments(object->dlpi_phdr, object->dlpi_phnum);
   const auto here = reinterpret_cast<uintptr_t>(&identify) - object->dlpi_addr;
@@ -109,7 +110,8 @@ const std::string& build_identity() {
 
 std::string cache_folder() {
   if (std::string chosen = environment("SMALTI_CACHE_DIR"); !chosen.empty()) return chosen;
-  if (const std::string base = environment("XDG_CACHE_HOME"); !base.empty()) return base + "/smalti";
+  if (const std::string base = environment("XDG_CACHE_HOME"); !base.empty())
+    return base + "/smalti";
   const std::string home = environment("HOME");
   return home.empty() ? "" : home + "/.cache/smalti";
 }

@@ -155,8 +155,8 @@ int thread_count() {
     int value = 0;
     const char* end = text.data() + text.size();
     if (std::from_chars(text.data(), end, value).ptr != end || value < 1 || value > kMost) {
-      throw Error(fmt::format("SMALTI_NUM_THREADS is '{}'. Set it to a number from 1 to {}.", text,
-                              kMost));
+      throw Error(
+          fmt::format("SMALTI_NUM_THREADS is '{}'. Set it to a number from 1 to {}.", text, kMost));
     }
     return value;
   }();
