@@ -1,0 +1,118 @@
+#include "runtime/cuda_driver.h"
+
+#include <dlfcn.h>
+#include <fmt/format.h>
+
+#include "ir/error.h"
+
+namespace smalti {
+namespace {
+
+struct Opened {
+  CudaDriver driver;
+  int version = 0;
+  int devices = 0;
+  std::string failure;  ///< Empty if the driver works.
+};
+
+std::string describe(const CudaDriver& driver, CudaDriver::Result result) {
+  const char* name = nullptr;
+  const char* text = nullptr;
+  driver.get_error_name(result, &name);
+  driver.get_error_string(result, &text);
+  if (name == nullptr || text == nullptr) return fmt::format("CUDA error {}", result);
+  return fmt::format("{} ({})", text, name);
+}
+
+Opened open_driver() {
+  Opened opened;
+  void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) {
+    opened.failure = "the NVIDIA driver (libcuda.so.1) was not found";
+    return opened;
+  }
+  const auto bind = [&]<typename Pointer>(Pointer& pointer, const char* name) {
+    pointer = reinterpret_cast<Pointer>(dlsym(library, name));
+    if (pointer == nullptr) opened.failure = fmt::format("the NVIDIA driver lacks {}", name);
+  };
+  CudaDriver& driver = opened.driver;
+  bind(driver.init, "cuInit");
+  bind(driver.get_version, "cuDriverGetVersion");
+  bind(driver.get_error_name, "cuGetErrorName");
+  bind(driver.get_error_string, "cuGetErrorString");
+  bind(driver.get_device_count, "cuDeviceGetCount");
+  bind(driver.get_device, "cuDeviceGet");
+  bind(driver.get_device_attribute, "cuDeviceGetAttribute");
+  bind(driver.retain_primary_context, "cuDevicePrimaryCtxRetain");
+  bind(driver.get_current_context, "cuCtxGetCurrent");
+  bind(driver.push_context, "cuCtxPushCurrent_v2");
+  bind(driver.pop_context, "cuCtxPopCurrent_v2");
+  bind(driver.exchange_capture_mode, "cuThreadExchangeStreamCaptureMode");
+  bind(driver.load_module, "cuModuleLoadData");
+  bind(driver.get_function, "cuModuleGetFunction");
+  bind(driver.set_function_attribute, "cuFuncSetAttribute");
+  bind(driver.launch, "cuLaunchKernelEx");
+  bind(driver.encode_tensor_map, "cuTensorMapEncodeTiled");
+  if (!opened.failure.empty()) return opened;
+  CudaDriver::Result result = driver.init(0);
+  if (result == 0) result = driver.get_version(&opened.version);
+  if (result == 0) result = driver.get_device_count(&opened.devices);
+  if (result != 0) opened.failure = "CUDA did not start: " + describe(driver, result);
+  return opened;
+}
+
+const Opened& opened() {
+  static const Opened instance = open_driver();
+  return instance;
+}
+
+}  // namespace
+
+int cuda_device_count() { return opened().devices; }
+
+int cuda_driver_version() { return opened().version; }
+
+std::string cuda_device_architecture(int device) {
+  const CudaDriver& driver = CudaDriver::get();
+  const int capability = 10 * driver.attribute(device, CudaDriver::kCapabilityMajor) +
+                         driver.attribute(device, CudaDriver::kCapabilityMinor);
+  return fmt::format("sm_{}{}", capability, capability == 90 ? "a" : "");
+}
+
+const CudaDriver& CudaDriver::get() {
+  if (opened().failure.empty()) return opened().driver;
+  throw Error(opened().failure +
+              ". A GPU needs an NVIDIA driver for CUDA 12 or later (version 525 on): install one, "
+              "or use target=\"cpu\" or target=\"emulator\".");
+}
+
+void CudaDriver::check(Result result, std::string_view action) const {
+  if (result != 0) throw Error(fmt::format("{} failed: {}", action, describe(*this, result)));
+}
+
+int CudaDriver::device(int ordinal) const {
+  int handle = 0;
+  check(get_device(&handle, ordinal), fmt::format("opening CUDA device {}", ordinal));
+  return handle;
+}
+
+int CudaDriver::attribute(int ordinal, int which) const {
+  int value = 0;
+  check(get_device_attribute(&value, which, device(ordinal)), "asking about a CUDA device");
+  return value;
+}
+
+CudaContextScope::CudaContextScope(CudaDriver::Handle context) {
+  CudaDriver::Handle current = nullptr;
+  driver_.check(driver_.get_current_context(&current), "finding the CUDA context");
+  if (current == context) return;
+  driver_.check(driver_.push_context(context), "entering the CUDA context");
+  pushed_ = true;
+}
+
+CudaContextScope::~CudaContextScope() {
+  CudaDriver::Handle left = nullptr;
+  if (pushed_) driver_.pop_context(&left);
+}
+
+}  // namespace smalti

@@ -1,0 +1,90 @@
+// The CUDA driver, opened at run time. The declarations mirror the parts of cuda.h that we use.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace smalti {
+
+/// 0 where there is no driver or no GPU.
+int cuda_device_count();
+/// "sm_80", "sm_89", "sm_90a", ...
+std::string cuda_device_architecture(int device);
+/// 1000 × major + 10 × minor, or 0 where there is no driver.
+int cuda_driver_version();
+
+struct CudaDriver {
+  using Result = int;
+  using Handle = void*;
+
+  static constexpr Result kUnsupportedPtxVersion = 222;
+  static constexpr int kMultiprocessorCount = 16;
+  static constexpr int kCapabilityMajor = 75;
+  static constexpr int kCapabilityMinor = 76;
+  static constexpr int kMaxDynamicSharedBytes = 8;
+  static constexpr int kClusterDimension = 4;
+  static constexpr int kCaptureModeRelaxed = 2;
+
+  struct LaunchAttribute {
+    int id = 0;
+    alignas(8) std::array<uint32_t, 16> value{};
+  };
+  struct LaunchConfig {
+    std::array<uint32_t, 3> grid{};
+    std::array<uint32_t, 3> block{};
+    uint32_t shared_bytes = 0;
+    Handle stream = nullptr;
+    LaunchAttribute* attributes = nullptr;
+    uint32_t attribute_count = 0;
+  };
+  struct alignas(128) EncodedMap {
+    std::array<uint64_t, 16> opaque;
+  };
+
+  /// An Error that says what to install, where there is no working driver.
+  static const CudaDriver& get();
+
+  /// Throws an Error that starts with `action` unless the result is success.
+  void check(Result result, std::string_view action) const;
+  /// The driver's handle for an ordinal.
+  int device(int ordinal) const;
+  int attribute(int ordinal, int which) const;
+
+  Result (*init)(unsigned) = nullptr;
+  Result (*get_version)(int*) = nullptr;
+  Result (*get_error_name)(Result, const char**) = nullptr;
+  Result (*get_error_string)(Result, const char**) = nullptr;
+  Result (*get_device_count)(int*) = nullptr;
+  Result (*get_device)(int*, int) = nullptr;
+  Result (*get_device_attribute)(int*, int, int) = nullptr;
+  Result (*retain_primary_context)(Handle*, int) = nullptr;
+  Result (*get_current_context)(Handle*) = nullptr;
+  Result (*push_context)(Handle) = nullptr;
+  Result (*pop_context)(Handle*) = nullptr;
+  Result (*exchange_capture_mode)(int*) = nullptr;
+  Result (*load_module)(Handle*, const void*) = nullptr;
+  Result (*get_function)(Handle*, Handle, const char*) = nullptr;
+  Result (*set_function_attribute)(Handle, int, int) = nullptr;
+  Result (*launch)(const LaunchConfig*, Handle, void**, void**) = nullptr;
+  Result (*encode_tensor_map)(EncodedMap*, int type, uint32_t rank, void* data,
+                              const uint64_t* sizes, const uint64_t* stride_bytes,
+                              const uint32_t* box, const uint32_t* steps, int interleave,
+                              int swizzle, int promotion, int fill) = nullptr;
+};
+
+/// Makes a context current for as long as it lives.
+class CudaContextScope {
+ public:
+  explicit CudaContextScope(CudaDriver::Handle context);
+  ~CudaContextScope();
+  CudaContextScope(const CudaContextScope&) = delete;
+  CudaContextScope& operator=(const CudaContextScope&) = delete;
+
+ private:
+  const CudaDriver& driver_ = CudaDriver::get();
+  bool pushed_ = false;
+};
+
+}  // namespace smalti

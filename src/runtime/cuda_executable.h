@@ -1,0 +1,17 @@
+// Runs lowered kernels on an NVIDIA GPU.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "runtime/executable.h"
+
+namespace smalti {
+
+/// Compiles `source`, which defines each kernel of `lowered` under its name, for an architecture
+/// such as "sm_90a". That needs no GPU: the code is loaded on a device at its first call there.
+/// Calls launch on the caller's stream without waiting, and can be captured in a CUDA graph.
+std::unique_ptr<Executable> load_cuda(const Function& lowered, const std::string& source,
+                                      const std::string& architecture);
+
+}  // namespace smalti

@@ -1,0 +1,48 @@
+// Works out one launch of a lowered GPU kernel from a call's arguments, and checks them against the
+// hardware's rules. The CUDA runtime and the emulator share it, so both refuse the same calls.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "runtime/executable.h"
+
+namespace smalti {
+
+/// A TensorMap with the values of one call.
+struct TensorMapValue {
+  static constexpr int kMaxRank = 5;
+
+  void* data = nullptr;
+  std::array<uint64_t, kMaxRank> sizes{};
+  std::array<uint64_t, kMaxRank> stride_bytes{};  ///< From the second axis on.
+};
+
+/// The function and the kernel must outlive it.
+class GpuLaunch {
+ public:
+  using Grid = std::array<uint32_t, 3>;
+
+  GpuLaunch(const Function& function, const Kernel& kernel);
+
+  /// Nothing if the kernel is to be skipped. A grid past CUDA's limits, or a tensor that is not
+  /// aligned as the kernel needs, is an ArgumentError.
+  std::optional<Grid> grid(const Call& call, int processors) const;
+  /// An ArgumentError if TMA cannot address the tensor.
+  TensorMapValue tensor_map(size_t index, const Call& call) const;
+  /// The value of an expression of Function::scalars() and Launch::processors.
+  Scalar value(const Expr& expr, const Call& call, int processors = 0) const;
+
+  /// The place in Call::tensors of a tensor, or of the tensor under a view.
+  size_t tensor_index(const Buffer& tensor) const;
+  /// The place of a variable in Call::scalars; nothing for Launch::processors.
+  std::optional<size_t> scalar_index(const Expr& variable) const;
+
+ private:
+  const Kernel& kernel_;
+  std::vector<Buffer> tensors_;
+  std::vector<Expr> scalars_;
+};
+
+}  // namespace smalti

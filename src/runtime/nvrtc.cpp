@@ -1,0 +1,223 @@
+#include "runtime/nvrtc.h"
+
+#include <dlfcn.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+#include <mutex>
+#include <optional>
+
+#include "ir/error.h"
+#include "runtime/cuda_driver.h"
+#include "runtime/disk_cache.h"
+
+namespace smalti {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Nvrtc {
+  using Program = void*;
+  /// The pair of calls that fetch one of a program's results.
+  struct Output {
+    int (*size)(Program, size_t*) = nullptr;
+    int (*read)(Program, char*) = nullptr;
+  };
+
+  fs::path file;
+  int version = 0;  ///< As the driver's.
+  int (*get_version)(int*, int*) = nullptr;
+  const char* (*describe)(int) = nullptr;
+  int (*create)(Program*, const char*, const char*, int, const char* const*,
+                const char* const*) = nullptr;
+  int (*compile)(Program, int, const char* const*) = nullptr;
+  int (*destroy)(Program*) = nullptr;
+  Output cubin;
+  Output ptx;
+  Output log;
+};
+
+struct PackageFolders {
+  std::mutex mutex;
+  std::vector<std::string> folders;
+};
+
+PackageFolders& package_folders() {
+  static PackageFolders instance;
+  return instance;
+}
+
+/// Folders that may hold a toolkit's `lib` and `include`, the preferred first.
+std::vector<fs::path> toolkit_roots() {
+  std::vector<fs::path> roots;
+  const auto add_from = [&](const char* variable) {
+    const char* value = std::getenv(variable);
+    if (value != nullptr && *value != '\0') roots.emplace_back(value);
+  };
+  add_from("CUDA_HOME");
+  add_from("CUDA_PATH");
+  const std::scoped_lock lock(package_folders().mutex);
+  for (const std::string& folder : package_folders().folders) {
+    for (const char* package : {"cu13", "cuda_nvrtc", "cuda_runtime"}) {
+      roots.push_back(fs::path(folder) / "nvidia" / package);
+    }
+  }
+  add_from("CONDA_PREFIX");
+  roots.insert(roots.end(), {"/usr/local/cuda", "/opt/cuda"});
+  return roots;
+}
+
+std::optional<Nvrtc> open_library(const fs::path& file) {
+  void* library = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) return std::nullopt;
+  Nvrtc nvrtc;
+  bool complete = true;
+  const auto bind = [&]<typename Pointer>(Pointer& pointer, const char* name) {
+    pointer = reinterpret_cast<Pointer>(dlsym(library, name));
+    complete = complete && pointer != nullptr;
+  };
+  bind(nvrtc.get_version, "nvrtcVersion");
+  bind(nvrtc.describe, "nvrtcGetErrorString");
+  bind(nvrtc.create, "nvrtcCreateProgram");
+  bind(nvrtc.compile, "nvrtcCompileProgram");
+  bind(nvrtc.destroy, "nvrtcDestroyProgram");
+  bind(nvrtc.cubin.size, "nvrtcGetCUBINSize");
+  bind(nvrtc.cubin.read, "nvrtcGetCUBIN");
+  bind(nvrtc.ptx.size, "nvrtcGetPTXSize");
+  bind(nvrtc.ptx.read, "nvrtcGetPTX");
+  bind(nvrtc.log.size, "nvrtcGetProgramLogSize");
+  bind(nvrtc.log.read, "nvrtcGetProgramLog");
+  int major = 0;
+  int minor = 0;
+  Dl_info found{};
+  if (!complete || nvrtc.get_version(&major, &minor) != 0 ||
+      dladdr(reinterpret_cast<void*>(nvrtc.get_version), &found) == 0) {
+    return std::nullopt;
+  }
+  nvrtc.version = 1000 * major + 10 * minor;
+  nvrtc.file = found.dli_fname;
+  // NVRTC opens this by name alone, and some builds do not look for it beside themselves.
+  const std::string builtins = fmt::format("libnvrtc-builtins.so.{}.{}", major, minor);
+  dlopen((nvrtc.file.parent_path() / builtins).c_str(), RTLD_NOW | RTLD_LOCAL);
+  return nvrtc;
+}
+
+/// The first NVRTC whose major version the driver supports; failing that, the first of any.
+std::optional<Nvrtc> find_nvrtc() {
+  std::vector<fs::path> folders;
+  for (const fs::path& root : toolkit_roots()) {
+    folders.insert(folders.end(), {root / "lib64", root / "lib"});
+  }
+  folders.emplace_back();  // The system's search path.
+  const int driver = cuda_driver_version() / 1000;
+  for (const bool supported : {true, false}) {
+    for (const fs::path& folder : folders) {
+      for (const int major : {13, 12}) {
+        if ((driver == 0 || major <= driver) != supported) continue;
+        if (auto nvrtc = open_library(folder / fmt::format("libnvrtc.so.{}", major))) return nvrtc;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+const std::optional<Nvrtc>& nvrtc() {
+  static const std::optional<Nvrtc> instance = find_nvrtc();
+  return instance;
+}
+
+std::vector<std::string> include_options() {
+  std::vector<fs::path> roots = toolkit_roots();
+  roots.insert(roots.begin(), nvrtc()->file.parent_path().parent_path());
+  for (const fs::path& root : roots) {
+    std::error_code ignored;
+    if (!fs::exists(root / "include" / "cuda_fp16.h", ignored)) continue;
+    return {"-I" + (root / "include").string(), "-I" + (root / "include" / "cccl").string()};
+  }
+  throw Error(
+      "a kernel that imports source needs CUDA's headers, which were not found. Run `pip install "
+      "nvidia-cuda-runtime`, or set CUDA_HOME to a CUDA toolkit.");
+}
+
+CudaBinary build(const std::string& source, const std::vector<std::string>& options,
+                 bool keep_ptx) {
+  const Nvrtc& api = *nvrtc();
+  Nvrtc::Program program = nullptr;
+  if (const int result = api.create(&program, source.c_str(), "kernel.cu", 0, nullptr, nullptr)) {
+    throw Error(fmt::format("NVRTC did not start: {}", api.describe(result)));
+  }
+  const auto fetch = [&](const Nvrtc::Output& output) {
+    size_t size = 0;
+    output.size(program, &size);
+    std::string bytes(size, '\0');
+    if (size > 0) output.read(program, bytes.data());
+    return bytes;
+  };
+  std::vector<const char*> pointers;
+  pointers.reserve(options.size());
+  for (const std::string& option : options) pointers.push_back(option.c_str());
+  const int result = api.compile(program, static_cast<int>(pointers.size()), pointers.data());
+  CudaBinary binary{.log = fetch(api.log)};
+  std::erase(binary.log, '\0');
+  if (result == 0) binary.cubin = fetch(api.cubin);
+  if (result == 0 && keep_ptx) binary.ptx = fetch(api.ptx);
+  api.destroy(&program);
+  if (result == 0) return binary;
+  throw CompileError({}, fmt::format("NVRTC {}.{} gave {}:\n{}", api.version / 1000,
+                                     api.version % 1000 / 10, api.describe(result), binary.log));
+}
+
+/// Each part after its length.
+std::string pack(const CudaBinary& binary) {
+  std::string bytes;
+  for (const std::string* part : {&binary.cubin, &binary.ptx, &binary.log}) {
+    const uint64_t size = part->size();
+    bytes.append(reinterpret_cast<const char*>(&size), sizeof(size)).append(*part);
+  }
+  return bytes;
+}
+
+CudaBinary unpack(std::string_view bytes) {
+  CudaBinary binary;
+  for (std::string* part : {&binary.cubin, &binary.ptx, &binary.log}) {
+    uint64_t size = 0;
+    std::memcpy(&size, bytes.data(), sizeof(size));
+    *part = bytes.substr(sizeof(size), size);
+    bytes.remove_prefix(sizeof(size) + size);
+  }
+  return binary;
+}
+
+}  // namespace
+
+void set_package_folders(std::vector<std::string> folders) {
+  const std::scoped_lock lock(package_folders().mutex);
+  package_folders().folders = std::move(folders);
+}
+
+bool has_nvrtc() { return nvrtc().has_value(); }
+
+CudaBinary compile_cuda(const std::string& source, const std::string& architecture,
+                        bool with_headers) {
+  if (!has_nvrtc()) {
+    throw Error(
+        "compiling for a GPU needs NVRTC 12 or 13, which was not found. Run `pip install "
+        "'smalti[cuda]'`, or set CUDA_HOME to a CUDA toolkit.");
+  }
+  std::vector<std::string> options{"--gpu-architecture=" + architecture, "--std=c++17",
+                                   "--ptxas-options=--verbose"};
+  if (with_headers) {
+    for (std::string& option : include_options()) options.push_back(std::move(option));
+  }
+  // From 12.9 on, NVRTC has a cache of its own, and a hit there gives no report from ptxas.
+  if (nvrtc()->version >= 12090) options.emplace_back("--no-cache");
+  const std::string key =
+      fmt::format("nvrtc {} {}\n{}", nvrtc()->version, fmt::join(options, " "), source);
+  const bool portable = !architecture.ends_with('a');
+  return unpack(cached(key, [&] { return pack(build(source, options, portable)); }));
+}
+
+}  // namespace smalti

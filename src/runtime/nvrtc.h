@@ -1,0 +1,24 @@
+// Compiles CUDA source with NVRTC, which is found and opened at run time. It needs no GPU.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace smalti {
+
+struct CudaBinary {
+  std::string cubin;
+  std::string ptx;  ///< For devices newer than the architecture; empty where it cannot run on them.
+  std::string log;  ///< Holds ptxas's report on each kernel.
+};
+
+/// Folders that may hold pip's `nvidia` packages. Has no effect once NVRTC is open.
+void set_package_folders(std::vector<std::string> folders);
+bool has_nvrtc();
+
+/// Goes through the disk cache. `with_headers` lets the source include CUDA's headers. Source that
+/// does not compile is a CompileError with NVRTC's messages.
+CudaBinary compile_cuda(const std::string& source, const std::string& architecture,
+                        bool with_headers);
+
+}  // namespace smalti
