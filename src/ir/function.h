@@ -89,6 +89,8 @@ struct Function {
   std::vector<Buffer> workspaces;
   /// Tensors that may overlap each other. No other tensor that is written overlaps any.
   BufferSet may_alias;
+  /// Conditions on `scalars()` that the runtime checks on each call.
+  std::vector<Assert> requirements;
   std::vector<Kernel> kernels;
   std::vector<Note> notes;
 
