@@ -100,11 +100,12 @@ struct Instruction {
   /// The extents of a compute instruction's iteration space: (m, n, k) for a matrix product.
   Shape space;
   std::vector<Operand> operands;
-  int bytes = 0;            ///< What one thread moves.
-  bool transposed = false;  ///< Of LoadMatrix and StoreMatrix.
-  std::string unit;         ///< Where it issues.
-  double latency = 1;       ///< Cycles until the result can be used.
-  double interval = 1;      ///< Cycles for which it occupies the unit.
+  int bytes = 0;             ///< What one thread moves.
+  bool transposed = false;   ///< Of LoadMatrix and StoreMatrix.
+  bool approximate = false;  ///< Rounds its inputs (float32 to tf32), so it needs `fast_math`.
+  std::string unit;          ///< Where it issues.
+  double latency = 1;        ///< Cycles until the result can be used.
+  double interval = 1;       ///< Cycles for which it occupies the unit.
   /// Source text in which `$name` stands for an operand: PTX, or else a C++ statement.
   std::string spelling;
   bool is_ptx = true;

@@ -18,6 +18,9 @@ struct Interval {
   int64_t low = -kInfinity;
   int64_t high = kInfinity;
 
+  /// Every value of an integer or bool type.
+  static Interval of(DataType type);
+
   bool is_finite() const { return low > -kInfinity && high < kInfinity; }
   bool within(int64_t least, int64_t greatest) const { return low >= least && high <= greatest; }
 };

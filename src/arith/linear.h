@@ -40,4 +40,7 @@ class Linear {
 /// How much `expr` grows when `variable` grows by one, if that is a constant. Simplify first.
 std::optional<int64_t> slope(const Expr& expr, const Expr& variable);
 
+/// An int32 expression as an int64 one, with its arithmetic done in 64 bits too.
+Expr widen(const Expr& expr);
+
 }  // namespace smalti

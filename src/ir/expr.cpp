@@ -233,6 +233,11 @@ Expr with_args(const Expr& expr, std::vector<Expr> args) {
   }
 }
 
+Expr with_buffer(const Expr& element, const Buffer& buffer, std::vector<Expr> indices) {
+  return element.op() == Op::Load ? load(buffer, std::move(indices))
+                                  : address(buffer, std::move(indices));
+}
+
 Expr operator+(const Expr& a, const Expr& b) { return apply(Op::Add, {a, b}); }
 Expr operator-(const Expr& a, const Expr& b) { return apply(Op::Sub, {a, b}); }
 Expr operator*(const Expr& a, const Expr& b) { return apply(Op::Mul, {a, b}); }

@@ -99,6 +99,8 @@ Expr select(const Expr& condition, const Expr& if_true, const Expr& if_false);
 Expr apply(Op op, std::vector<Expr> args);
 /// A node like `expr` with other arguments.
 Expr with_args(const Expr& expr, std::vector<Expr> args);
+/// A Load or an Address, as `element` is, of another place.
+Expr with_buffer(const Expr& element, const Buffer& buffer, std::vector<Expr> indices);
 
 Expr operator+(const Expr& a, const Expr& b);
 Expr operator-(const Expr& a, const Expr& b);

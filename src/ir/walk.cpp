@@ -223,7 +223,7 @@ Block replace_buffer(const Block& block, const Buffer& from, const Buffer& to,
     if (node->buffer != from) return node;
     std::vector<Expr> indices = leading;
     indices.insert(indices.end(), node->args.begin(), node->args.end());
-    return node.op() == Op::Load ? load(to, indices) : address(to, indices);
+    return with_buffer(node, to, std::move(indices));
   });
 }
 

@@ -11,7 +11,7 @@ Expr in_bounds(const Expr& element, const Analyzer& analyzer);
 /// alone.
 ///
 ///   B[i] = A[i + 1]   ->   if i < n: B[i] = select(i + 1 < n, A[i + 1], 0)
-Block guard_accesses(const Block& block, const Kernel& kernel, Analyzer& analyzer);
+Block guard_accesses(const Block& block, Kernel& kernel, Analyzer& analyzer);
 
 /// The offset in elements of a Load or Address that is inside its buffer, by the buffer's strides.
 /// It is an int32 only where every such offset fits one.

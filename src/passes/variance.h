@@ -20,11 +20,13 @@ class Variance {
   const ExprSet& variables() const { return variables_; }
 
  private:
-  void scan(const Block& block, bool divergent);
+  void scan(const Block& block, bool divergent, ThreadRange range);
+  void scan_locals(const Stmt& stmt, bool varying, ThreadRange range);
   bool leaves_divergently(const Block& block, bool divergent) const;
 
   ExprSet variables_;
   BufferSet locals_;
+  BufferMap<std::vector<ThreadRange>> writers_;  ///< The ranges of threads that write each Local.
 };
 
 }  // namespace smalti

@@ -1,0 +1,204 @@
+// The GPU entries that move data and order threads.
+#include <fmt/format.h>
+
+#include "arch/instruction.h"
+
+namespace smalti {
+namespace {
+
+Operand input(std::string name, OperandKind kind, DataType type = kUInt32, int count = 1) {
+  return {.name = std::move(name), .kind = kind, .type = type, .count = count};
+}
+
+Operand output(std::string name, OperandKind kind, DataType type = kUInt32, int count = 1) {
+  Operand operand = input(std::move(name), kind, type, count);
+  operand.read = false;
+  operand.written = true;
+  return operand;
+}
+
+Operand value(std::string name) { return input(std::move(name), OperandKind::Value, kInt32); }
+Operand count() { return input("count", OperandKind::Immediate, kInt32); }
+Operand tensor_map() { return input("map", OperandKind::Global); }
+
+Operand mbarrier() {
+  return {.name = "barrier", .kind = OperandKind::Shared, .type = kUInt64, .written = true};
+}
+
+class Table {
+ public:
+  Instruction& add(std::string name, Meaning meaning, std::string feature,
+                   std::vector<Operand> operands, std::string spelling) {
+    entries_.push_back({.name = std::move(name),
+                        .meaning = meaning,
+                        .feature = std::move(feature),
+                        .operands = std::move(operands),
+                        .unit = "memory",
+                        .latency = 30,
+                        .spelling = std::move(spelling)});
+    return entries_.back();
+  }
+  std::vector<Instruction> take() { return std::move(entries_); }
+
+ private:
+  std::vector<Instruction> entries_;
+};
+
+void add_moves(Table& table) {
+  for (const auto& [bytes, word] :
+       {std::pair{2, "unsigned short"}, {4, "unsigned"}, {8, "uint2"}, {16, "uint4"}}) {
+    Instruction& move = table.add(
+        fmt::format("move.{}", bytes), Meaning::Move, "sm_80",
+        {output("destination", OperandKind::Memory), input("source", OperandKind::Memory)},
+        fmt::format("*({0}*)$destination = *(const {0}*)$source;", word));
+    move.bytes = bytes;
+    move.is_ptx = false;
+  }
+  for (const auto& [type, ptx] : {std::pair{kFloat16, "f16x2"},
+                                  {kBFloat16, "bf16x2"},
+                                  {kFloat8E4M3, "satfinite.e4m3x2"},
+                                  {kFloat8E5M2, "satfinite.e5m2x2"}}) {
+    table
+        .add("convert_pair." + type.name(), Meaning::ConvertPair,
+             type.bits == 8 ? "sm_89" : "sm_80",
+             {output("destination", OperandKind::Registers, type, 2),
+              input("low", OperandKind::Value, kFloat32),
+              input("high", OperandKind::Value, kFloat32)},
+             fmt::format("cvt.rn.{}.f32 $destination, $high, $low;", ptx))
+        .unit = "fma";
+  }
+  const auto vector_add = [&](DataType type, int lanes, const char* feature, const char* spelling) {
+    Operand destination = input("destination", OperandKind::Global, type, lanes);
+    destination.written = true;
+    table
+        .add(fmt::format("vector_add.{}x{}", type.name(), lanes), Meaning::VectorAdd, feature,
+             {destination, input("source", OperandKind::Registers, type, lanes)}, spelling)
+        .bytes = lanes * type.bytes();
+  };
+  vector_add(kFloat16, 2, "sm_80", "red.global.add.noftz.f16x2 [$destination], $source;");
+  vector_add(kBFloat16, 2, "sm_90", "red.global.add.noftz.bf16x2 [$destination], $source;");
+  vector_add(kFloat32, 2, "sm_90", "red.global.add.v2.f32 [$destination], {$source};");
+  vector_add(kFloat32, 4, "sm_90", "red.global.add.v4.f32 [$destination], {$source};");
+}
+
+void add_matrix_moves(Table& table) {
+  for (const int matrices : {1, 2, 4}) {
+    for (const bool transposed : {false, true}) {
+      const std::string form = fmt::format("x{}{}", matrices, transposed ? ".trans" : "");
+      const auto finish = [&](Instruction& entry) {
+        entry.bytes = 4 * matrices;
+        entry.transposed = transposed;
+      };
+      finish(table.add(
+          "ldmatrix." + form, Meaning::LoadMatrix, "sm_80",
+          {output("registers", OperandKind::Registers, kUInt32, matrices),
+           input("row", OperandKind::Shared)},
+          fmt::format("ldmatrix.sync.aligned.m8n8.{}.shared.b16 {{$registers}}, [$row];", form)));
+      finish(table.add(
+          "stmatrix." + form, Meaning::StoreMatrix, "sm_90",
+          {output("row", OperandKind::Shared),
+           input("registers", OperandKind::Registers, kUInt32, matrices)},
+          fmt::format("stmatrix.sync.aligned.m8n8.{}.shared.b16 [$row], {{$registers}};", form)));
+    }
+  }
+}
+
+void add_async_copies(Table& table) {
+  for (const int bytes : {4, 8, 16}) {
+    table
+        .add(fmt::format("cp.async.{}", bytes), Meaning::AsyncCopy, "sm_80",
+             {output("destination", OperandKind::Shared), input("source", OperandKind::Global),
+              value("valid")},
+             fmt::format("cp.async.{}.shared.global [$destination], [$source], {}, $valid;",
+                         bytes == 16 ? "cg" : "ca", bytes))
+        .bytes = bytes;
+  }
+  table.add("cp.async.commit", Meaning::AsyncCommit, "sm_80", {}, "cp.async.commit_group;");
+  table.add("cp.async.wait", Meaning::AsyncWait, "sm_80", {count()}, "cp.async.wait_group $count;");
+}
+
+void add_tensor_copies(Table& table) {
+  std::vector<Operand> coordinates;
+  std::string place;
+  for (int rank = 1; rank <= 5; ++rank) {
+    coordinates.push_back(value(fmt::format("c{}", rank - 1)));
+    place += fmt::format("{}$c{}", rank == 1 ? "" : ", ", rank - 1);
+    const std::string box = fmt::format("[$map, {{{}}}]", place);
+    const auto add = [&](const char* name, Meaning meaning, std::vector<Operand> operands,
+                         const std::string& spelling) {
+      operands.insert(operands.end(), coordinates.begin(), coordinates.end());
+      table.add(fmt::format("tma.{}.{}d", name, rank), meaning, "sm_90", operands, spelling);
+    };
+    const Operand destination = output("destination", OperandKind::Shared);
+    const Operand source = input("source", OperandKind::Shared);
+    const std::string load = fmt::format(
+        "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes", rank);
+    add("load", Meaning::TensorLoad, {destination, tensor_map(), mbarrier()},
+        fmt::format("{} [$destination], {}, [$barrier];", load, box));
+    add("multicast", Meaning::TensorLoadMulticast,
+        {destination, tensor_map(), mbarrier(), input("blocks", OperandKind::Value, kUInt16)},
+        fmt::format("{}.multicast::cluster [$destination], {}, [$barrier], $blocks;", load, box));
+    add("store", Meaning::TensorStore, {source, tensor_map()},
+        fmt::format("cp.async.bulk.tensor.{}d.global.shared::cta.bulk_group {}, [$source];", rank,
+                    box));
+    add("add", Meaning::TensorAdd, {source, tensor_map()},
+        fmt::format(
+            "cp.reduce.async.bulk.tensor.{}d.global.shared::cta.add.bulk_group {}, [$source];",
+            rank, box));
+  }
+  table.add("tma.commit", Meaning::TensorCommit, "sm_90", {}, "cp.async.bulk.commit_group;");
+  table.add("tma.wait_read", Meaning::TensorWaitRead, "sm_90", {count()},
+            "cp.async.bulk.wait_group.read $count;");
+  table.add("tma.wait", Meaning::TensorWait, "sm_90", {count()},
+            "cp.async.bulk.wait_group $count;");
+  table.add("tma.prefetch_map", Meaning::TensorMapPrefetch, "sm_90", {tensor_map()},
+            "prefetch.tensormap [$map];");
+  table.add("fence.proxy", Meaning::ProxyFence, "sm_90", {}, "fence.proxy.async.shared::cta;");
+}
+
+void add_barriers(Table& table) {
+  table.add("bar.sync", Meaning::BarrierSync, "sm_80", {value("id"), value("threads")},
+            "bar.sync $id, $threads;");
+  table.add("bar.arrive", Meaning::BarrierArrive, "sm_80", {value("id"), value("threads")},
+            "bar.arrive $id, $threads;");
+  table.add("warp.sync", Meaning::WarpSync, "sm_80", {}, "bar.warp.sync 0xffffffff;");
+  table.add("cluster.sync", Meaning::ClusterSync, "sm_90", {},
+            "barrier.cluster.arrive; barrier.cluster.wait;");
+  table.add("mbarrier.init", Meaning::MbarrierInit, "sm_90", {mbarrier(), value("arrivals")},
+            "mbarrier.init.shared::cta.b64 [$barrier], $arrivals;");
+  table.add("mbarrier.init_fence", Meaning::MbarrierInitFence, "sm_90", {},
+            "fence.mbarrier_init.release.cluster;");
+  table.add("mbarrier.arrive", Meaning::MbarrierArrive, "sm_90", {mbarrier()},
+            "mbarrier.arrive.shared::cta.b64 _, [$barrier];");
+  table.add("mbarrier.arrive_remote", Meaning::MbarrierArriveRemote, "sm_90",
+            {mbarrier(), value("block")},
+            "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, $barrier, $block; "
+            "mbarrier.arrive.shared::cluster.b64 _, [remote]; }");
+  table.add("mbarrier.arrive_expect", Meaning::MbarrierArriveExpect, "sm_90",
+            {mbarrier(), value("bytes")},
+            "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$barrier], $bytes;");
+  table.add("mbarrier.expect", Meaning::MbarrierExpect, "sm_90", {mbarrier(), value("bytes")},
+            "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$barrier], $bytes;");
+  table.add("mbarrier.wait", Meaning::MbarrierWait, "sm_90", {mbarrier(), value("parity")},
+            "{ .reg .pred done; retry: "
+            "mbarrier.try_wait.parity.shared::cta.b64 done, [$barrier], $parity; "
+            "@!done bra retry; }");
+  table.add("registers.grow", Meaning::RegistersGrow, "sm_90a", {count()},
+            "setmaxnreg.inc.sync.aligned.u32 $count;");
+  table.add("registers.shrink", Meaning::RegistersShrink, "sm_90a", {count()},
+            "setmaxnreg.dec.sync.aligned.u32 $count;");
+}
+
+}  // namespace
+
+std::vector<Instruction> gpu_memory_instructions() {
+  Table table;
+  add_moves(table);
+  add_matrix_moves(table);
+  add_async_copies(table);
+  add_tensor_copies(table);
+  add_barriers(table);
+  return table.take();
+}
+
+}  // namespace smalti

@@ -1,0 +1,29 @@
+// The passes that `canonical_passes` lists. Each is in the file of its name.
+#pragma once
+
+#include "ir/function.h"
+
+namespace smalti {
+
+/// Turns a condition on the thread index alone into Threads statements, where it holds collective
+/// statements or barriers and picks neighbouring threads.
+///
+///   if thread < 128: copy(a, b)   ->   threads 0..128: copy(a, b)
+Function find_thread_ranges(const Function& function);
+
+/// Makes a Local of each fragment that threads give different values outside Parallel loops.
+Function privatise_fragments(const Function& function);
+
+/// Turns tile operations that each thread runs for itself into loops: those on Local buffers, and
+/// those inside Parallel loops. A Parallel loop that only computes Local values for later is one.
+/// A Copy between overlapping regions goes through a temporary.
+Function expand_private_operations(const Function& function);
+
+/// Refuses a collective statement or barrier that only some threads reach, or whose operands vary
+/// by thread.
+Function check_collectives(const Function& function);
+
+/// Computes an index of a tensor in 64 bits wherever 32 may not hold it.
+Function widen_indices(const Function& function);
+
+}  // namespace smalti

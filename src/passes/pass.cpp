@@ -1,0 +1,63 @@
+#include "passes/pass.h"
+
+#include <fmt/format.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+
+#include "ir/names.h"
+#include "ir/printer.h"
+#include "ir/verifier.h"
+#include "passes/canonical.h"
+#include "passes/simplify.h"
+
+namespace smalti {
+namespace {
+
+void dump(const std::filesystem::path& folder, const Function& function, const Pass& pass) {
+  static std::atomic<int> written{0};
+  std::error_code ignored;
+  std::filesystem::create_directories(folder, ignored);
+  const auto path =
+      folder / fmt::format("{:04}-{}-{}.ir", written++, to_identifier(function.name), pass.name);
+  if (!(std::ofstream(path) << to_string(function))) {
+    throw Error(fmt::format("SMALTI_DUMP: cannot write {}", path.string()));
+  }
+}
+
+}  // namespace
+
+std::string CompileOptions::to_string() const {
+  return fmt::format(
+      "fast_math={} approximate_functions={} mix={} tensor_maps={} warp_specialisation={} "
+      "warpgroup_matrices={} automatic_barriers={}",
+      fast_math, approximate_functions, mix, tensor_maps, warp_specialisation, warpgroup_matrices,
+      automatic_barriers);
+}
+
+Function run_passes(Function function, const std::vector<Pass>& passes) {
+  const char* folder = std::getenv("SMALTI_DUMP");
+  const bool verifying = std::getenv("SMALTI_VERIFY") != nullptr;
+  for (const Pass& pass : passes) {
+    function = pass.run(function);
+    if (folder != nullptr && *folder != '\0') dump(folder, function, pass);
+    if (verifying) verify(function);
+  }
+  return function;
+}
+
+std::vector<Pass> canonical_passes() {
+  return {
+      // First, so that the others see through variables to the thread index.
+      {"simplify", [](const Function& function) { return simplify(function); }},
+      {"find_thread_ranges", find_thread_ranges},
+      {"privatise_fragments", privatise_fragments},
+      {"expand_private_operations", expand_private_operations},
+      {"check_collectives", check_collectives},
+      {"widen_indices", widen_indices},
+  };
+}
+
+}  // namespace smalti
