@@ -1,0 +1,292 @@
+// The instructions that move data: vectors, ldmatrix and stmatrix, cp.async and TMA.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "emulate/cluster.h"
+#include "interpret/semantics.h"
+
+namespace smalti::emulate {
+namespace {
+
+constexpr int kPiece = 16;
+constexpr int kRows = 8;
+
+/// Up to 16 bytes for each lane.
+using Vectors = std::array<std::byte, size_t{kWarp} * kPiece>;
+
+void add_elements(DataType type, std::byte* target, const std::byte* values, int64_t bytes) {
+  for (int64_t byte = 0; byte < bytes; byte += type.bytes()) {
+    interpret::write_element(
+        target + byte, interpret::combine(Op::Add, interpret::read_element(type, target + byte),
+                                          interpret::read_element(type, values + byte)));
+  }
+}
+
+Place shifted(Place place, int64_t bytes) {
+  for (int64_t& offset : place.offsets) offset += bytes;
+  return place;
+}
+
+}  // namespace
+
+void Cluster::move() {
+  const int bytes = step().instruction->bytes;
+  const Mask mask = warp_->active;
+  const Place destination = place_operand(0);
+  const Place source = place_operand(1);
+  const std::array<std::byte*, kWarp> sources = read(source, mask, bytes);
+  Vectors values;
+  for (const int lane : EachLane(mask)) std::memcpy(&values[lane * kPiece], sources[lane], bytes);
+  if (source.storage->scope != Scope::Local) {
+    write(destination, mask, bytes, values.data(), kPiece, 0);
+    return;
+  }
+  std::array<Mask, kPiece> undefined{};
+  Mask any = 0;
+  for (int byte = 0; byte < bytes; ++byte) {
+    any |= undefined[byte] = undefined_lanes(shifted(source, byte), mask, 1);
+  }
+  write(destination, mask, bytes, values.data(), kPiece, any);
+  if (destination.storage->scope != Scope::Local || any == 0) return;
+  for (int byte = 0; byte < bytes; ++byte) {
+    set_defined(shifted(destination, byte), mask, 1, undefined[byte]);
+  }
+}
+
+void Cluster::convert_pair() {
+  const DataType type = step().instruction->operands[0].type;
+  const Mask mask = warp_->active;
+  const Place destination = place_operand(0);
+  check_bounds(destination, mask, int64_t{2} * type.bytes(), 2 * type.bytes());
+  const std::array halves{&operand(1), &operand(2)};
+  for (int half = 0; half < 2; ++half) {
+    Vectors values;
+    for (const int lane : EachLane(mask)) {
+      interpret::write_element(&values[lane * kPiece],
+                               interpret::convert(type, {kFloat32, (*halves[half])[lane]}));
+    }
+    write(shifted(destination, int64_t{half} * type.bytes()), mask, type.bytes(), values.data(),
+          kPiece, halves[half]->undefined);
+  }
+}
+
+void Cluster::vector_add() {
+  const int bytes = step().instruction->bytes;
+  const DataType type = step().instruction->operands[0].type;
+  const Mask mask = warp_->active;
+  const Place destination = place_operand(0);
+  const Place source = place_operand(1);
+  check_bounds(destination, mask, bytes, bytes);
+  check_bounds(source, mask, bytes, 4);
+  use_registers(source, mask, bytes, Use::Read);
+  require_defined(undefined_lanes(source, mask, bytes), "an atomic");
+  count_traffic(destination, mask, bytes, Use::Atomic);
+  for (const int lane : EachLane(mask)) {
+    add_elements(type,
+                 touch(destination.storage, destination.offsets[lane], bytes, lane, Use::Atomic),
+                 warp_->registers_of(lane) + source.storage->offset + source.offsets[lane], bytes);
+  }
+  ++changes_;
+}
+
+void Cluster::move_matrices(bool loads) {
+  require_whole_warp();
+  if (warp_->live != kAllLanes) fault(step().instruction->name + " needs a warp of 32 threads");
+  const int bytes = step().instruction->bytes;
+  const int matrices = bytes / 4;
+  const Mask givers = kAllLanes >> (kWarp - kRows * matrices);
+  const Place first = place_operand(0);
+  const Place second = place_operand(1);
+  const Place& registers = loads ? first : second;
+  const Place& rows = loads ? second : first;
+  check_bounds(registers, kAllLanes, bytes, 4);
+  use_registers(registers, kAllLanes, bytes, loads ? Use::Write : Use::Read);
+  Vectors stored;
+  std::array<std::byte*, kWarp> row_bytes{};
+  if (loads) {
+    row_bytes = read(rows, givers, kPiece);
+    set_defined(registers, kAllLanes, bytes, 0);
+  } else {
+    require_defined(undefined_lanes(registers, kAllLanes, bytes), rows.storage->buffer->name);
+    for (int lane = 0; lane < kWarp; ++lane) row_bytes[lane] = &stored[lane * kPiece];
+  }
+  for (int lane = 0; lane < kWarp; ++lane) {
+    std::byte* held =
+        warp_->registers_of(lane) + registers.storage->offset + registers.offsets[lane];
+    for (int element = 0; element < 2 * matrices; ++element, held += 2) {
+      int row = lane / 4;
+      int column = lane % 4 * 2 + element % 2;
+      if (step().instruction->transposed) std::swap(row, column);
+      std::byte* in_memory = row_bytes[element / 2 * kRows + row] + 2 * column;
+      std::memcpy(loads ? held : in_memory, loads ? in_memory : held, 2);
+    }
+  }
+  if (!loads) write(rows, givers, kPiece, stored.data(), kPiece, 0);
+}
+
+void Cluster::async_copy() {
+  const int bytes = step().instruction->bytes;
+  const Mask mask = warp_->active;
+  const Place destination = place_operand(0);
+  Place source = place_operand(1);
+  source.uniform = false;
+  const Lanes& valid = defined_operand(2, "a copy's size");
+  check_bounds(destination, mask, bytes, bytes);
+  count_traffic(destination, mask, bytes, Use::Write);
+  count_traffic(source, mask & valid.nonzero(), bytes, Use::Read);
+  for (const int lane : EachLane(mask)) {
+    const int64_t count = valid.as_int(lane);
+    if (count < 0 || count > bytes) {
+      fault(fmt::format("{} reads {} bytes in a copy of {}", who(lane_bit(lane)), count, bytes));
+    }
+    std::array<std::byte, kPiece> value{};
+    if (count > 0) {
+      check_bounds(source, lane_bit(lane), count, bytes);
+      std::memcpy(
+          value.data(),
+          touch(source.storage, source.offsets[lane], count, lane, Use::Read, {Track::Copy}),
+          count);
+    }
+    std::memcpy(touch(destination.storage, destination.offsets[lane], bytes, lane, Use::Write,
+                      {Track::Copy}, value.data()),
+                value.data(), bytes);
+  }
+  ++changes_;
+}
+
+/// In shared memory the box is dense, innermost axis first. A swizzle of 32, 64 or 128 bytes then
+/// XORs one, two or three bits of each address, from bit 4 up, with those from bit 7 up.
+template <typename Action>
+int64_t Cluster::for_each_piece(const Place& tile, size_t map, size_t first_coordinate, int lane,
+                                const Action& action) {
+  const TensorMap& shape = program_.kernel.launch.tensor_maps[map];
+  const TensorMapValue& tensor = maps_[map];
+  const size_t rank = shape.box.size();
+  const int element = shape.tensor->type.bytes();
+  const int64_t row_bytes = shape.box[0] * element;
+  const int64_t total = product(shape.box) * element;
+  if (step().operands.size() - first_coordinate != rank) {
+    fault(fmt::format("{} is given a tensor map of {} axes", step().instruction->name, rank));
+  }
+  if (shape.swizzle_bytes != 0 && shape.swizzle_bytes != row_bytes) {
+    fault("the emulator does not model a TMA box that is narrower than its swizzle");
+  }
+  Shape origin;
+  for (size_t axis = 0; axis < rank; ++axis) {
+    origin.push_back(defined_operand(first_coordinate + axis, "a coordinate").as_int(lane));
+  }
+  if (origin[0] * element % kPiece != 0) {
+    fault(
+        fmt::format("misaligned access: {} starts a TMA box at column {} of {}, which is not a "
+                    "multiple of 16 bytes",
+                    who(lane_bit(lane)), origin[0], shape.tensor->name));
+  }
+  if (first_coordinate == 2 && std::ranges::min(origin) < 0) {
+    fault(fmt::format("out of bounds: {} starts a TMA store before the start of {}",
+                      who(lane_bit(lane)), shape.tensor->name));
+  }
+  check_bounds(tile, lane_bit(lane), total, 128);
+  const auto start = static_cast<int64_t>(address_of(*tile.storage, tile.offsets[lane]));
+  const int64_t swizzle = std::max(shape.swizzle_bytes / kPiece - 1, 0);
+  const Tensor& bounds = tensors_[map_tensors_[map]->number];
+  for (int64_t piece = 0; piece < total; piece += kPiece) {
+    int64_t offset = origin[0] * element + piece % row_bytes;
+    const auto width = static_cast<int64_t>(tensor.sizes[0]) * element;
+    int64_t inside = offset < 0 ? 0 : std::clamp<int64_t>(width - offset, 0, kPiece);
+    int64_t row = piece / row_bytes;
+    for (size_t axis = 1; axis < rank; ++axis) {
+      const int64_t index = origin[axis] + row % shape.box[axis];
+      row /= shape.box[axis];
+      if (index < 0 || index >= static_cast<int64_t>(tensor.sizes[axis])) inside = 0;
+      if (inside > 0) offset += index * static_cast<int64_t>(tensor.stride_bytes[axis - 1]);
+    }
+    if (inside > 0 && offset + inside > bounds.end) {
+      fault(fmt::format("out of bounds: the tensor map reaches past the end of {}",
+                        shape.tensor->name));
+    }
+    const int64_t address = (start + piece) ^ ((((start + piece) >> 7) & swizzle) << 4);
+    action(tile.offsets[lane] + address - start, offset, inside);
+  }
+  ++changes_;
+  return total;
+}
+
+void Cluster::tensor_load(bool multicast) {
+  const Place tile = place_operand(0);
+  const auto map = static_cast<size_t>(step().operands[1]->storage->offset);
+  const Place signal = place_operand(2);
+  for (const int lane : EachLane(warp_->active)) {
+    const auto blocks = static_cast<Mask>(multicast ? defined_operand(3, "a multicast")[lane]
+                                                    : lane_bit(warp_->block));
+    for (const int rank : EachLane(blocks)) {
+      Mbarrier& barrier = mbarrier(signal, lane, remote_block(rank, lane));
+      if (!barrier.fenced) {
+        fault(
+            fmt::format("missing fence: TMA signals {}, and no fence followed its initialisation "
+                        "at {}",
+                        describe(signal.storage, signal.offsets[lane]), where(barrier.init_step)));
+      }
+      ++barrier.loads;
+      const Route route{Track::Barrier, &barrier, rank};
+      const auto load = [&](int64_t in_tile, int64_t in_tensor, int64_t inside) {
+        std::byte* target = touch(tile.storage, in_tile, kPiece, lane, Use::Write, route);
+        std::memset(target, 0, kPiece);
+        if (inside == 0) return;
+        std::memcpy(target, touch(map_tensors_[map], in_tensor, inside, lane, Use::Read, route),
+                    inside);
+        if (rank == first_lane(blocks)) counts().global_bytes_read += inside;
+      };
+      const int64_t bytes = for_each_piece(tile, map, multicast ? 4 : 3, lane, load);
+      counts().shared_bytes_written += bytes;
+      barrier.in_flight.push_back({bytes, static_cast<int>(warp_->step)});
+    }
+  }
+}
+
+void Cluster::tensor_store(bool adds) {
+  const Place tile = place_operand(0);
+  const auto map = static_cast<size_t>(step().operands[1]->storage->offset);
+  const DataType type = program_.kernel.launch.tensor_maps[map].tensor->type;
+  if (adds && type.bits < 32 && type != kFloat16 && type != kBFloat16) {
+    fault(fmt::format("TMA cannot add {} elements", type.name()));
+  }
+  for (const int lane : EachLane(warp_->active)) {
+    for_each_piece(tile, map, 2, lane, [&](int64_t in_tile, int64_t in_tensor, int64_t inside) {
+      if (inside == 0) return;
+      const std::byte* source =
+          touch(tile.storage, in_tile, inside, lane, Use::Read, {Track::StoreRead});
+      std::byte* target = touch(map_tensors_[map], in_tensor, inside, lane,
+                                adds ? Use::Atomic : Use::Write, {Track::StoreWrite}, source);
+      if (adds) {
+        add_elements(type, target, source, inside);
+      } else {
+        std::memcpy(target, source, inside);
+      }
+      counts().shared_bytes_read += inside;
+      counts().global_bytes_written += inside;
+    });
+    block().obligations[{warp_->order.first() + lane, Track::StoreRead}] = {
+        Track::StoreRead, warp_->order.now(), static_cast<int>(warp_->step)};
+  }
+}
+
+void Cluster::commit(std::array<std::deque<Time>, kWarp>& groups) {
+  const Time time = warp_->order.tick();
+  for (const int lane : EachLane(warp_->active)) groups[lane].push_back(time);
+}
+
+void Cluster::wait_for_groups(std::array<std::deque<Time>, kWarp>& groups, Track track) {
+  const auto allowed = static_cast<size_t>(uniform_operand(0));
+  for (const int lane : EachLane(warp_->active)) {
+    std::deque<Time>& pending = groups[lane];
+    if (pending.size() <= allowed) continue;
+    const auto end = pending.end() - static_cast<ptrdiff_t>(allowed);
+    warp_->order.complete(track, lane, end[-1]);
+    if (track == Track::StoreWrite) warp_->order.complete(Track::StoreRead, lane, end[-1]);
+    if (track != Track::StoreRead) pending.erase(pending.begin(), end);
+  }
+}
+
+}  // namespace smalti::emulate
