@@ -81,13 +81,19 @@ std::optional<Hazard> Cell::check_read(const Record& access, const WarpOrder& or
 
 std::optional<Hazard> Cell::check_write(const Record& access, const WarpOrder& order,
                                         bool is_shared, uint16_t unchanged) {
+  // Where every thread runs one store of one value, the first may read it before the last writes.
+  const auto is_twin = [&](const Record& other) {
+    return other.use == Use::Write && other.step == access.step && other.bytes == access.bytes &&
+           unordered(other, access, order, is_shared) != 0;
+  };
   for (Record& earlier : records_) {
     const unsigned overlap = earlier.bytes & access.bytes;
     if (overlap == 0 || (access.use == Use::Atomic && earlier.use != Use::Read)) continue;
     const Mask lanes = unordered(earlier, access, order, is_shared);
     if (lanes == 0) {
       if (access.use == Use::Write) earlier.bytes &= ~overlap;
-    } else if (earlier.use != Use::Write || (overlap & ~unchanged) != 0) {
+    } else if ((overlap & ~unchanged) != 0 ||
+               (earlier.use != Use::Write && std::ranges::none_of(records_, is_twin))) {
       return hazard(earlier, lanes, overlap, access, order);
     }
   }

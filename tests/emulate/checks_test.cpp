@@ -56,7 +56,7 @@ TEST_F(Checks, NeighbouringBytesDoNotRace) {
 
 TEST_F(Checks, ThreadsOfABlockRaceInATensorToo) {
   EXPECT_TRUE(mentions(k.fault({k.store(in, t, t), k.store(out, t, load(in, {63 - t}))}),
-                       {"race on element 31 of in"}));
+                       {"race on element 32 of in"}));
 }
 
 TEST_F(Checks, AtomicsRaceWithPlainReadsButNotWithEachOther) {
