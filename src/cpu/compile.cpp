@@ -1,0 +1,69 @@
+#include "cpu/compile.h"
+
+#include "cpu/block_transposes.h"
+#include "cpu/call_microkernels.h"
+#include "cpu/executable.h"
+#include "cpu/expand_tile_operations.h"
+#include "cpu/flatten_buffers.h"
+#include "cpu/loop_threads.h"
+#include "cpu/plan_gemms.h"
+#include "cpu/split_digits.h"
+#include "cpu/split_edges.h"
+#include "cpu/vectorise_loops.h"
+#include "cpu/widen_operands.h"
+#include "ir/walk.h"
+#include "passes/promote_narrow_floats.h"
+#include "passes/simplify.h"
+
+namespace smalti::cpu {
+namespace {
+
+void refuse_gpu_code(const Stmt& stmt) {
+  if (const auto* call = stmt.as<Extern>()) {
+    throw CompileError(stmt.location(),
+                       "the CPU cannot call the external function " + call->function,
+                       "Write it as a T.macro, or compile for \"cuda\".");
+  }
+  if (const auto* issue = stmt.as<Issue>()) {
+    throw CompileError(stmt.location(),
+                       "the CPU cannot run the GPU instruction " + issue->instruction.text,
+                       "Use target=\"emulator\" to run GPU instructions without a GPU.");
+  }
+}
+
+std::vector<Pass> passes(const Target& target) {
+  const auto aimed = [&](Function (*pass)(const Function&, const Target&)) {
+    return [&target, pass](const Function& function) { return pass(function, target); };
+  };
+  const Pass tidy{"simplify", [](const Function& function) { return simplify(function); }};
+  return {
+      {"loop_threads", loop_threads},
+      {"plan_gemms", aimed(plan_gemms)},
+      {"expand_tile_operations", aimed(expand_tile_operations)},
+      {"widen_operands", widen_operands},
+      {"call_microkernels", aimed(call_microkernels)},
+      tidy,  // Writes out the indices that are behind variables, for the bounds to be seen.
+      {"split_edges", split_edges},
+      {"flatten_buffers", flatten_buffers},
+      // Before vector widths are chosen, since it brings in float32 values.
+      {"promote_narrow_floats",
+       [](const Function& function) { return promote_narrow_floats(function); }},
+      tidy,
+      {"split_digits", split_digits},
+      {"block_transposes", aimed(block_transposes)},
+      tidy,
+      {"vectorise_loops", aimed(vectorise_loops)},
+  };
+}
+
+}  // namespace
+
+std::unique_ptr<Executable> compile(const Function& function, const Machine& machine,
+                                    const CompileOptions& options) {
+  for (const Kernel& kernel : function.kernels) visit(kernel.body, refuse_gpu_code);
+  const Target target{machine, options};
+  const Function lowered = run_passes(function, passes(target));
+  return make_executable(lowered, print_source(lowered, target), machine);
+}
+
+}  // namespace smalti::cpu

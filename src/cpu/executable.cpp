@@ -1,0 +1,120 @@
+#include "cpu/executable.h"
+
+#include <fmt/format.h>
+#include <sys/mman.h>
+
+#include <array>
+#include <cstdlib>
+#include <cstring>
+#include <optional>
+
+#include "cpu/native_library.h"
+#include "runtime/thread_pool.h"
+
+namespace smalti::cpu {
+namespace {
+
+/// The calling thread's memory for tiles. It is kept between calls, and only grows.
+char* scratch_memory(int64_t bytes) {
+  // On small pages a tile's lines fall unevenly on the sets of the second cache.
+  constexpr int64_t kHugePage = 2 << 20;
+  thread_local std::unique_ptr<char, decltype(&std::free)> memory(nullptr, &std::free);
+  thread_local int64_t size = 0;
+  if (bytes <= size) return memory.get();
+  const int64_t alignment = bytes > kHugePage / 16 ? kHugePage : Target::kLineBytes;
+  const int64_t wanted = round_up(bytes, alignment);
+  char* fresh = static_cast<char*>(std::aligned_alloc(alignment, wanted));
+  if (fresh == nullptr) throw Error(fmt::format("there is no memory for {} bytes of tiles", bytes));
+  if (alignment == kHugePage) madvise(fresh, wanted, MADV_HUGEPAGE);
+  std::memset(fresh, 0, wanted);
+  memory.reset(fresh);
+  size = wanted;
+  return fresh;
+}
+
+/// What `machine` has and this CPU lacks, or "".
+std::string missing_here(const Machine& machine) {
+  const Machine& host = host_machine();
+  if (machine.architecture != host.architecture) return machine.architecture;
+  for (const std::string& feature : machine.features) {
+    if (!host.has(feature == "fast_bf16_dot" ? "avx512_bf16" : feature)) return feature;
+  }
+  return "";
+}
+
+class CpuExecutable final : public Executable {
+ public:
+  CpuExecutable(const Function& function, Source source, const Machine& machine)
+      : source_(std::move(source)), notes_(function.notes), missing_(missing_here(machine)) {
+    if (!missing_.empty()) return;
+    library_.emplace(source_.text, source_.flags, function.location);
+    for (size_t number = 0; number < function.kernels.size(); ++number) {
+      kernels_.push_back({library_->function<Grid>(fmt::format("smalti_grid_{}", number)),
+                          library_->function<Run>(fmt::format("smalti_run_{}", number)),
+                          function.kernels[number].location});
+    }
+  }
+
+  void run(const Call& call) const override {
+    if (!library_) {
+      throw Error(
+          fmt::format("the kernel was compiled for a machine with {}, which this one lacks. "
+                      "Compile it for target=\"cpu\" to run it here.",
+                      missing_));
+    }
+    std::vector<uint64_t> scalars;
+    scalars.reserve(call.scalars.size());
+    for (const Scalar& scalar : call.scalars) scalars.push_back(scalar.bits);
+    for (const Entry& kernel : kernels_) launch(kernel, call.tensors.data(), scalars.data());
+  }
+
+  std::string source() const override { return source_.text; }
+  std::vector<Note> notes() const override { return notes_; }
+
+ private:
+  using Grid = void(const uint64_t*, int64_t*);
+  using Run = int(void* const*, const uint64_t*, char*, int64_t*, int64_t);
+
+  struct Entry {
+    Grid* grid;
+    Run* run;
+    SourceLocation location;
+  };
+
+  void launch(const Entry& kernel, void* const* tensors, const uint64_t* scalars) const {
+    std::array<int64_t, 3> grid{};
+    kernel.grid(scalars, grid.data());
+    int64_t blocks = 0;
+    if (__builtin_mul_overflow(grid[0], grid[1], &blocks) ||
+        __builtin_mul_overflow(blocks, grid[2], &blocks)) {
+      throw CheckError(kernel.location, "the grid has more than 2^63 blocks");
+    }
+    const auto run_blocks = [&](int64_t block, int64_t end) {
+      const int failed =
+          kernel.run(tensors, scalars, scratch_memory(source_.scratch_bytes), &block, end);
+      if (failed == 0) return;
+      const Stmt& assertion = source_.assertions[failed - 1];
+      const std::string& message = assertion.as<Assert>()->message;
+      throw CheckError(assertion.location(),
+                       fmt::format("assertion failed in block ({}, {}, {}){}{}", block % grid[0],
+                                   block / grid[0] % grid[1], block / grid[0] / grid[1],
+                                   message.empty() ? "" : ": ", message));
+    };
+    parallel_for(blocks, std::cref(run_blocks));
+  }
+
+  Source source_;
+  std::vector<Note> notes_;
+  std::string missing_;
+  std::optional<NativeLibrary> library_;
+  std::vector<Entry> kernels_;
+};
+
+}  // namespace
+
+std::unique_ptr<Executable> make_executable(const Function& function, Source source,
+                                            const Machine& machine) {
+  return std::make_unique<CpuExecutable>(function, std::move(source), machine);
+}
+
+}  // namespace smalti::cpu

@@ -1,0 +1,76 @@
+#include "cpu/lanes.h"
+
+#include <algorithm>
+
+#include "arith/linear.h"
+#include "ir/walk.h"
+
+namespace smalti::cpu {
+
+Lanes::Lanes(Expr counter, const Block& body) : counter_(std::move(counter)) {
+  visit(body, [&](const Stmt& stmt) {
+    const auto* store = stmt.as<Store>();
+    if (store != nullptr && store->target->buffer->scope == Scope::Local) {
+      temporaries_.insert(storage_of(store->target->buffer));
+    }
+  });
+  visit(body, [&](const Stmt& stmt) {
+    if (const auto* let = stmt.as<Let>(); let != nullptr && varies(let->value))
+      variables_.insert(let->variable);
+    for_each_expr(stmt, [&](const Expr& expr) { survey(expr); });
+  });
+}
+
+bool Lanes::varies(const Expr& expr) const {
+  return contains(expr, [&](const Expr& node) {
+    if (node->buffer) return temporaries_.contains(storage_of(node->buffer));
+    return node.op() == Op::Variable && (node.get() == counter_.get() || variables_.contains(node));
+  });
+}
+
+std::optional<int64_t> Lanes::step(const Expr& element) const {
+  const Linear offset = Linear::of(element.arg(0));
+  for (const Term& term : offset.terms()) {
+    if (!same(term.atom, counter_) && varies(term.atom)) return std::nullopt;
+  }
+  return offset.coefficient(counter_);
+}
+
+void Lanes::survey(const Expr& expr) {
+  if (expr.op() != Op::Address && !varies(expr)) return;
+  if (expr->buffer) {
+    widest_ = std::max(widest_, expr->buffer->type.is_bool() ? 4 : expr->buffer->type.bytes());
+    const bool is_whole = step(expr) == (temporaries_.contains(storage_of(expr->buffer)) ? 0 : 1);
+    ++(is_whole ? whole_accesses_ : scattered_accesses_);
+    return;
+  }
+  constexpr int kFunctionCost = 12;
+  operations_ += is_float_function(expr.op()) ? kFunctionCost : 1;
+  widest_ = std::max({widest_, 4, expr.type().bytes()});
+  if (compare_lanes(expr, counter_, 1, *this).defined()) return;
+  for (const Expr& arg : expr->args) survey(arg);
+}
+
+int64_t Lanes::width(const Target& target) const { return target.vector_bytes() / widest_; }
+
+double Lanes::cost(int64_t lanes) const {
+  const double scattered = lanes == 1 ? 1 : 1.5;
+  return static_cast<double>(whole_accesses_ + operations_) / static_cast<double>(lanes) +
+         scattered * scattered_accesses_;
+}
+
+Expr compare_lanes(const Expr& comparison, const Expr& lane, int64_t lanes, const Lanes& body) {
+  const Op op = comparison.op();
+  if ((op != Op::Lt && op != Op::Le) || comparison.arg(0).type() != kInt64) return {};
+  const Linear slack =
+      Linear::of(comparison.arg(1)) - Linear::of(comparison.arg(0)) - Linear(op == Op::Lt ? 1 : 0);
+  const int64_t slope = slack.coefficient(lane);
+  const Linear at_zero = slack - Linear::term(lane, slope);
+  const auto varies = [&](const Term& term) { return body.varies(term.atom); };
+  if (std::abs(slope) != 1 || std::any_of(at_zero.terms().begin(), at_zero.terms().end(), varies))
+    return {};
+  const Expr near = cast(kInt32, maximum(minimum(at_zero.to_expr(kInt64), lanes), -lanes));
+  return slope < 0 ? cast(kInt32, lane) <= near : -near <= cast(kInt32, lane);
+}
+
+}  // namespace smalti::cpu

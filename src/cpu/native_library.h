@@ -1,0 +1,33 @@
+// Generated C++, compiled by the system's compiler and loaded into the process.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ir/error.h"
+
+namespace smalti::cpu {
+
+class NativeLibrary {
+ public:
+  /// Takes the library from the disk cache, or compiles it with SMALTI_CXX, or else with the first
+  /// of g++, clang++ and c++ on the PATH. A failure is a CompileError at `location`.
+  NativeLibrary(const std::string& source, const std::vector<std::string>& flags,
+                const SourceLocation& location);
+  NativeLibrary(const NativeLibrary&) = delete;
+  NativeLibrary& operator=(const NativeLibrary&) = delete;
+  ~NativeLibrary();
+
+  /// The function with that name, which must exist.
+  template <typename Signature>
+  Signature* function(const std::string& name) const {
+    return reinterpret_cast<Signature*>(symbol(name));
+  }
+
+ private:
+  void* symbol(const std::string& name) const;
+
+  void* handle_ = nullptr;
+};
+
+}  // namespace smalti::cpu

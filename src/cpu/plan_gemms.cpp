@@ -1,0 +1,187 @@
+#include "cpu/plan_gemms.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "arith/analyzer.h"
+#include "cpu/microkernel.h"
+#include "cpu/tile_layout.h"
+#include "ir/printer.h"
+#include "ir/walk.h"
+#include "passes/access.h"
+
+namespace smalti::cpu {
+namespace {
+
+/// Whether `wide` can stand for `type` in a product that is summed in `sum`.
+bool can_hold(DataType wide, DataType type, DataType sum) {
+  if (wide == type) return true;
+  if (wide == sum) return true;
+  return wide.is_signed() && !type.is_float() && type.bits < wide.bits;
+}
+
+DataType sum_type(const Gemm& gemm) {
+  const DataType c = gemm.c.type();
+  if (!c.is_float()) return c.bits > 32 ? kInt64 : kInt32;
+  return std::max({c.bits, gemm.a.type().bits, gemm.b.type().bits}) > 32 ? kFloat64 : kFloat32;
+}
+
+Handle<Instruction> fastest(const Gemm& gemm, const Machine& machine, bool any_size) {
+  const DataType sum = sum_type(gemm);
+  Handle<Instruction> best;
+  double best_rate = 0;
+  for (const Handle<Instruction>& entry : machine.instructions(Meaning::MultiplyAccumulate)) {
+    const std::vector<Operand>& operands = entry->operands;
+    if (operands[0].type != sum || !can_hold(operands[1].type, gemm.a.type(), sum) ||
+        !can_hold(operands[2].type, gemm.b.type(), sum)) {
+      continue;
+    }
+    const Shape& space = entry->space;
+    const bool divides = gemm.m() % space[0] == 0 && gemm.k() % space[2] == 0 &&
+                         (gemm.n() % space[1] == 0 || !uses_tile_registers(*entry));
+    const double rate =
+        static_cast<double>(product(space) * machine.unit_count(entry->unit)) / entry->interval;
+    if ((divides || any_size) && rate > best_rate) {
+      best = entry;
+      best_rate = rate;
+    }
+  }
+  return best;
+}
+
+class Planner {
+ public:
+  Planner(Function& function, Kernel& kernel, const Target& target)
+      : function_(function), kernel_(kernel), target_(target), analyzer_(function, kernel) {
+    visit(kernel.body, [&](const Stmt& stmt) {
+      const Stmt alone = map_bodies(stmt, [](const Block&) { return Block{}; });
+      visit_exprs({alone}, [&](const Expr& node) {
+        if (node->buffer && node->buffer->base) fixed_.insert(node->buffer->base);
+      });
+      if (const auto* gemm = stmt.as<Gemm>()) {
+        read_by_rows_.insert(gemm->c.buffer());
+      } else {
+        read_by_rows_.merge(effects_of(alone).reads);
+      }
+      if (const auto* atomic = stmt.as<Atomic>()) fixed_.insert(atomic->target->buffer);
+      const auto* copy = stmt.as<Copy>();
+      if (copy != nullptr && copy->combine) fixed_.insert(copy->destination.buffer());
+    });
+  }
+
+  void run() {
+    kernel_.body = rewrite_in_context(kernel_.body, analyzer_, [&](const Stmt& stmt, Block& out) {
+      if (stmt.kind() == StmtKind::Gemm) return plan(stmt, out);
+      out.push_back(stmt);
+    });
+  }
+
+ private:
+  /// What a microkernel needs of an operand.
+  struct Demand {
+    DataType type;
+    bool k_is_last = true;  ///< For c, stands for n.
+    bool in_panels = false;
+  };
+
+  Layout layout_for(const Buffer& tile, const Demand& demand,
+                    const Instruction& instruction) const {
+    const int k_axis = tile->rank() - (demand.k_is_last ? 1 : 2);
+    if (!demand.in_panels) return padded_rows(tile, k_axis, demand.type);
+    const int n_axis = tile->rank() - (demand.k_is_last ? 2 : 1);
+    const int64_t width = register_block(instruction, static_shape(tile)[n_axis], target_).columns;
+    return panels(tile, n_axis, width, k_group(instruction));
+  }
+
+  /// Gives the region's own tile the layout, if nothing speaks against it.
+  bool claim(const Region& region, const Demand& demand, const Instruction& instruction) {
+    const Buffer& tile = region.buffer();
+    if (tile->scope == Scope::Global || tile->scope == Scope::Local) return false;
+    const bool is_plain = demand.k_is_last && !demand.in_panels && demand.type == tile->type;
+    if (tile->base || fixed_.contains(tile)) return is_plain;
+    if (read_by_rows_.contains(tile) && !is_plain) return false;
+    if (demand.in_panels) {
+      const int n_axis = tile->rank() - (demand.k_is_last ? 2 : 1);
+      const int k_axis = tile->rank() - (demand.k_is_last ? 1 : 2);
+      const int64_t width =
+          register_block(instruction, static_shape(tile)[n_axis], target_).columns;
+      if (analyzer_.divisor(region.origin.arg(n_axis)) % width != 0 ||
+          analyzer_.divisor(region.origin.arg(k_axis)) % k_group(instruction) != 0) {
+        return false;
+      }
+    }
+    const Layout layout = layout_for(tile, demand, instruction);
+    const auto [claimed, is_new] = types_.emplace(tile, demand.type);
+    if (is_new) kernel_.layouts[tile] = layout.handle();
+    return claimed->second == demand.type && *kernel_.layouts[tile] == layout;
+  }
+
+  /// A tile for the last two axes of `region`.
+  Region stand_in(const Region& region, const Demand& demand, const Stmt& stmt,
+                  const Instruction& instruction) {
+    const Shape shape(region.extents.end() - 2, region.extents.end());
+    const Buffer tile = kernel_.allocate(region.buffer()->name + "_packed", demand.type,
+                                         Scope::Shared, shape, stmt.location());
+    kernel_.layouts[tile] = layout_for(tile, demand, instruction).handle();
+    function_.notes.push_back({stmt.location(), fmt::format("T.gemm works on a packed copy of {}",
+                                                            region.buffer()->name)});
+    return Region::whole(tile);
+  }
+
+  void plan(const Stmt& stmt, Block& out) {
+    Gemm gemm = *stmt.as<Gemm>();
+    gemm.instruction = fastest(gemm, target_.machine, false);
+    const Instruction& instruction = *gemm.instruction;
+    report(stmt, gemm);
+
+    const Region c = gemm.c;
+    const auto prepare = [&](Region& region, const Demand& demand) {
+      const bool overlaps = storage_of(region.buffer()) == storage_of(c.buffer());
+      if (!overlaps && claim(region, demand, instruction)) return;
+      const Region packed = stand_in(region, demand, stmt, instruction);
+      out.push_back(stmt.with(Copy{region, packed}));
+      region = packed;
+    };
+    prepare(gemm.a, {instruction.operands[1].type, !gemm.transpose_a});
+    prepare(gemm.b, {instruction.operands[2].type, gemm.transpose_b, true});
+    const Demand sums{instruction.operands[0].type};
+    if (c.type() == sums.type && claim(c, sums, instruction)) return out.push_back(stmt.with(gemm));
+    gemm.c = stand_in(c, sums, stmt, instruction);
+    if (!gemm.clear.is_int(1)) out.push_back(stmt.with(Copy{c, gemm.c}));
+    out.push_back(stmt.with(gemm));
+    out.push_back(stmt.with(Copy{gemm.c, c}));
+  }
+
+  void report(const Stmt& stmt, const Gemm& gemm) {
+    std::string text = fmt::format(
+        "T.gemm of {} uses {}", shape_text({gemm.m(), gemm.n(), gemm.k()}), gemm.instruction->name);
+    const Handle<Instruction> ideal = fastest(gemm, target_.machine, true);
+    if (ideal->name != gemm.instruction->name) {
+      const Shape& space = ideal->space;
+      text += fmt::format("; the faster {} needs {}", ideal->name,
+                          uses_tile_registers(*ideal)
+                              ? "sizes that are multiples of " + shape_text(space)
+                              : fmt::format("k to be a multiple of {}", space[2]));
+    }
+    function_.notes.push_back({stmt.location(), std::move(text)});
+  }
+
+  Function& function_;
+  Kernel& kernel_;
+  const Target& target_;
+  Analyzer analyzer_;
+  BufferSet fixed_;         ///< Tiles whose bytes must stay as they are declared.
+  BufferSet read_by_rows_;  ///< Tiles that are read other than as a or b.
+  BufferMap<DataType> types_;
+};
+
+}  // namespace
+
+Function plan_gemms(const Function& function, const Target& target) {
+  Function result = function;
+  for (Kernel& kernel : result.kernels) Planner(result, kernel, target).run();
+  return result;
+}
+
+}  // namespace smalti::cpu

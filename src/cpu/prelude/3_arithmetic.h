@@ -1,0 +1,182 @@
+// The language's arithmetic, where it differs from C++'s or must be vectorised by hand.
+namespace sm {
+
+template <class V>
+SM_INLINE V min(V a, V b) {
+  const V less = a < b ? a : b;
+  if constexpr (kIsFloat<Element<V>>) return b != b ? a : less;
+  return less;
+}
+
+template <class V>
+SM_INLINE V max(V a, V b) {
+  const V greater = a > b ? a : b;
+  if constexpr (kIsFloat<Element<V>>) return b != b ? a : greater;
+  return greater;
+}
+
+template <class V>
+SM_INLINE V abs(V x) {
+  using T = Element<V>;
+  if constexpr (kIsFloat<T>) {
+    using Bits = Int<sizeof(T)>;
+    return as<T>(as<Bits>(x) & ~as<Bits>(T(-0.0)));
+  } else {
+    return x < 0 ? V(-x) : x;
+  }
+}
+
+/// Never traps: dividing by zero gives zero, and the least integer over -1 wraps.
+template <class V>
+SM_INLINE V truncdiv(V a, V b) {
+  const V one = splat<V>(1);
+  if constexpr (kIsSigned<Element<V>>) {
+    const auto trivial = (b == 0) | (b == -1);
+    return trivial ? V(a * b) : V(a / (trivial ? one : b));
+  } else {
+    return b == 0 ? b : V(a / (b == 0 ? one : b));
+  }
+}
+
+template <class V>
+SM_INLINE V truncmod(V a, V b) {
+  if constexpr (kIsFloat<Element<V>>) {
+    return each([](auto x, auto y) { return __builtin_fmod(x, y); }, a, b);
+  } else {
+    return b == 0 ? b : V(a - truncdiv(a, b) * b);
+  }
+}
+
+template <class V>
+SM_INLINE V mod(V a, V b) {
+  const V rest = truncmod(a, b);
+  return (rest != 0) & ((rest < 0) != (b < 0)) ? V(rest + b) : rest;
+}
+
+template <class V>
+SM_INLINE V div(V a, V b) {
+  const V rest = truncmod(a, b);
+  const V quotient = truncdiv(a, b);
+  return (rest != 0) & ((rest < 0) != (b < 0)) ? V(quotient - 1) : quotient;
+}
+
+template <class T>
+SM_INLINE u64 bits_of(T x) {
+  return u64(x) & ~u64() >> (64 - 8 * sizeof x);
+}
+
+template <class V>
+SM_INLINE V popcount(V x) {
+  return each([](auto a) { return __builtin_popcountll(bits_of(a)); }, x);
+}
+
+template <class V>
+SM_INLINE V clz(V x) {
+  return each([](auto a) { return 8 * sizeof a - (a == 0 ? 0 : 64 - __builtin_clzll(bits_of(a))); },
+              x);
+}
+
+/// From a float to an integer: truncates and saturates, and NaN gives 0.
+template <class T, class V>
+SM_INLINE Like<T, V> saturate(V x) {
+  using R = Like<T, V>;
+  constexpr T kMost = ~u64() >> (64 - 8 * sizeof(T) + kIsSigned<T>);
+  const auto low = mask(x <= Element<V>(T(~kMost)));
+  const auto high = mask(x >= Element<V>(kMost));
+  const R inside = to<T>(choose(low | high | mask(x != x), V{}, x));
+  return choose(low, splat<R>(T(~kMost)), choose(high, splat<R>(kMost), inside));
+}
+
+/// a × b + c: in one rounding, where the machine has the instruction.
+template <class V>
+SM_INLINE V multiply_add(V a, V b, V c) {
+#if defined(__FMA__) || defined(__aarch64__)
+#if defined(__aarch64__)
+  if constexpr (sizeof(V) == 16) {
+    __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
+    return c;
+  }
+#else
+  if constexpr (sizeof(V) == 32) return __builtin_ia32_vfmaddps256(a, b, c);
+#endif
+#if defined(__AVX512F__)
+  if constexpr (sizeof(V) == 64) return __builtin_ia32_vfmaddps512_mask(a, b, c, u16(-1), 4);
+#endif
+  return each([](f32 x, f32 y, f32 z) { return __builtin_fmaf(x, y, z); }, a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+/// c0 + c1 x + c2 x² + ...
+template <class V, class... Higher>
+SM_INLINE V polynomial(V x, f32 lowest, Higher... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return splat<V>(lowest);
+  } else {
+    return multiply_add(polynomial(x, higher...), x, splat<V>(lowest));
+  }
+}
+
+/// Adding this to a small float rounds it to an integer, which is then in the low bits.
+constexpr f32 kRounder = 0x1.8p23f;
+
+/// 2 to the power of n + f, for an integer n in [-151, 129] and f in [-0.5, 0.5].
+template <class V>
+SM_INLINE V power_of_two(V n_plus_rounder, V f) {
+  const auto n = as<i32>(n_plus_rounder) - as<i32>(kRounder);
+  if constexpr (SM_APPROXIMATE) {
+    // Twice the value, so that n = 128 has a scale. Zero comes from n = -126, and inf from 129.
+    const V p =
+        polynomial(f, 2.f, 1.38629396f, .480444842f, .111014675f, .0193430256f, .00265294546f);
+    return p * as<f32>((as<i32>(n_plus_rounder) << 23) + (126 << 23));
+  } else {
+    const V p = polynomial(f, 1.f, .693147203f, .240226479f, .0555033247f, .00961843736f,
+                           .00133988746f, .000153533621f);
+    // A product that underflows is slow on many cores, so a zero result gets a zero factor.
+    const auto half = n >> 1;
+    return p * as<f32>((half + 127) << 23) * (n < -150 ? V{} : as<f32>((n - half + 127) << 23));
+  }
+}
+
+constexpr f32 kLeastExponent = SM_APPROXIMATE ? -126 : -151;
+
+/// Keeps a NaN.
+template <class V>
+SM_INLINE V clamp(V x, f32 low, f32 high) {
+  const V raised = splat<V>(low) > x ? splat<V>(low) : x;
+  return splat<V>(high) < raised ? splat<V>(high) : raised;
+}
+
+template <class V>
+SM_INLINE V exp2(V x) {
+  x = clamp(x, kLeastExponent, 129);
+  const V rounded = x + kRounder;
+  return power_of_two(rounded, x - (rounded - kRounder));
+}
+
+template <class V>
+SM_INLINE V exp(V x) {
+  constexpr f32 kLog2E = 1.44269504f;
+  x = clamp(x, kLeastExponent / kLog2E, 129 / kLog2E);
+  const V rounded = multiply_add(x, splat<V>(kLog2E), splat<V>(kRounder));
+  const V n = rounded - kRounder;
+  // ln 2 in two parts, the first short enough for its product with n to be exact.
+  const V rest =
+      multiply_add(n, splat<V>(2.12194440e-4f), multiply_add(n, splat<V>(-.693359375f), x));
+  return power_of_two(rounded, rest * kLog2E);
+}
+
+template <class V>
+SM_INLINE V tanh(V x) {
+  const V size = abs(x);
+  const V square = x * x;
+  // Taylor's series, where the other form would cancel.
+  const V series = polynomial(square, -1.f / 3, 2.f / 15, -17.f / 315, 62.f / 2835,
+                              -1382.f / 155925, 21844.f / 6081075, -929569.f / 638512875);
+  const V result =
+      size < .55f ? multiply_add(series * square, size, size) : 1 - 2 / (exp(size + size) + 1);
+  return as<f32>(as<i32>(result) | (as<i32>(x) & as<i32>(-0.f)));
+}
+
+}  // namespace sm

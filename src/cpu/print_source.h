@@ -1,0 +1,30 @@
+// A lowered function as one self-contained C++ file.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cpu/target.h"
+
+namespace smalti::cpu {
+
+/// The file defines two functions for kernel number K:
+///
+///   void smalti_grid_K(const u64* scalars, i64* grid);
+///   int smalti_run_K(void* const* tensors, const u64* scalars, char* scratch, i64* block, i64
+///   end);
+///
+/// The first gives the grid's three extents. The second runs the blocks from `*block` to `end`,
+/// counted with x fastest. It returns 0, or stops at a block and returns the number of the
+/// assertion that failed there, counted from 1. Scalars are as in Scalar::bits.
+struct Source {
+  std::string text;
+  std::vector<std::string> flags;  ///< What the native compiler must be given.
+  int64_t scratch_bytes = 0;       ///< For the tiles of one thread; aligned to a cache line.
+  Block assertions;
+};
+
+/// Needs every pass of the CPU back end.
+Source print_source(const Function& function, const Target& target);
+
+}  // namespace smalti::cpu
