@@ -32,3 +32,20 @@ if(SMALTI_TESTS)
   target_include_directories(smalti_tests PRIVATE tests)
   target_link_libraries(smalti_tests PRIVATE smalti GTest::gtest_main)
 endif()
+
+if(SKBUILD OR SMALTI_DEVELOP)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+               OPTIONAL_COMPONENTS Development.SABIModule)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+                  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+  find_package(nanobind CONFIG REQUIRED)
+  file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
+  nanobind_add_module(_core STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS ${binding_sources})
+  target_compile_definitions(_core PRIVATE SMALTI_VERSION="${PROJECT_VERSION}")
+  target_link_libraries(_core PRIVATE smalti)
+  if(SMALTI_DEVELOP)
+    set_target_properties(_core PROPERTIES
+                          LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/smalti)
+  endif()
+  install(TARGETS _core LIBRARY DESTINATION smalti)
+endif()

@@ -1,0 +1,47 @@
+// The parts of the module smalti._core. python/smalti/_core.pyi describes it.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <initializer_list>
+#include <string>
+#include <string_view>
+
+#include "ir/error.h"
+#include "ir/expr.h"
+
+namespace smalti::python {
+
+namespace nb = nanobind;
+
+// Python holds these by value.
+struct BufferHandle {
+  Buffer buffer;
+};
+struct LocationHandle {
+  SourceLocation location;
+};
+
+void bind_expressions(nb::module_& module);
+void bind_builder(nb::module_& module);
+void bind_kernels(nb::module_& module);
+
+/// Sets the Python exception for one of Smalti's errors. Rethrows any other.
+void set_python_error(const std::exception_ptr& error);
+DataType type_named(const std::string& name);
+
+/// The enumerator that stands where `name` does in `names`.
+template <typename Enum>
+Enum enumerator(std::string_view name, std::initializer_list<std::string_view> names) {
+  int position = 0;
+  for (const std::string_view each : names) {
+    if (each == name) return static_cast<Enum>(position);
+    ++position;
+  }
+  internal_error("nothing is named " + std::string(name));
+}
+
+}  // namespace smalti::python

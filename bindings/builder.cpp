@@ -1,0 +1,197 @@
+// The builder and the functions that it makes.
+#include "ir/builder.h"
+
+#include "arch/instruction.h"
+#include "bindings.h"
+#include "ir/printer.h"
+
+namespace smalti::python {
+namespace {
+
+using BuilderClass = nb::class_<Builder>;
+using Name = const std::string&;
+using MaybeExpr = const std::optional<Expr>&;
+
+std::optional<Expr> if_defined(const Expr& expr) {
+  return expr.defined() ? std::optional(expr) : std::nullopt;
+}
+
+AtomicOp atomic_named(Name name) {
+  return enumerator<AtomicOp>(name, {"add", "min", "max", "and", "or", "xor", "exchange", "load"});
+}
+
+Op combiner_named(Name name) {
+  const auto op = parse_op(name);
+  if (!op) internal_error("there is no operator " + name);
+  return *op;
+}
+
+void bind_declarations(BuilderClass& builder) {
+  builder
+      .def("__init__", [](Builder* self, Name name,
+                          const LocationHandle& at) { new (self) Builder(name, at.location); })
+      .def("at", [](Builder& b, const LocationHandle& at) { b.at(at.location); })
+      .def("finish",
+           [](Builder& b, const std::vector<size_t>& order) {
+             Function function = b.finish();
+             const std::vector<Parameter> declared = std::exchange(function.parameters, {});
+             for (const size_t index : order) function.parameters.push_back(declared.at(index));
+             return function;
+           })
+      .def("tensor",
+           [](Builder& b, Name name, Name type, const Indices& shape, const Indices& strides) {
+             return BufferHandle{b.tensor(name, type_named(type), shape, strides)};
+           })
+      .def("scalar",
+           [](Builder& b, Name name, Name type) { return b.scalar(name, type_named(type)); })
+      .def("workspace",
+           [](Builder& b, Name name, Name type, const Indices& shape) {
+             return BufferHandle{b.workspace(name, type_named(type), shape)};
+           })
+      .def("may_alias", [](Builder& b, const BufferHandle& tensor) { b.may_alias(tensor.buffer); })
+      .def("allocate",
+           [](Builder& b, Name name, Name type, Name scope, const Indices& shape) {
+             const auto where = enumerator<Scope>(scope, {"global", "shared", "fragment", "local"});
+             return BufferHandle{b.allocate(name, type_named(type), where, shape)};
+           })
+      .def("barriers",
+           [](Builder& b, Name name, const std::vector<int>& arrivals) {
+             return BufferHandle{b.barriers(name, arrivals)};
+           })
+      .def("view", [](Builder& b, const BufferHandle& of, Name type, const Indices& shape) {
+        return BufferHandle{b.view(of.buffer, type_named(type), shape)};
+      });
+}
+
+void bind_blocks(BuilderClass& builder) {
+  builder.def("begin_kernel", &Builder::begin_kernel)
+      .def("begin_loop",
+           [](Builder& b, Name name, const Expr& start, const Expr& stop, const Expr& step,
+              Name kind, int64_t stages) {
+             return b.begin_loop(name, {start, stop, step},
+                                 enumerator<LoopKind>(kind, {"serial", "unrolled", "vectorized"}),
+                                 stages);
+           })
+      .def("begin_parallel",
+           [](Builder& b, const Indices& extents, const std::vector<std::string>& names) {
+             return b.begin_parallel(extents, names);
+           })
+      .def("begin_if", &Builder::begin_if)
+      .def("begin_else", &Builder::begin_else)
+      .def("begin_while", &Builder::begin_while)
+      .def("begin_threads",
+           [](Builder& b, int first, int count) {
+             b.begin_threads({first, count});
+           })
+      .def("end", &Builder::end)
+      .def("begin_expression", &Builder::begin_expression)
+      .def("end_expression", &Builder::end_expression)
+      .def_prop_ro("in_kernel", &Builder::in_kernel)
+      .def_prop_ro("thread", [](Builder& b) { return b.kernel().thread; })
+      .def_prop_ro(
+          "block",
+          [](Builder& b) { return Indices(b.kernel().block.begin(), b.kernel().block.end()); })
+      .def_prop_ro("threads",
+                   [](Builder& b) { return nb::make_tuple(b.threads().first, b.threads().count); })
+      .def("safe_value", [](Builder& b, const BufferHandle& tensor,
+                            const Expr& value) { b.safe_value(tensor.buffer, value); })
+      .def("order_blocks",
+           [](Builder& b, int panel, bool columns) {
+             b.kernel().order = {panel, columns};
+           })
+      .def("resident_blocks",
+           [](Builder& b, int count) { b.kernel().launch.resident_blocks = count; })
+      .def("import_source",
+           [](Builder& b, Name text) { b.kernel().imported_source += text + "\n"; })
+      .def("note", &Builder::note);
+}
+
+void bind_statements(BuilderClass& builder) {
+  builder.def("let", &Builder::let)
+      .def("expand", &Builder::expand)
+      .def("store", nb::overload_cast<const Expr&, const Expr&>(&Builder::store))
+      .def("atomic",
+           [](Builder& b, Name op, const Expr& element, const Expr& value, Name order,
+              bool previous) {
+             const auto ordering = enumerator<MemoryOrder>(
+                 order, {"relaxed", "acquire", "release", "acq_rel", "seq_cst"});
+             return if_defined(b.atomic(atomic_named(op), element, value, ordering, previous));
+           })
+      .def("exchange",
+           [](Builder& b, Name mode, const Expr& value, const Expr& lane, int width,
+              const Expr& members) {
+             return b.exchange(enumerator<Exchange>(mode, {"index", "xor", "up", "down", "ballot"}),
+                               value, lane, width, members);
+           })
+      .def("barrier", &Builder::barrier)
+      .def("break_loop", &Builder::break_loop)
+      .def("continue_loop", &Builder::continue_loop)
+      .def("print", &Builder::print)
+      .def("require", &Builder::require)
+      .def(
+          "call_extern",
+          [](Builder& b, Name function, const Indices& arguments,
+             const std::optional<std::string>& result) {
+            const auto type = result ? std::optional(type_named(*result)) : std::nullopt;
+            return if_defined(b.call_extern(function, arguments, type));
+          },
+          nb::arg(), nb::arg(), nb::arg().none());
+}
+
+void bind_tile_operations(BuilderClass& builder) {
+  builder
+      .def(
+          "copy",
+          [](Builder& b, const Slice& source, const Slice& destination, Name path,
+             MaybeExpr barrier) {
+            const auto way = enumerator<CopyPath>(path, {"any", "no_tma", "async", "tma"});
+            b.copy(source, destination, {.path = way, .barrier = barrier.value_or(Expr())});
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("merge",
+           [](Builder& b, Name op, const Slice& source, const Slice& destination) {
+             b.copy(source, destination, {atomic_named(op)});
+           })
+      .def("fill", &Builder::fill)
+      .def("gemm",
+           [](Builder& builder, const Slice& a, const Slice& b, const Slice& c, bool transpose_a,
+              bool transpose_b, const Expr& clear, Name policy, bool self_timed) {
+             const auto warps = enumerator<WarpPolicy>(policy, {"Square", "FullRow", "FullCol"});
+             builder.gemm(a, b, c, {transpose_a, transpose_b, clear, warps, self_timed});
+           })
+      .def("reduce",
+           [](Builder& b, Name op, const Slice& source, const Slice& destination, int axis,
+              bool clear, bool absolute, bool propagate_nan) {
+             b.reduce(combiner_named(op), source, destination,
+                      {axis, clear, absolute, propagate_nan});
+           })
+      .def("scan",
+           [](Builder& b, Name op, const Slice& source, const Slice& destination, int axis,
+              bool reverse) { b.scan(combiner_named(op), source, destination, axis, reverse); })
+      .def("print_tile", &Builder::print_tile);
+}
+
+}  // namespace
+
+void bind_builder(nb::module_& module) {
+  nb::class_<Function>(module, "Function")
+      .def_ro("name", &Function::name)
+      .def_prop_ro(
+          "parameters",
+          [](const Function& function) {
+            nb::list parameters;
+            for (const auto& [tensor, scalar] : function.parameters) {
+              parameters.append(tensor ? nb::cast(BufferHandle{tensor}) : nb::cast(scalar));
+            }
+            return parameters;
+          })
+      .def("__str__", [](const Function& function) { return to_string(function); });
+
+  BuilderClass builder(module, "Builder");
+  bind_declarations(builder);
+  bind_blocks(builder);
+  bind_statements(builder);
+  bind_tile_operations(builder);
+}
+
+}  // namespace smalti::python

@@ -1,0 +1,208 @@
+// Targets, compiling, and the calling of a compiled function.
+#include <array>
+
+#include "bindings.h"
+#include "driver/compile.h"
+#include "tensors.h"
+
+namespace smalti::python {
+namespace {
+
+/// The base of smalti.Kernel. A call never enters Python but to allocate.
+class Launcher {
+ public:
+  Launcher(const Function& function, const Target& target, const CompileOptions& options,
+           const std::vector<int>& outputs)
+      : compiled_(compile_without_gil(function, target, options, outputs)),
+        follows_tensors_(target.automatic && target.device() == DeviceKind::Cuda) {
+    for (const int slot : signature().allocated()) {
+      type_names_.push_back(nb::cast(signature().tensor(slot)->type.name()));
+    }
+  }
+
+  const Signature& signature() const { return compiled_.signature; }
+  const Executable& executable() const { return *compiled_.executable; }
+
+  nb::object call(nb::handle self, const nb::tuple& values) const {
+    const std::vector<Signature::Input>& inputs = signature().inputs();
+    if (values.size() != inputs.size()) refuse_count(values.size());
+    Arguments arguments(signature());
+    std::vector<nb::object> held;
+    nb::handle like = nb::none();
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const Signature::Input& input = inputs[i];
+      const nb::handle value = values[i];
+      try {
+        if (!input.is_tensor) {
+          arguments.set_scalar(input.slot, read_scalar(value, input.type));
+        } else if (nb::object owner = read_tensor(value, arguments.tensor(input.slot))) {
+          held.push_back(std::move(owner));
+        }
+      } catch (const ArgumentError& error) {
+        arguments.refuse(input.name, error.what());
+      }
+      if (!input.is_tensor || !like.is_none()) continue;
+      like = value;
+      if (follows_tensors_ && arguments.tensor(input.slot).device.kind == DeviceKind::Cpu) {
+        return self.attr("_on_cpu")(*values);
+      }
+    }
+    arguments.check();
+    const std::vector<nb::object> allocated = allocate(arguments, like);
+    if (signature().device() == DeviceKind::Cuda) {
+      if (like.is_none() && !allocated.empty()) like = allocated.front();
+      arguments.call().stream = current_stream(like, arguments.device());
+      executable().run(arguments.call());
+    } else {
+      const nb::gil_scoped_release release;
+      executable().run(arguments.call());
+    }
+    return results(allocated);
+  }
+
+ private:
+  static CompiledFunction compile_without_gil(const Function& function, const Target& target,
+                                              const CompileOptions& options,
+                                              const std::vector<int>& outputs) {
+    const nb::gil_scoped_release release;
+    return compile(function, target, options, outputs);
+  }
+
+  static Scalar read_scalar(nb::handle value, DataType type) {
+    if (type.is_float()) {
+      const double number = PyFloat_AsDouble(value.ptr());
+      if (PyErr_Occurred() == nullptr) return Scalar::from_double(type, number);
+    } else if (const nb::object integer = nb::steal(PyNumber_Index(value.ptr()))) {
+      const uint64_t bits = type.is_signed()
+                                ? static_cast<uint64_t>(PyLong_AsLongLong(integer.ptr()))
+                                : PyLong_AsUnsignedLongLong(integer.ptr());
+      const Scalar scalar = Scalar::from_bits(type, bits);
+      if (PyErr_Occurred() == nullptr && scalar.bits == bits && (!type.is_bool() || bits <= 1)) {
+        return scalar;
+      }
+    } else if (type.is_bool()) {
+      PyErr_Clear();
+      if (nb::isinstance(value, nb::module_::import_("numpy").attr("bool_"))) {
+        return Scalar::from_int(type, PyObject_IsTrue(value.ptr()));
+      }
+    }
+    PyErr_Clear();
+    const bool is_number = PyLong_Check(value.ptr()) || PyFloat_Check(value.ptr());
+    throw ArgumentError(
+        std::string("is ") +
+        (is_number ? nb::repr(value) : nb::str("a {}").format(nb::inst_name(value))).c_str() +
+        ", and the kernel takes a scalar that fits " + type.name());
+  }
+
+  [[noreturn]] void refuse_count(size_t given) const {
+    std::string names;
+    for (const Signature::Input& input : signature().inputs()) {
+      names += (names.empty() ? "" : ", ") + input.name;
+    }
+    throw ArgumentError(signature().name() + " takes " +
+                        std::to_string(signature().inputs().size()) + " arguments (" + names +
+                        "), and was given " + std::to_string(given));
+  }
+
+  std::vector<nb::object> allocate(Arguments& arguments, nb::handle like) const {
+    std::vector<nb::object> tensors;
+    tensors.reserve(type_names_.size());
+    for (const int slot : signature().allocated()) {
+      tensors.push_back(allocate_tensor(like, arguments.shape_of(slot), type_names_[tensors.size()],
+                                        arguments.device()));
+      TensorView& view = arguments.tensor(slot);
+      read_tensor(tensors.back(), view);
+      arguments.call().tensors[slot] = view.data;
+    }
+    return tensors;
+  }
+
+  nb::object results(const std::vector<nb::object>& allocated) const {
+    const size_t count = signature().output_count();
+    if (count <= 1) return count == 0 ? nb::none() : allocated.front();
+    nb::list outputs;
+    for (size_t i = 0; i < count; ++i) outputs.append(allocated[i]);
+    return nb::tuple(outputs);
+  }
+
+  CompiledFunction compiled_;
+  bool follows_tensors_;  ///< CPU tensors go to a twin that is compiled for the CPU.
+  std::vector<nb::object> type_names_;
+};
+
+PyObject* call_launcher(PyObject* self, PyObject* positional, PyObject* keywords) {
+  try {
+    try {
+      const nb::handle kernel(self);
+      auto values = nb::borrow<nb::tuple>(positional);
+      if (keywords != nullptr && PyDict_Size(keywords) > 0) {
+        values = nb::cast<nb::tuple>(kernel.attr("_in_order")(values, nb::handle(keywords)));
+      }
+      if (!nb::inst_ready(kernel)) throw Error("the kernel was not compiled");
+      return nb::inst_ptr<Launcher>(kernel)->call(kernel, values).release().ptr();
+    } catch (const Error&) {
+      set_python_error(std::current_exception());
+    }
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+void bind_targets(nb::module_& module) {
+  nb::class_<Machine>(module, "Machine")
+      .def_static("load", &Machine::load)
+      .def_ro("name", &Machine::name)
+      .def_ro("architecture", &Machine::architecture)
+      .def_ro("cores", &Machine::cores)
+      .def_ro("shared_bytes_per_block", &Machine::shared_bytes_per_block);
+
+  nb::class_<Target>(module, "Target")
+      .def_static("parse", &Target::parse)
+      .def_static("of", &Target::of)
+      .def_static("host",
+                  [] {
+                    return Target{Backend::Cpu, host_machine()};
+                  })
+      .def_prop_ro("name", &Target::name)
+      .def_ro("machine", &Target::machine)
+      .def_ro("automatic", &Target::automatic)
+      .def_prop_ro("on_gpu", [](const Target& self) { return self.device() == DeviceKind::Cuda; });
+
+  nb::class_<CompileOptions>(module, "Options")
+      .def(nb::init<>())
+      .def_rw("fast_math", &CompileOptions::fast_math)
+      .def_rw("approximate_functions", &CompileOptions::approximate_functions)
+      .def_rw("mix", &CompileOptions::mix)
+      .def_rw("tensor_maps", &CompileOptions::tensor_maps)
+      .def_rw("warp_specialisation", &CompileOptions::warp_specialisation)
+      .def_rw("warpgroup_matrices", &CompileOptions::warpgroup_matrices)
+      .def_rw("automatic_barriers", &CompileOptions::automatic_barriers);
+}
+
+}  // namespace
+
+void bind_kernels(nb::module_& module) {
+  bind_targets(module);
+  static const std::array<PyType_Slot, 2> slots{
+      {{Py_tp_call, reinterpret_cast<void*>(call_launcher)}, {0, nullptr}}};
+  nb::class_<Launcher>(module, "Launcher", nb::type_slots(slots.data()))
+      .def(nb::init<const Function&, const Target&, const CompileOptions&,
+                    const std::vector<int>&>())
+      .def("_source", [](const Launcher& self) { return self.executable().source(); })
+      .def("_notes", [](const Launcher& self) {
+        nb::list notes;
+        for (const Note& note : self.executable().notes()) {
+          const SourceLocation& at = note.location;
+          notes.append(
+              nb::make_tuple(at ? at->file : "", at ? at->line : 0, note.text, note.warning));
+        }
+        return notes;
+      });
+}
+
+}  // namespace smalti::python

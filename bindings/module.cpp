@@ -1,0 +1,53 @@
+// The module, and the passing of errors to Python.
+#include "bindings.h"
+
+namespace smalti::python {
+namespace {
+
+/// Names and source lines are UTF-8, but a native compiler's output need not be.
+nb::object text(const std::string& bytes) {
+  return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "replace"));
+}
+
+template <typename... Argument>
+void raise(const char* class_name, const Argument&... arguments) {
+  const nb::object type = nb::module_::import_("smalti._errors").attr(class_name);
+  PyErr_SetObject(type.ptr(), type(arguments...).ptr());
+}
+
+void raise_located(const char* class_name, const LocatedError& error) {
+  const SourceLocation& location = error.location();
+  raise(class_name, text(error.what()), text(error.cause()), text(error.way_out()),
+        location ? text(location->file) : nb::none(),
+        location ? nb::cast(location->line) : nb::none());
+}
+
+}  // namespace
+
+void set_python_error(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const CheckError& caught) {
+    raise_located("CheckError", caught);
+  } catch (const LocatedError& caught) {
+    raise_located("CompileError", caught);
+  } catch (const ArgumentError& caught) {
+    raise("ArgumentError", text(caught.what()));
+  } catch (const Error& caught) {
+    raise("Error", text(caught.what()));
+  }
+}
+
+}  // namespace smalti::python
+
+NB_MODULE(_core, module) {
+  namespace python = smalti::python;
+  // Kernels commonly live in globals and caches until the process ends.
+  nanobind::set_leak_warnings(false);
+  nanobind::register_exception_translator(
+      [](const std::exception_ptr& error, void*) { python::set_python_error(error); });
+  module.attr("version") = SMALTI_VERSION;
+  python::bind_expressions(module);
+  python::bind_builder(module);
+  python::bind_kernels(module);
+}

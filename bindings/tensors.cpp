@@ -1,0 +1,196 @@
+#include "tensors.h"
+
+#include <cstring>
+
+#include "dlpack.h"
+
+namespace smalti::python {
+namespace {
+
+// What is kept here is guarded by the GIL, and never released: it may outlive the interpreter.
+
+/// A function of smalti._frameworks.
+nb::handle framework_function(const char* name) {
+  return nb::getattr(nb::module_::import_("smalti._frameworks"), name).release();
+}
+
+/// How the objects of one Python type are read.
+struct Reader {
+  nb::handle type;
+  bool is_numpy = false;
+  const dlpack::ExchangeApi* api = nullptr;
+};
+
+const dlpack::ExchangeApi* exchange_api(nb::handle type) {
+  constexpr const char* kName = "dlpack_exchange_api";
+  nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), kName) == 0) return nullptr;
+  const auto* api =
+      static_cast<const dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule.release().ptr(), kName));
+  while (api != nullptr && api->major != dlpack::kMajorVersion) api = api->previous;
+  return api != nullptr && api->borrow != nullptr ? api : nullptr;
+}
+
+Reader reader_of(nb::handle object) {
+  static auto& readers = *new std::vector<Reader>;
+  const nb::handle type = object.type();
+  for (const Reader& reader : readers) {
+    if (reader.type.is(type)) return reader;
+  }
+  const bool is_numpy = nb::isinstance(object, nb::module_::import_("numpy").attr("ndarray"));
+  const Reader reader{type.inc_ref(), is_numpy, exchange_api(type)};
+  return readers.emplace_back(reader);
+}
+
+[[noreturn]] void refuse_type(nb::handle object) {
+  const nb::object type = nb::getattr(object, "dtype", nb::str("a type"));
+  throw ArgumentError(std::string("holds ") + nb::str(type).c_str() + ", which no kernel takes");
+}
+
+void set_rank(TensorView& view, int rank) {
+  if (rank > kMaxRank) throw ArgumentError("has " + std::to_string(rank) + " axes");
+  view.rank = rank;
+}
+
+DataType numpy_type(nb::handle array) {
+  constexpr size_t kRemembered = 64;
+  static auto& known = *new std::vector<std::pair<nb::handle, DataType>>;
+  static const nb::handle attribute(PyUnicode_InternFromString("dtype"));
+  nb::object dtype = nb::getattr(array, attribute);
+  for (const auto& [seen, type] : known) {
+    if (seen.is(dtype)) return type;
+  }
+  // The name of a byte-swapped type does not parse. ml_dtypes' float8_e4m3 has infinities, unlike
+  // the type that kernels call so.
+  const std::string name = nb::str(dtype).c_str();
+  const auto type = DataType::parse(name);
+  if (!type || type->name() != name) refuse_type(array);
+  if (known.size() < kRemembered) known.emplace_back(dtype.release(), *type);
+  return *type;
+}
+
+// Through the buffer protocol, without a format: ml_dtypes' types have none, and no DLPack code.
+void read_numpy(nb::handle array, TensorView& view) {
+  view.type = numpy_type(array);
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_STRIDES) != 0) throw nb::python_error();
+  const std::unique_ptr<Py_buffer, void (*)(Py_buffer*)> release(&buffer, PyBuffer_Release);
+  view.data = buffer.buf;
+  view.read_only = buffer.readonly != 0;
+  set_rank(view, buffer.ndim);
+  for (int axis = 0; axis < view.rank; ++axis) {
+    view.shape[axis] = buffer.shape[axis];
+    view.strides[axis] = buffer.strides[axis] / buffer.itemsize;
+    if (view.strides[axis] * buffer.itemsize != buffer.strides[axis] && view.shape[axis] > 1) {
+      throw ArgumentError("has a stride that is no whole number of elements: pass a copy");
+    }
+  }
+}
+
+std::optional<DataType> dlpack_type(const dlpack::Tensor& tensor) {
+  if (tensor.lanes != 1 || tensor.bits < 8 || tensor.bits > 64) return std::nullopt;
+  switch (tensor.code) {
+    case dlpack::kInt:
+      return DataType::integer(tensor.bits);
+    case dlpack::kUInt:
+      return DataType::unsigned_integer(tensor.bits);
+    case dlpack::kFloat:
+      for (const DataType type : {kFloat16, kFloat32, kFloat64}) {
+        if (type.bits == tensor.bits) return type;
+      }
+      return std::nullopt;
+    case dlpack::kBFloat:
+      return kBFloat16;
+    case dlpack::kBool:
+      return kBool;
+    case dlpack::kFloat8E4M3Fn:
+      return kFloat8E4M3;
+    case dlpack::kFloat8E5M2:
+      return kFloat8E5M2;
+    default:
+      return std::nullopt;
+  }
+}
+
+void read_dlpack(nb::handle object, const dlpack::Tensor& tensor, TensorView& view) {
+  const auto type = dlpack_type(tensor);
+  if (!type) refuse_type(object);
+  view.type = *type;
+  view.data = static_cast<char*>(tensor.data) + tensor.byte_offset;
+  if (tensor.device_type == dlpack::kCuda || tensor.device_type == dlpack::kCudaManaged) {
+    view.device = {DeviceKind::Cuda, tensor.device_id};
+  } else if (tensor.device_type != dlpack::kCpu && tensor.device_type != dlpack::kCudaHost) {
+    throw ArgumentError("is on a device that is neither a CPU nor a CUDA GPU");
+  }
+  set_rank(view, tensor.rank);
+  int64_t dense = 1;
+  for (int axis = view.rank - 1; axis >= 0; --axis) {
+    view.shape[axis] = tensor.shape[axis];
+    view.strides[axis] = tensor.strides != nullptr ? tensor.strides[axis] : dense;
+    dense *= tensor.shape[axis];
+  }
+}
+
+/// The capsule is never marked as used, so dropping it releases the tensor.
+nb::object read_capsule(nb::handle object, TensorView& view) {
+  static const nb::handle export_tensor = framework_function("export_tensor");
+  nb::object capsule = export_tensor(object);
+  if (capsule.is_none()) {
+    throw ArgumentError(std::string("is a ") + nb::inst_name(object).c_str() +
+                        ", and the kernel takes a NumPy, PyTorch or DLPack tensor");
+  }
+  const char* name = PyCapsule_GetName(capsule.ptr());
+  const void* contents = name != nullptr ? PyCapsule_GetPointer(capsule.ptr(), name) : nullptr;
+  const auto* versioned = static_cast<const dlpack::VersionedTensor*>(contents);
+  if (contents != nullptr && std::strcmp(name, "dltensor") == 0) {
+    read_dlpack(object, *static_cast<const dlpack::Tensor*>(contents), view);
+  } else if (contents != nullptr && std::strcmp(name, "dltensor_versioned") == 0 &&
+             versioned->major == dlpack::kMajorVersion) {
+    read_dlpack(object, versioned->tensor, view);
+    view.read_only = (versioned->flags & dlpack::kReadOnlyFlag) != 0;
+  } else {
+    PyErr_Clear();
+    throw ArgumentError("gave no tensor of DLPack 0 or 1 from its __dlpack__");
+  }
+  return capsule;
+}
+
+}  // namespace
+
+nb::object read_tensor(nb::handle object, TensorView& view) {
+  try {
+    const Reader reader = reader_of(object);
+    if (reader.is_numpy) {
+      read_numpy(object, view);
+    } else if (reader.api != nullptr) {
+      dlpack::Tensor tensor{};
+      if (reader.api->borrow(object.ptr(), &tensor) != 0) throw nb::python_error();
+      read_dlpack(object, tensor, view);
+    } else {
+      return read_capsule(object, view);
+    }
+    return {};
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    const std::string reason = nb::str(error.value()).c_str();
+    throw ArgumentError("cannot be read in place: " + reason.substr(0, reason.find('\n')));
+  }
+}
+
+nb::object allocate_tensor(nb::handle like, const Shape& shape, nb::handle type_name,
+                           Device device) {
+  static const nb::handle allocate = framework_function("allocate");
+  return allocate(like, shape, type_name, device.kind == DeviceKind::Cuda ? device.ordinal : -1);
+}
+
+void* current_stream(nb::handle like, Device device) {
+  void* stream = nullptr;
+  if (const dlpack::ExchangeApi* api = reader_of(like).api) {
+    if (api->current_stream(dlpack::kCuda, device.ordinal, &stream) != 0) throw nb::python_error();
+    return stream;
+  }
+  static const nb::handle stream_of = framework_function("stream_of");
+  return PyLong_AsVoidPtr(stream_of(like, device.ordinal).ptr());
+}
+
+}  // namespace smalti::python

@@ -1,0 +1,99 @@
+"""What the launcher needs from NumPy, PyTorch and other DLPack frameworks.
+
+PyTorch is imported only for a GPU kernel that has no tensor of another framework to follow.
+"""
+
+import functools
+import importlib
+import math
+import sys
+from typing import Any
+
+import numpy as np
+
+from smalti._errors import Error
+
+_DLPACK_CUDA = (2, 13)
+_LEGACY_DEFAULT_STREAM = 1
+_CACHE_LINE = 64
+_WORTH_ALIGNING = 1 << 14
+
+
+def require(module: str, purpose: str) -> Any:
+    """Imports an optional dependency, or says how to get it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise Error(f"{purpose} needs {module}: pip install {module}") from error
+
+
+def is_torch_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_on_gpu(tensor: Any) -> bool:
+    return hasattr(tensor, "__dlpack_device__") and tensor.__dlpack_device__()[0] in _DLPACK_CUDA
+
+
+def strides_of(tensor: Any) -> tuple[Any, ...]:
+    """In elements."""
+    if is_torch_tensor(tensor):
+        return tuple(tensor.stride())
+    strides = getattr(tensor, "strides", None)
+    if strides is None:
+        return tuple(math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape)))
+    return tuple(stride // getattr(tensor, "itemsize", 1) for stride in strides)
+
+
+@functools.cache
+def numpy_type(name: str) -> np.dtype[Any]:
+    if name == "bfloat16" or name.startswith("float8"):
+        return np.dtype(getattr(require("ml_dtypes", f"a NumPy array of {name}"), name))
+    return np.dtype(name)
+
+
+def export_tensor(tensor: Any) -> object:
+    """A DLPack capsule, or None for what is no tensor."""
+    if is_torch_tensor(tensor):
+        return sys.modules["torch"].utils.dlpack.to_dlpack(tensor.detach())
+    if not hasattr(tensor, "__dlpack__"):
+        return None
+    stream = _LEGACY_DEFAULT_STREAM if is_on_gpu(tensor) else None
+    try:
+        return tensor.__dlpack__(stream=stream, max_version=(1, 2), copy=False)
+    except TypeError:
+        return tensor.__dlpack__(stream=stream)
+
+
+def stream_of(like: Any, device: int) -> int:
+    """`export_tensor` orders the work of other frameworks before the default stream."""
+    torch = sys.modules.get("torch")
+    if torch is not None and (like is None or isinstance(like, torch.Tensor)):
+        return int(torch.cuda.current_stream(device).cuda_stream)
+    return 0
+
+
+def _allocate_numpy(shape: list[int], name: str) -> Any:
+    dtype = numpy_type(name)
+    size = math.prod(shape) * dtype.itemsize
+    if size < _WORTH_ALIGNING:
+        return np.empty(shape, dtype)
+    block = np.empty(size + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, block, -block.ctypes.data % _CACHE_LINE)
+
+
+def allocate(like: Any, shape: list[int], name: str, device: int) -> Any:
+    """An output in the framework of `like`. `device` is a GPU's ordinal, or -1 for the CPU."""
+    if isinstance(like, np.ndarray):
+        return _allocate_numpy(shape, name)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(like, torch.Tensor):
+        return like.new_empty(shape, dtype=getattr(torch, name))
+    if hasattr(like, "__array_namespace__"):
+        namespace = like.__array_namespace__()
+        return namespace.empty(tuple(shape), dtype=getattr(namespace, name), device=like.device)
+    if device < 0:
+        return _allocate_numpy(shape, name)
+    torch = require("torch", "allocating an output on the GPU")
+    return torch.empty(shape, dtype=getattr(torch, name), device=f"cuda:{device}")

@@ -1,0 +1,247 @@
+"""@smalti.jit: compiles a function for each set of compile-time arguments, and remembers it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal, NamedTuple
+
+from smalti._captures import PLAIN_TYPES, Captures, freeze
+from smalti._errors import ArgumentError, Error, refusal
+from smalti._frameworks import strides_of
+from smalti._kernel import Kernel, TargetName, compile_for, resolve_target
+from smalti.language._eager import MISSING, EagerFunction, SizeSource
+from smalti.language._functions import PrimFunc
+from smalti.language._trace import OutsideTraceError
+
+Values = Sequence[Any]
+
+
+class _Entry(NamedTuple):
+    kernel: Kernel
+    #: Which of a call's values the kernel takes.
+    inputs: tuple[int, ...]
+    captures: Captures
+
+
+class JitFunction:
+    """What @smalti.jit makes of a function.
+
+    A function that returns a @T.prim_func is a factory: calling it gives a Kernel. Any other is
+    itself the kernel, and calling it runs it.
+    """
+
+    __module__ = "smalti"
+
+    def __init__(
+        self,
+        func: Callable[..., Any],
+        target: TargetName,
+        mode: Literal["auto", "lazy", "eager"],
+        settings: dict[str, Any],
+    ) -> None:
+        functools.update_wrapper(self, func)
+        self._func = func
+        self._target = target
+        self._settings = settings
+        self._signature = inspect.signature(func)
+        parameters = self._signature.parameters.values()
+        self._names = [each.name for each in parameters]
+        self._positions = {name: position for position, name in enumerate(self._names)}
+        self._defaults = [MISSING if p.default is p.empty else p.default for p in parameters]
+        self._positional = sum(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
+        self._variadic = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
+
+        self._eager = EagerFunction(func, self._signature)
+        self._runtime = [self._positions[name] for name in self._eager.runtime_names]
+        self._static = [i for i in range(len(self._names)) if i not in self._runtime]
+        #: None until a call shows the function's style.
+        self._is_factory = {"lazy": True, "eager": False}.get(mode, self._eager.is_factory)
+        #: Where the values of T.const have been read from, by the other compile-time arguments.
+        self._sources: dict[Hashable, list[SizeSource]] = {}
+        self._entries: dict[Hashable, _Entry] = {}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        values, extra = self._bind(args, kwargs)
+        kernel, inputs, _ = self._entry(values, extra)
+        if self._is_factory:
+            return kernel
+        arguments = [values[position] for position in inputs]
+        for position in inputs:
+            if values[position] is MISSING:
+                raise self._missing(position)
+        return kernel(*arguments)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def compile(self, *args: Any, **kwargs: Any) -> Kernel:
+        """The kernel for these arguments. Tensors may be left out, if each T.const is given by name."""
+        return self._entry(*self._bind(args, kwargs)).kernel
+
+    def par_compile(
+        self,
+        configs: Iterable[Mapping[str, Any] | Sequence[Any]],
+        num_workers: int | None = None,
+        ignore_error: bool = False,
+    ) -> list[Kernel | None]:
+        """Compiles for several sets of arguments at once. `ignore_error` gives None for a failure."""
+
+        def one(config: Mapping[str, Any] | Sequence[Any]) -> Kernel | None:
+            try:
+                return (
+                    self.compile(**config) if isinstance(config, Mapping) else self.compile(*config)
+                )
+            except Error:
+                if not ignore_error:
+                    raise
+                return None
+
+        with ThreadPoolExecutor(num_workers) as pool:
+            return list(pool.map(one, configs))
+
+    def get_tir(self, *args: Any, **kwargs: Any) -> PrimFunc:
+        """The traced function for these arguments, not yet compiled."""
+        return self._trace(*self._bind(args, kwargs))[0]
+
+    def get_kernel_source(self, *args: Any, **kwargs: Any) -> str:
+        return self.compile(*args, **kwargs).get_kernel_source()
+
+    def _missing(self, position: int) -> ArgumentError:
+        return ArgumentError(f"{self._func.__name__}: argument {self._names[position]} is missing")
+
+    def _bind(self, args: Values, kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """A value for each parameter, and the keywords that name none."""
+        if self._variadic:
+            try:
+                bound = self._signature.bind_partial(*args, **kwargs)
+            except TypeError as error:
+                raise ArgumentError(f"{self._func.__name__}: {error}") from None
+            bound.apply_defaults()
+            return [bound.arguments.get(name, MISSING) for name in self._names], {}
+        if len(args) > self._positional:
+            raise ArgumentError(
+                f"{self._func.__name__} takes {self._positional} positional arguments, and was "
+                f"given {len(args)}"
+            )
+        values = [*args, *self._defaults[len(args) :]]
+        extra = {}
+        for name, value in kwargs.items():
+            position = self._positions.get(name)
+            if position is None:
+                extra[name] = value
+            elif position < len(args):
+                raise ArgumentError(f"{self._func.__name__}: argument {name} is given twice")
+            else:
+                values[position] = value
+        return values, extra
+
+    def _static_key(self, values: Values, extra: dict[str, Any]) -> Hashable:
+        key: list[Hashable] = [freeze(sorted(extra.items()))] if extra else []
+        for position in self._static:
+            value = values[position]
+            key.append((type(value), value) if type(value) in PLAIN_TYPES else freeze(value))
+        for position in self._runtime:
+            key.append(values[position] is None)
+        return tuple(key)
+
+    def _size_key(self, values: Values, sources: list[SizeSource]) -> Hashable:
+        try:
+            return tuple(
+                [
+                    (strides_of(values[position]) if is_stride else values[position].shape)[axis]
+                    for position, axis, is_stride in sources
+                ]
+            )
+        except (AttributeError, IndexError):
+            return None
+
+    def _entry(self, values: Values, extra: dict[str, Any]) -> _Entry:
+        static = self._static_key(values, extra)
+        sources = self._sources.get(static)
+        if sources is not None:
+            entry = self._entries.get((static, self._size_key(values, sources)))
+            if entry is not None and entry.captures.unchanged():
+                return entry
+        func, inputs, read = self._trace(values, extra)
+        kernel = compile_for(resolve_target(self._target), func, **self._settings)
+        inputs = tuple(each for i, each in enumerate(inputs) if i not in kernel.out_idx)
+        entry = _Entry(kernel, inputs, Captures(self._func, *self._functions_among(values)))
+        sources = self._sources[static] = sorted({*(sources or ()), *read})
+        sizes = self._size_key(values, sources)
+        if sizes is not None:
+            self._entries[static, sizes] = entry
+        return entry
+
+    def _functions_among(self, values: Values) -> list[Any]:
+        return [values[position] for position in self._static if callable(values[position])]
+
+    def _trace(
+        self, values: Values, extra: dict[str, Any]
+    ) -> tuple[PrimFunc, tuple[int, ...], list[SizeSource]]:
+        for position in self._static:
+            if values[position] is MISSING:
+                raise self._missing(position)
+        if self._is_factory is not False:
+            try:
+                made = self._call_factory(values, extra)
+            except OutsideTraceError:
+                if self._is_factory:
+                    raise
+                self._is_factory = False
+            else:
+                self._is_factory = True
+                return made, (), []
+        return self._eager.trace(values, extra)
+
+    def _call_factory(self, values: Values, extra: dict[str, Any]) -> PrimFunc:
+        if extra and self._is_factory:
+            raise ArgumentError(f"{self._func.__name__} has no parameter {next(iter(extra))}")
+        bound = inspect.BoundArguments(self._signature, dict(zip(self._names, values, strict=True)))  # type: ignore[arg-type]
+        made = self._func(*bound.args, **bound.kwargs)
+        if not isinstance(made, PrimFunc):
+            raise refusal(
+                f"{self._func.__name__} opens no T.Kernel, and returns {type(made).__name__}",
+                "Return the @T.prim_func that it defines.",
+            )
+        return made
+
+
+def jit(
+    func: Callable[..., Any] | PrimFunc | None = None,
+    *,
+    out_idx: int | Sequence[int] | None = None,
+    target: TargetName = "auto",
+    fast_math: bool = False,
+    mix: bool = True,
+    pass_configs: Mapping[str, Any] | None = None,
+    compile_flags: str | Iterable[str] | None = None,
+    mode: Literal["auto", "lazy", "eager"] = "auto",
+    execution_backend: str | None = None,
+    target_host: object = None,
+    verbose: bool | None = None,
+    debug_root_path: str | None = None,
+) -> Any:
+    """Compiles a function when it is first called with each set of compile-time arguments.
+
+    The options are those of `smalti.compile`. `mode` forces a style: "lazy" for a factory that
+    returns a @T.prim_func, "eager" for a function that is itself the kernel.
+    """
+    settings: dict[str, Any] = {
+        "out_idx": out_idx,
+        "pass_configs": pass_configs,
+        "compile_flags": compile_flags,
+        "fast_math": fast_math,
+        "mix": mix,
+    }
+
+    def decorate(func: Callable[..., Any] | PrimFunc) -> JitFunction | Kernel:
+        if isinstance(func, PrimFunc):
+            return compile_for(resolve_target(target), func, **settings)
+        if not callable(func):
+            raise refusal(f"@smalti.jit takes a function, not {func!r}", "Give options by name.")
+        return JitFunction(func, target, mode, settings)
+
+    return decorate if func is None else decorate(func)

@@ -1,0 +1,162 @@
+"""Compiled kernels."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from smalti import _core
+from smalti._errors import ArgumentError, CompileWarning, refusal
+from smalti._options import compile_options, flag_list
+from smalti.language._functions import PrimFunc
+
+if TYPE_CHECKING:
+    from smalti.profiler import Profiler, TensorSupplyType
+
+Machine = _core.Machine
+TargetName = str | Machine | None
+
+
+def resolve_target(target: TargetName) -> _core.Target:
+    """Also reads TileLang's spellings: "llvm", "c" and "cuda -arch=sm_90"."""
+    if isinstance(target, Machine):
+        return _core.Target.of(target)
+    if isinstance(target, Mapping):
+        target = ":".join(str(target[key]) for key in ("kind", "arch") if key in target)
+    name = "auto" if target is None else str(target)
+    name = re.sub(r"^cuda\s+-+arch[= ]", "cuda:", name)
+    return _core.Target.parse("cpu" if name in ("llvm", "c") else name)
+
+
+class Kernel(_core.Launcher):
+    """A compiled function. Call it with its inputs; it returns its outputs."""
+
+    __module__ = "smalti"
+
+    #: Set by @autotune: milliseconds for this kernel and the reference, and the chosen arguments.
+    latency: float | None = None
+    ref_latency: float | None = None
+    config: dict[str, Any] | None = None
+
+    def __init__(
+        self, func: PrimFunc, outputs: list[int], target: _core.Target, options: _core.Options
+    ) -> None:
+        super().__init__(func._function, target, options, outputs)
+        self.prim_func = func
+        self.out_idx = [index % len(func.params) for index in outputs]
+        self._target = target
+        self._options = options
+        for filename, line, text, is_warning in self._notes():
+            if is_warning:
+                warnings.warn_explicit(text, CompileWarning, filename or func.__name__, line)
+
+    @property
+    def target(self) -> str:
+        """What the kernel was compiled for, such as "cpu" or "cuda:sm_90a"."""
+        return self._target.name
+
+    def get_kernel_source(self) -> str:
+        """The generated CUDA or C++, or the IR on a target that runs IR."""
+        return self._source()
+
+    def explain(self) -> str:
+        """What the compiler decided, a line for each decision."""
+        lines = [f"{self.prim_func.__name__} on {self.target}"]
+        for filename, line, text, is_warning in self._notes():
+            place = f"{os.path.basename(filename)}:{line}: " if filename else ""
+            lines.append(f"  {place}{'warning: ' if is_warning else ''}{text}")
+        return _Report("\n".join(lines))
+
+    def get_profiler(self, tensor_supply_type: TensorSupplyType | None = None) -> Profiler:
+        """Checks and times the kernel on random inputs."""
+        from smalti.profiler import Profiler
+
+        return Profiler(self, tensor_supply_type)
+
+    def __repr__(self) -> str:
+        return f"<smalti.Kernel {self.prim_func.__name__} on {self.target}>"
+
+    @functools.cached_property
+    def _on_cpu(self) -> Kernel:
+        """What the launcher calls on CPU tensors, where "auto" chose a GPU."""
+        return Kernel(self.prim_func, self.out_idx, _core.Target.host(), self._options)
+
+    @functools.cached_property
+    def _inputs(self) -> list[Any]:
+        return [each for i, each in enumerate(self.prim_func.params) if i not in self.out_idx]
+
+    def _in_order(self, positional: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
+        """What the launcher calls on keyword arguments."""
+        names = [each.name for each in self._inputs[len(positional) :]]
+        if sorted(names) != sorted(keywords):
+            raise ArgumentError(
+                f"{self.prim_func.__name__}: after {len(positional)} positional arguments it takes "
+                f"({', '.join(names)}), and was given ({', '.join(keywords)})"
+            )
+        return (*positional, *(keywords[name] for name in names))
+
+
+class _Report(str):
+    """Text that a prompt or a notebook shows as it reads."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def compile(
+    func: PrimFunc,
+    out_idx: int | Sequence[int] | None = None,
+    target: TargetName = "auto",
+    *,
+    fast_math: bool = False,
+    mix: bool = True,
+    pass_configs: Mapping[str, Any] | None = None,
+    compile_flags: str | Iterable[str] | None = None,
+    execution_backend: str | None = None,
+    target_host: object = None,
+    verbose: bool | None = None,
+) -> Kernel:
+    """Compiles a @T.prim_func.
+
+    `out_idx` names the parameters that each call allocates and returns. `fast_math` allows
+    instructions that change rounding, and `mix=False` keeps an operation to one kind of
+    instruction. `execution_backend`, `target_host` and `verbose` are TileLang's, and do nothing.
+    """
+    options = {"fast_math": fast_math, "mix": mix}
+    return compile_for(
+        resolve_target(target), func, out_idx, pass_configs, compile_flags, **options
+    )
+
+
+def compile_for(
+    target: _core.Target,
+    func: PrimFunc,
+    out_idx: int | Sequence[int] | None,
+    pass_configs: Mapping[str, Any] | None,
+    compile_flags: str | Iterable[str] | None,
+    fast_math: bool,
+    mix: bool,
+) -> Kernel:
+    if not isinstance(func, PrimFunc):
+        raise refusal(
+            f"only a @T.prim_func can be compiled, and this is a {type(func).__name__}",
+            "Decorate the function with @T.prim_func; a @smalti.jit function has its own .compile().",
+        )
+    outputs = [out_idx] if isinstance(out_idx, int) else list(out_idx or [])
+    if not all(isinstance(index, int) and abs(index) < 1 << 31 for index in outputs):
+        raise refusal(f"out_idx is {out_idx!r}", "It is a parameter's position, or a list of them.")
+    if outputs and func._outputs:
+        raise refusal(
+            f"{func.__name__} returns its outputs, and out_idx names some too", "Remove out_idx."
+        )
+    options = compile_options(
+        {**func._pass_configs, **(pass_configs or {})},
+        func._compile_flags + flag_list(compile_flags),
+        fast_math,
+        mix,
+    )
+    return Kernel(func, outputs or func._outputs, target, options)

@@ -1,0 +1,110 @@
+"""TileLang's pass options and compiler flags, as Smalti's compile options."""
+
+import enum
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from smalti import _core
+from smalti._errors import refusal
+
+
+class PassConfigKey(str, enum.Enum):
+    """The keys of `pass_configs`. docs/compatibility.md says which have an effect."""
+
+    TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
+    TL_DISABLE_FAST_MATH = "tl.disable_fast_math"
+    TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
+    TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
+    TL_DISABLE_WGMMA = "tl.disable_wgmma"
+    TL_DISABLE_THREAD_STORAGE_SYNC = "tl.disable_thread_storage_sync"
+
+    TL_AST_PRINT_ENABLE = "tl.ast_print_enable"
+    TL_CONFIG_INDEX_BITWIDTH = "tl.config_index_bitwidth"
+    TL_DEBUG_MERGE_SHARED_MEMORY_ALLOCATIONS = "tl.debug_merge_shared_memory_allocations"
+    TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
+    TL_DISABLE_DATA_RACE_CHECK = "tl.disable_data_race_check"
+    TL_DISABLE_DYNAMIC_TAIL_SPLIT = "tl.disable_dynamic_tail_split"
+    TL_DISABLE_LOOP_UNSWITCHING = "tl.disable_loop_unswitching"
+    TL_DISABLE_OUT_OF_BOUND_WARNING = "tl.disable_out_of_bound_warning"
+    TL_DISABLE_SAFE_MEMORY_ACCESS = "tl.disable_safe_memory_legalize"
+    TL_DISABLE_SHARED_MEMORY_REUSE = "tl.disable_shared_memory_reuse"
+    TL_DISABLE_SHUFFLE_ELECT = "tl.disable_shuffle_elect"
+    TL_DISABLE_VECTORIZE_256 = "tl.disable_vectorize_256"
+    TL_DUMP_IR_DIR = "tl.dump_ir_path"
+    TL_DYNAMIC_ALIGNMENT = "tl.dynamic_alignment"
+    TL_ENABLE_AGGRESSIVE_SHARED_MEMORY_MERGE = "tl.enable_aggressive_shared_memory_merge"
+    TL_ENABLE_ASYNC_COPY = "tl.enable_async_copy"
+    TL_ENABLE_DUMP_IR = "tl.enable_dump_ir"
+    TL_ENABLE_LOWER_LDGSTG = "tl.enable_lower_ldgstg"
+    TL_ENABLE_LOWER_LDGSTG_PREDICATED = "tl.enable_lower_ldgstg_predicated"
+    TL_ENABLE_PTXAS_VERBOSE_OUTPUT = "tl.enable_ptxas_verbose_output"
+    TL_ENABLE_VECTORIZE_PLANNER_VERBOSE = "tl.enable_vectorize_planner_verbose"
+    TL_FORCE_LET_INLINE = "tl.force_let_inline"
+    TL_LAYOUT_VISUALIZATION_ENABLE = "tl.layout_visualization_enable"
+    TL_LAYOUT_VISUALIZATION_FORMATS = "tl.layout_visualization_formats"
+    TL_PTXAS_REGISTER_USAGE_LEVEL = "tl.ptxas_register_usage_level"
+    TL_SIMPLIFY = "tl.Simplify"
+    TL_STORAGE_REWRITE_DETECT_INPLACE = "tl.storage_rewrite_detect_inplace"
+    TIR_DISABLE_CSE = "tir.disable_cse_tir"
+    TIR_DISABLE_STORAGE_REWRITE = "tir.disable_storage_rewrite"
+    TIR_DISABLE_VECTORIZE = "tir.disable_vectorize"
+    TIR_MERGE_STATIC_SMEM = "tir.merge_static_smem"
+    TIR_USE_ASYNC_COPY = "tir.use_async_copy"
+
+
+#: The option that each key turns off.
+_DISABLES = {
+    PassConfigKey.TL_DISABLE_FAST_MATH: "approximate_functions",
+    PassConfigKey.TL_DISABLE_TMA_LOWER: "tensor_maps",
+    PassConfigKey.TL_DISABLE_WARP_SPECIALIZED: "warp_specialisation",
+    PassConfigKey.TL_DISABLE_WGMMA: "warpgroup_matrices",
+    PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: "automatic_barriers",
+}
+_FAST_MATH_FLAGS = ("--use_fast_math", "-use_fast_math")
+#: How flags start that cannot change what a kernel computes.
+_TUNING_FLAGS = (
+    "-O",
+    "-U__CUDA_NO_",
+    "-DENABLE_BF16",
+    "-DNDEBUG",
+    "-Wno-",
+    "-lineinfo",
+    "-std=",
+    "--expt-",
+    "--generate-line-info",
+    "--ptxas-options",
+    "--verbose",
+)
+
+
+def flag_list(flags: str | Iterable[str] | None) -> list[str]:
+    given = [flags] if isinstance(flags, str) else flags or []
+    return [flag for each in given for flag in each.split()]
+
+
+def compile_options(
+    pass_configs: Mapping[str, Any], flags: list[str], fast_math: bool, mix: bool
+) -> _core.Options:
+    try:
+        configs = {PassConfigKey(key): value for key, value in pass_configs.items()}
+    except ValueError as error:
+        raise refusal(f"pass_configs: {error}", "See smalti.PassConfigKey.") from None
+    flags = flags + flag_list(configs.get(PassConfigKey.TL_DEVICE_COMPILE_FLAGS))
+    for flag in flags:
+        if flag not in _FAST_MATH_FLAGS and not flag.startswith(_TUNING_FLAGS):
+            raise refusal(
+                f"the compiler flag {flag} could change the kernel's meaning, and is not supported",
+                "Remove it; put a macro or an include in T.import_source.",
+            )
+    options = _core.Options()
+    options.fast_math = bool(fast_math)
+    options.mix = bool(mix)
+    options.approximate_functions = bool(
+        fast_math
+        or configs.get(PassConfigKey.TL_ENABLE_FAST_MATH)
+        or any(flag in _FAST_MATH_FLAGS for flag in flags)
+    )
+    for key, option in _DISABLES.items():
+        if configs.get(key):
+            setattr(options, option, False)
+    return options

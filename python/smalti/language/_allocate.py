@@ -1,0 +1,84 @@
+"""Tiles, variables, workspaces and views."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+from smalti._errors import refusal
+from smalti.language._buffers import Buffer, buffer_of, store
+from smalti.language._dtypes import dtype as dtype_of
+from smalti.language._functions import shape_tuple
+from smalti.language._trace import builder, current, unsupported
+from smalti.language._values import Ref, nodes_of
+
+_SCOPES = {
+    "shared": "shared",
+    "shared.dyn": "shared",
+    "local.fragment": "fragment",
+    "local": "local",
+    "local.var": "local",
+}
+
+
+def alloc_buffer(shape: Any, dtype: Any = "float32", scope: str = "global") -> Buffer:
+    """A buffer in the memory that `scope` names."""
+    trace, sizes = current(), nodes_of(shape_tuple(shape))
+    if scope == "global":
+        return Buffer(trace.builder.workspace(trace.name("workspace"), dtype_of(dtype), sizes))
+    if scope not in _SCOPES:
+        raise unsupported(f"the scope {scope!r}", f"The scopes are global, {', '.join(_SCOPES)}.")
+    return Buffer(
+        trace.builder.allocate(trace.name("tile"), dtype_of(dtype), _SCOPES[scope], sizes)
+    )
+
+
+def alloc_shared(shape: Any, dtype: Any, scope: str = "shared.dyn") -> Buffer:
+    """A tile in the block's shared memory. It starts undefined."""
+    return alloc_buffer(shape, dtype, scope)
+
+
+def alloc_fragment(shape: Any, dtype: Any, scope: str = "local.fragment") -> Buffer:
+    """A tile that is spread over the registers of the block's threads. It starts undefined."""
+    return alloc_buffer(shape, dtype, scope)
+
+
+def alloc_local(shape: Any, dtype: Any, scope: str = "local") -> Buffer:
+    """An array for each thread. It starts undefined."""
+    return alloc_buffer(shape, dtype, scope)
+
+
+def alloc_global(shape: Any, dtype: Any, scope: str = "global") -> Buffer:
+    """A tensor that lasts for one call, and that all its kernels share. It starts undefined."""
+    return alloc_buffer(shape, dtype, scope)
+
+
+def alloc_var(dtype: Any, *args: Any, scope: str = "local.var", init: Any = None) -> Ref:
+    """A variable for each thread: assigning to its name stores. It starts at `init`, or zero."""
+    values = [each for each in (*args, init) if each is not None and not isinstance(each, str)]
+    scope = next((each for each in args if isinstance(each, str)), scope)
+    if len(values) > 1 or _SCOPES.get(scope) != "local":
+        raise refusal("T.alloc_var takes a type and one initial value, and is local to a thread")
+    variable = Ref(alloc_local(1, dtype)[0]._node, is_new=True)
+    store(variable, values[0] if values else 0)
+    return variable
+
+
+def view(src: Any, shape: Any = None, dtype: Any = None) -> Buffer:
+    """The same bytes with another shape or type. Without a shape, the last axis makes up the size."""
+    buffer = buffer_of(src, "a view")
+    element = buffer.dtype if dtype is None else dtype_of(dtype)
+    if shape is None:
+        shape = [*buffer.shape[:-1], buffer.shape[-1] * buffer.dtype.bits // element.bits]
+    sizes = list(shape_tuple(shape))
+    free = [axis for axis, size in enumerate(sizes) if isinstance(size, int) and size == -1]
+    if len(free) == 1:
+        bits = functools.reduce(operator.mul, buffer.shape, buffer.dtype.bits)
+        sizes[free[0]] = bits // functools.reduce(operator.mul, sizes, -element.bits)
+    return Buffer(builder().view(buffer._handle, element, nodes_of(sizes)))
+
+
+def reshape(src: Any, shape: Any) -> Buffer:
+    """The same elements, in row-major order, with another shape."""
+    return view(src, shape)

@@ -1,0 +1,101 @@
+"""Atomic operations on an element, or on each element of a tile."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from smalti._errors import refusal
+from smalti.language._buffers import Buffer, Region, element_of, first_element, slice_of
+from smalti.language._loops import Annotations
+from smalti.language._trace import builder
+from smalti.language._values import Value, node_of
+
+_ORDERS = ("relaxed", "acquire", "release", "acq_rel", "seq_cst")
+
+
+def _order(memory_order: str | None) -> str:
+    order = {None: "relaxed", "consume": "acquire"}.get(memory_order, memory_order)
+    if order not in _ORDERS:
+        raise refusal(f"there is no memory order {memory_order!r}", f"Use {', '.join(_ORDERS)}.")
+    return order
+
+
+def _is_tile(operand: Any) -> bool:
+    return isinstance(operand, (Buffer, Region)) and bool(operand._as_slice().long_extents)
+
+
+def _scalar(operand: Any) -> Any:
+    is_buffer = isinstance(operand, (Buffer, Region))
+    return Value(first_element(operand, "an atomic")) if is_buffer else operand
+
+
+def _atomic(op: str, dst: Any, value: Any, memory_order: str | None, return_prev: bool) -> Any:
+    order, target = _order(memory_order), slice_of(dst, f"T.atomic_{op}")
+    if not _is_tile(dst) and not _is_tile(value):
+        operand = node_of(_scalar(value), "float64")
+        old = builder().atomic(
+            op, first_element(dst, "an atomic"), operand, order, bool(return_prev)
+        )
+        return None if old is None else Value(old)
+    if return_prev or order != "relaxed":
+        raise refusal(
+            "an atomic on a whole tile is relaxed, and returns nothing",
+            "Write it element by element in a T.Parallel loop.",
+        )
+    if _is_tile(value) or element_of(value) is not None:
+        builder().merge(op, slice_of(value, "an atomic"), target)
+        return None
+    offsets = builder().begin_parallel(target.long_extents, [])
+    builder().atomic(op, target.element(offsets), node_of(_scalar(value), "float64"), order, False)
+    builder().end()
+    return None
+
+
+def atomic_add(
+    dst: Any,
+    value: Any,
+    memory_order: str | None = None,
+    return_prev: bool = False,
+    use_tma: bool = False,
+    annotations: Annotations = None,
+) -> Any:
+    """Adds to an element. If either side is a tile, the two pair as in T.copy."""
+    return _atomic("add", dst, value, memory_order, return_prev)
+
+
+def atomic_max(
+    dst: Any,
+    value: Any,
+    memory_order: str | None = None,
+    return_prev: bool = False,
+    annotations: Annotations = None,
+) -> Any:
+    return _atomic("max", dst, value, memory_order, return_prev)
+
+
+def atomic_min(
+    dst: Any,
+    value: Any,
+    memory_order: str | None = None,
+    return_prev: bool = False,
+    annotations: Annotations = None,
+) -> Any:
+    return _atomic("min", dst, value, memory_order, return_prev)
+
+
+def atomic_or(
+    dst: Any, value: Any, memory_order: str | None = None, return_prev: bool = False
+) -> Any:
+    return _atomic("or", dst, value, memory_order, return_prev)
+
+
+def atomic_load(src: Any, memory_order: str = "seq_cst") -> Value:
+    element = first_element(src, "T.atomic_load")
+    value = builder().atomic("load", element, node_of(0), _order(memory_order), True)
+    assert value is not None
+    return Value(value)
+
+
+def atomic_store(dst: Any, src: Any, memory_order: str = "seq_cst") -> None:
+    element = first_element(dst, "T.atomic_store")
+    builder().atomic("exchange", element, node_of(src, "float64"), _order(memory_order), False)

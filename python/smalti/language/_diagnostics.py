@@ -1,0 +1,34 @@
+"""Printing and assertions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from smalti.language._buffers import Buffer, Region
+from smalti.language._trace import builder
+from smalti.language._values import node_of
+
+
+def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int = 0) -> None:
+    """Prints a scalar from each thread that gets here, or a line for each element of a tile."""
+    if isinstance(obj, (Buffer, Region)):
+        box = obj._as_slice()
+        builder().print_tile(str(msg) or box.buffer.name, box)
+    elif obj is None or isinstance(obj, str):
+        builder().print(" ".join(each for each in (obj, str(msg)) if each), [])
+    else:
+        builder().print(str(msg), [node_of(obj)])
+
+
+def device_assert(condition: Any, msg: str = "", no_stack_info: bool = False) -> None:
+    """Stops the kernel where the condition is false."""
+    builder().require(node_of(condition), str(msg) or "assertion failed")
+
+
+def assume(cond: Any) -> None:
+    """A promise to TileLang's simplifier. Smalti proves what it needs, and does not rely on it."""
+    node_of(cond)
+
+
+def evaluate(value: Any) -> None:
+    """Does nothing: a call takes effect where it is written."""

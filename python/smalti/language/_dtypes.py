@@ -1,0 +1,87 @@
+"""Element types."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from smalti._errors import refusal
+from smalti._frameworks import require
+
+if TYPE_CHECKING:
+    from smalti.language._values import Value
+
+_ALIASES = {
+    "byte": "uint8",
+    "char": "int8",
+    "double": "float64",
+    "e4m3_float8": "float8_e4m3fn",
+    "e5m2_float8": "float8_e5m2",
+    "float": "float32",
+    "float8_e4m3": "float8_e4m3fn",
+    "half": "float16",
+    "int": "int32",
+    "long": "int64",
+    "short": "int16",
+    "uint": "uint32",
+}
+_NAME = re.compile(r"bool|handle|(?:u?int|[bt]?float)(?P<bits>\d+)(?:_\w+?)?(?:x(?P<lanes>\d+))?")
+
+
+class dtype(str):
+    """A type, which is also its name. Calling it converts a value: `T.float16(x)`."""
+
+    __module__ = "smalti.language"
+
+    bits: int
+    lanes: int
+
+    def __new__(cls, given: Any) -> dtype:
+        if isinstance(given, dtype):
+            return given
+        name = _name_of(given)
+        if name not in _known:
+            parts = _NAME.fullmatch(name)
+            if parts is None:
+                raise refusal(f"{given!r} is not a type", "Write T.float16, T.int32 and the like.")
+            made = super().__new__(cls, name)
+            made.bits = int(parts["bits"] or (64 if name == "handle" else 8))
+            made.lanes = int(parts["lanes"] or 1)
+            _known[name] = made
+        return _known[name]
+
+    def __call__(self, value: Any) -> Value:
+        from smalti.language._values import cast
+
+        return cast(value, self)
+
+    @property
+    def bytes(self) -> int:
+        return (self.bits * self.lanes + 7) // 8
+
+    @property
+    def itemsize(self) -> int:
+        return self.bytes
+
+    def is_float(self) -> bool:
+        return "float" in self
+
+    def as_torch(self) -> Any:
+        return getattr(require("torch", "as_torch"), self)
+
+
+_known: dict[str, dtype] = {}
+
+
+def _name_of(given: Any) -> str:
+    if isinstance(given, str):
+        name = given
+    elif given in (bool, int, float):
+        name = given.__name__
+    elif isinstance(given, type) and issubclass(given, np.generic):
+        name = np.dtype(given).name
+    else:
+        name = str(given).removeprefix("torch.")
+    return _ALIASES.get(name, name)

@@ -1,0 +1,285 @@
+"""What a rewritten function calls as it runs: one Frame for each call."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from smalti._errors import refusal
+from smalti.language import _control, _loops, _math
+from smalti.language._buffers import Buffer, Region, snapshot, store
+from smalti.language._dtypes import dtype
+from smalti.language._trace import Block, Site, Trace
+from smalti.language._values import Ref, Value, apply, cast, is_number, node_of
+
+Thunk = Callable[[], Any]
+
+_UPDATES: dict[str, Callable[[Any, Any], Any]] = {
+    "Add": operator.iadd,
+    "Sub": operator.isub,
+    "Mult": operator.imul,
+    "MatMult": operator.imatmul,
+    "Div": operator.itruediv,
+    "FloorDiv": operator.ifloordiv,
+    "Mod": operator.imod,
+    "Pow": operator.ipow,
+    "LShift": operator.ilshift,
+    "RShift": operator.irshift,
+    "BitAnd": operator.iand,
+    "BitOr": operator.ior,
+    "BitXor": operator.ixor,
+}
+
+
+def _is_in(value: Any, container: Any) -> Any:
+    if not isinstance(value, Value):
+        return value in container
+    return functools.reduce(operator.or_, (value == each for each in container), False)
+
+
+_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
+    "Eq": operator.eq,
+    "NotEq": operator.ne,
+    "Lt": operator.lt,
+    "LtE": operator.le,
+    "Gt": operator.gt,
+    "GtE": operator.ge,
+    "Is": operator.is_,
+    "IsNot": operator.is_not,
+    "In": _is_in,
+    "NotIn": lambda value, container: Frame.negate(_is_in(value, container)),
+}
+
+
+def _extreme(
+    python: Callable[..., Any], traced: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    values = list(args[0]) if len(args) == 1 else list(args)
+    if kwargs or not any(isinstance(value, Value) for value in values):
+        return python(values, **kwargs)
+    return functools.reduce(traced, values)
+
+
+def _is_scalar(value: Any) -> bool:
+    return is_number(value) or (isinstance(value, Value) and not _is_new_variable(value))
+
+
+def _is_new_variable(value: Any) -> bool:
+    return isinstance(value, Ref) and value._is_new
+
+
+def _is_unchanged(old: Any, new: Any) -> bool:
+    return old is new or (
+        type(old) is type(new) and isinstance(old, (int, float, str)) and old == new
+    )
+
+
+class _Binding(NamedTuple):
+    value: Any
+    block: Block
+    #: Whether it hides an earlier value, which would be the right one if the block did not run.
+    replaces: bool
+
+
+class Frame:
+    def __init__(self, trace: Trace, sites: list[Site]) -> None:
+        self.trace = trace
+        self._sites = sites
+        self._depth = len(trace.blocks)
+        self._bindings: dict[str, _Binding] = {}
+        #: How many blocks had been opened when each name was last read.
+        self._last_read: dict[str, int] = {}
+
+    def at(self, site: int) -> None:
+        self.trace.at(self._sites[site])
+
+    def __getitem__(self, key: Any) -> Any:
+        """Turns the text between square brackets into an object."""
+        return key
+
+    @staticmethod
+    def builtin(func: Any) -> Any:
+        """`range` is a run-time loop, and `min` and `max` take kernel values."""
+        if func is range:
+            return _loops.serial
+        if func is min or func is max:
+            return functools.partial(_extreme, func, _math.min if func is min else _math.max)
+        return func
+
+    # Names.
+
+    def parameter(self, name: str, value: Any) -> Any:
+        return self.bind(name, value)
+
+    def declare(self, name: str, value: Any, annotation: Any) -> Any:
+        """A statement such as `A: T.Tensor(...)`, on a parameter."""
+        return value
+
+    def bind(self, name: str, value: Any) -> Any:
+        old = self._bindings.get(name)
+        if old is None or not old.block.is_open or not _is_unchanged(old.value, value):
+            self._bindings[name] = _Binding(value, self.trace.blocks[-1], replaces=old is not None)
+        return value
+
+    def read(self, name: str, value: Any) -> Any:
+        binding = self._bindings.get(name)
+        if binding is not None and binding.replaces and not binding.block.is_open:
+            raise refusal(
+                f"{name} is used after the block that assigns it has ended",
+                "To carry a value out of a loop or an `if`, make it with T.alloc_var before the block.",
+            )
+        self._last_read[name] = self.trace.blocks_opened
+        return value
+
+    def assign(self, name: str, value: Any, outer_value: Thunk | None = None) -> Any:
+        old = self._bindings.get(name)
+        if old is None and outer_value is not None:
+            old = self._bindings[name] = _Binding(outer_value(), self.trace.blocks[0], False)
+        if (
+            old is not None
+            and isinstance(old.value, Ref)
+            and old.block.is_open
+            and _is_scalar(value)
+        ):
+            store(old.value, value)
+            return old.value
+        if old is not None and old.block.is_open and not _is_unchanged(old.value, value):
+            self._check_carry(name, old.block)
+        return self.bind(name, self._named(name, value))
+
+    def _named(self, name: str, value: Any) -> Any:
+        return Ref(value._node) if _is_new_variable(value) else snapshot(name, value)
+
+    def _check_carry(self, name: str, bound_in: Block) -> None:
+        read = self._last_read.get(name, -1)
+        if any(
+            each.is_loop and bound_in.serial < each.serial <= read for each in self.trace.blocks
+        ):
+            self.trace.warn(
+                f"{name} gets a new value inside a loop, but every iteration starts from the old "
+                "one. To carry it from one to the next, make it with T.alloc_var."
+            )
+
+    def hold(self, value: Any) -> Any:
+        """Reads now what a value, or the items of a new list, tuple or dict, would read later."""
+        if type(value) in (list, tuple):
+            return type(value)(self.hold(each) for each in value)
+        if type(value) is dict:
+            return {key: self.hold(each) for key, each in value.items()}
+        return value if _is_new_variable(value) else snapshot(self.trace.name("value"), value)
+
+    def unpack(self, values: Any, names: tuple[str, ...]) -> list[Any]:
+        items = list(values)
+        names = names if len(names) == len(items) else ("value",) * len(items)
+        return [
+            v if _is_new_variable(v) else snapshot(n, v) for n, v in zip(names, items, strict=True)
+        ]
+
+    @staticmethod
+    def typed(value: Any, annotation: Thunk) -> Any:
+        if not isinstance(value, Value) or _is_new_variable(value):
+            return value
+        declared = annotation()
+        return cast(value, declared) if isinstance(declared, dtype) else value
+
+    @staticmethod
+    def update(op: str, old: Any, operand: Any) -> Any:
+        return _UPDATES[op](old, operand)
+
+    def set_item(self, value: Any, owner: Any, key: Any) -> None:
+        if isinstance(owner, (Buffer, Region, Ref)):
+            owner[key] = value
+            return
+        if isinstance(owner, Value):
+            raise refusal(f"{owner} is a scalar, and has no elements")
+        old = owner.get(key) if isinstance(owner, dict) else owner[key]
+        self._set(old, value, functools.partial(operator.setitem, owner, key))
+
+    def set_attribute(self, value: Any, owner: Any, name: str) -> None:
+        self._set(getattr(owner, name, None), value, functools.partial(setattr, owner, name))
+
+    def _set(self, old: Any, value: Any, replace: Callable[[Any], None]) -> None:
+        if isinstance(old, Ref) and _is_scalar(value):
+            store(old, value)
+        elif _is_scalar(old) and len(self.trace.blocks) > 1 and not _is_unchanged(old, value):
+            raise refusal(
+                "a Python object is changed inside a loop or `if` that is decided at run time",
+                "Keep the value in a T.alloc_var or a T.alloc_local.",
+            )
+        else:
+            replace(self._named(self.trace.name("value"), value))
+
+    # Control.
+
+    def branch(self, condition: Any) -> _control.Branch:
+        return _control.Branch(self.trace, condition)
+
+    def loop(self, over: Any, *names: str) -> _control.Loop:
+        return _control.ForLoop(self.trace, over, names)
+
+    def repeat(self, condition: Thunk, forever: bool) -> _control.Loop:
+        return _control.WhileLoop(self.trace, condition, forever)
+
+    def leave(self, value: Any) -> Any:
+        if len(self.trace.blocks) > self._depth:
+            raise refusal(
+                "`return` cannot leave a loop or an `if` that is decided at run time",
+                "Put the rest under `else`, and keep a result in a T.alloc_var.",
+            )
+        return value
+
+    def before_raise(self) -> None:
+        if len(self.trace.blocks) > self._depth and self.trace.builder.in_kernel:
+            raise refusal(
+                "`raise` is reached inside a loop or an `if` that is decided at run time",
+                "A kernel cannot raise: use T.device_assert(condition, message).",
+            )
+
+    def check(self, condition: Any, message: Thunk) -> None:
+        if _control.is_traced(condition):
+            self.trace.builder.require(node_of(condition), str(message()))
+        elif not condition:
+            raise AssertionError(message())
+
+    # Expressions.
+
+    def _lazily(self, operand: Thunk) -> Any:
+        """An operand that the kernel evaluates only on some condition."""
+        builder = self.trace.builder
+        builder.begin_expression()
+        value = operand()
+        node = builder.end_expression(node_of(value))
+        return Value(node) if isinstance(value, Value) else value
+
+    def logical(self, is_and: bool, value: Any, *rest: Thunk) -> Any:
+        for operand in rest:
+            if _control.is_traced(value):
+                value = apply("and" if is_and else "or", value, self._lazily(operand))
+            elif bool(value) == is_and:
+                value = operand()
+            else:
+                break
+        return value
+
+    @staticmethod
+    def negate(value: Any) -> Any:
+        return apply("not", value) if _control.is_traced(value) else not value
+
+    def choose(self, condition: Any, if_true: Thunk, if_false: Thunk) -> Any:
+        if _control.is_traced(condition):
+            return apply("select", condition, self._lazily(if_true), self._lazily(if_false))
+        return if_true() if condition else if_false()
+
+    def compare(self, ops: str, first: Any, *rest: Thunk) -> Any:
+        operands = [first]
+
+        def link(op: str, operand: Thunk) -> Any:
+            operands.append(operand())
+            return _COMPARISONS[op](*operands[-2:])
+
+        head, *tail = (
+            functools.partial(link, *each) for each in zip(ops.split(), rest, strict=True)
+        )
+        return self.logical(True, head(), *tail)

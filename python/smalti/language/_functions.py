@@ -1,0 +1,275 @@
+"""Functions and macros, and the annotations of their parameters."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from smalti import _core
+from smalti._errors import refusal
+from smalti.language._buffers import Buffer, Region, element_of, fixed_element, snapshot
+from smalti.language._dtypes import dtype as dtype_of
+from smalti.language._frame import Frame
+from smalti.language._rewrite import Rewritten, defining_scope
+from smalti.language._trace import Site, Trace, current, unsupported
+from smalti.language._values import Ref, Value, nodes_of
+
+MAX_MACRO_DEPTH = 200
+MAX_MACRO_CALLS = 20_000
+
+
+def shape_tuple(shape: Any) -> tuple[Any, ...]:
+    return tuple(shape) if isinstance(shape, Sequence) else (shape,)
+
+
+@dataclass(frozen=True, eq=False)
+class TensorType:
+    """What T.Tensor and T.StridedTensor make. No strides means dense and row-major."""
+
+    shape: tuple[Any, ...]
+    dtype: dtype_of
+    strides: tuple[Any, ...] | None = None
+
+
+class _Subscriptable(type):
+    """`T.Tensor[shape, dtype]` is `T.Tensor(shape, dtype)`."""
+
+    def __getitem__(cls, key: Any) -> Any:
+        parts = key if isinstance(key, tuple) else (key,)
+        if isinstance(parts[0], Sequence) and not isinstance(parts[0], str):
+            return cls(*parts)
+        return cls(parts[:-1], parts[-1]) if isinstance(parts[-1], str) else cls(parts)
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, Buffer)
+
+
+class Tensor(metaclass=_Subscriptable):
+    """The annotation of a dense, row-major tensor."""
+
+    def __new__(  # type: ignore[misc]
+        cls, shape: Any, dtype: Any = "float32", *, strides: Any = None, scope: str | None = None
+    ) -> TensorType:
+        given = None if strides is None else shape_tuple(strides)
+        return TensorType(shape_tuple(shape), dtype_of(dtype), given)
+
+
+class StridedTensor(metaclass=_Subscriptable):
+    """The annotation of a tensor with the given strides, in elements."""
+
+    def __new__(cls, shape: Any, strides: Any, dtype: Any = "float32") -> TensorType:  # type: ignore[misc]
+        return TensorType(shape_tuple(shape), dtype_of(dtype), shape_tuple(strides))
+
+
+def size_names(names: str) -> list[str]:
+    return re.split(r"[\s,]+", names.strip(" ,"))
+
+
+def dynamic(name: str, dtype: Any = "int32") -> Any:
+    """A size that is read from the tensors on each call. "m, n" gives a tuple."""
+    if dtype_of(dtype) not in ("int32", "int64"):
+        raise refusal(f"a dynamic size is an int32 or an int64, not {dtype}")
+    sizes = tuple(Value(_core.variable(each, dtype_of(dtype))) for each in size_names(name))
+    return sizes[0] if len(sizes) == 1 else sizes
+
+
+def annotations_of(func: Any, scope: dict[str, Any]) -> dict[str, Any]:
+    """Those that were left as text are evaluated, where their names can be found."""
+    found = {}
+    for name, annotation in getattr(func, "__annotations__", {}).items():
+        found[name] = annotation
+        if type(annotation) is str:
+            try:
+                found[name] = eval(annotation, func.__globals__, scope)
+            except NameError as error:
+                found[name] = _Unresolved(annotation, error)
+    return found
+
+
+@dataclass(frozen=True)
+class _Unresolved:
+    text: str
+    error: NameError
+
+    def __repr__(self) -> str:
+        return f"{self.text!r} ({self.error})"
+
+
+class FunctionTrace(Trace):
+    """A trace that also declares parameters."""
+
+    def __init__(self, name: str, location: _core.Location) -> None:
+        super().__init__(name, location)
+        #: In the builder's order.
+        self.parameters: list[Buffer | Value] = []
+        self.outputs: list[Buffer] = []
+
+    def declare(self, name: str, annotation: Any) -> Buffer | Value:
+        parameter: Buffer | Value
+        if isinstance(annotation, TensorType):
+            shape, strides = nodes_of(annotation.shape), nodes_of(annotation.strides or ())
+            parameter = Buffer(self.builder.tensor(name, annotation.dtype, shape, strides))
+        elif isinstance(annotation, dtype_of) or annotation in (int, float, bool):
+            parameter = Value(self.builder.scalar(name, dtype_of(annotation)))
+        else:
+            given = "no annotation" if annotation is None else f"the annotation {annotation!r}"
+            raise refusal(
+                f"the parameter {name} has {given}",
+                "Annotate it with T.Tensor(shape, dtype), or a scalar type such as T.int32.",
+            )
+        self.parameters.append(parameter)
+        return parameter
+
+    def finish(self, inputs: Sequence[Buffer | Value], returned: Any) -> PrimFunc:
+        """The parameters of the result are `inputs`, then the outputs in the order returned."""
+        results = [] if returned is None else returned
+        results = list(results) if isinstance(results, (tuple, list)) else [results]
+        if sorted(map(id, results)) != sorted(map(id, self.outputs)):
+            raise refusal(
+                "a function returns each tensor that it makes with T.empty once, and nothing else",
+                "To hand back a scalar or a tile, store it in such a tensor.",
+            )
+        positions = {id(each): position for position, each in enumerate(self.parameters)}
+        params = [*inputs, *results]
+        function = self.builder.finish([positions[id(each)] for each in params])
+        return PrimFunc(function, params, list(range(len(inputs), len(params))), self)
+
+
+class PrimFunc:
+    """A traced function, ready for `smalti.compile`. Printing it shows its IR."""
+
+    __module__ = "smalti.language"
+
+    def __init__(
+        self, function: _core.Function, params: list[Any], outputs: list[int], trace: Trace
+    ) -> None:
+        self.__name__ = function.name
+        self.params = params
+        self._function = function
+        self._outputs = outputs
+        self._pass_configs = trace.pass_configs
+        self._compile_flags = trace.compile_flags
+
+    def script(self) -> str:
+        return str(self._function)
+
+    def show(self) -> None:
+        print(self.script())
+
+    __repr__ = script
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise refusal(
+            f"{self.__name__} is a @T.prim_func, and is called before it is compiled",
+            "Call smalti.compile on it first; to call it from a kernel, make it a @T.macro.",
+        )
+
+
+def prim_func(func: Callable[..., Any] | None = None) -> Any:
+    """Traces a function whose parameters are all annotated as tensors or scalars."""
+    if func is None:
+        return prim_func
+    scope = defining_scope(func)
+    rewritten = Rewritten(func, scope)
+    trace = FunctionTrace(func.__name__, rewritten.location)
+    with trace.running():
+        annotations = annotations_of(func, scope)
+        signature = inspect.signature(func)
+        arguments = {}
+        for name, parameter in signature.parameters.items():
+            trace.at(Site(rewritten.parameters[name]))
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                raise unsupported(f"`{parameter}`", "Name each of the function's parameters.")
+            arguments[name] = trace.declare(name, annotations.get(name))
+        bound = inspect.BoundArguments(signature, arguments)  # type: ignore[arg-type]
+        body = rewritten.bound_to(Frame(trace, rewritten.sites))
+        return trace.finish(list(arguments.values()), body(*bound.args, **bound.kwargs))
+
+
+def empty(*shape: Any, dtype: Any = "float32") -> Buffer:
+    """An output that each call allocates. The function must return it."""
+    trace = current()
+    assert isinstance(trace, FunctionTrace)
+    if (len(shape) == 2 and isinstance(shape[0], Sequence)) or (
+        shape and isinstance(shape[-1], str)
+    ):
+        *sizes, dtype = shape
+        shape = tuple(sizes)
+    if len(shape) == 1:
+        shape = shape_tuple(shape[0])
+    output = trace.declare(trace.name("output"), TensorType(shape, dtype_of(dtype)))
+    assert isinstance(output, Buffer)
+    trace.outputs.append(output)
+    return output
+
+
+class _MacroFrame(Frame):
+    def __init__(self, trace: Trace, sites: list[Site], references: frozenset[str]) -> None:
+        super().__init__(trace, sites)
+        self._references = references
+
+    def parameter(self, name: str, value: Any) -> Any:
+        if name not in self._references or isinstance(value, (Buffer, Region)):
+            return self.bind(name, snapshot(name, value))
+        element = element_of(value)
+        if element is None or value._node.op != "load":
+            raise refusal(
+                f"{name} is a T.Ref, and {value!r} is no place that can be stored to",
+                "Pass a T.alloc_var, or an element such as tile[i].",
+            )
+        return self.bind(name, Ref(fixed_element(element)))
+
+
+class Macro:
+    """A function that is traced into the kernel at each call."""
+
+    __module__ = "smalti.language"
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, func: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, func)
+        self._rewritten = Rewritten(func)
+        self._references = frozenset(
+            name
+            for name, annotation in func.__annotations__.items()
+            if annotation is Ref
+            or (type(annotation) is str and annotation.split(".")[-1] in ("Ref", "Var"))
+        )
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        trace = current()
+        trace.macro_calls += 1
+        if trace.macro_depth >= MAX_MACRO_DEPTH or trace.macro_calls > MAX_MACRO_CALLS:
+            raise refusal(
+                f"macros pass the limit of {MAX_MACRO_CALLS} calls, {MAX_MACRO_DEPTH} deep",
+                "A recursion must end on Python values: both sides of a run-time `if` are traced.",
+            )
+        site = trace.site
+        trace.macro_depth += 1
+        frame = _MacroFrame(trace, self._rewritten.sites, self._references)
+        result = self._rewritten.bound_to(frame)(*args, **kwargs)
+        trace.macro_depth -= 1
+        trace.at(site)
+        return _by_value(result)
+
+
+def _by_value(result: Any) -> Any:
+    """A later call in the same expression may overwrite what the result reads."""
+    if type(result) is tuple:
+        return tuple(_by_value(each) for each in result)
+    is_new = isinstance(result, Ref) and result._is_new
+    reads = isinstance(result, Value) and result._node.reads_memory
+    return snapshot("result", result) if reads and not is_new else result
+
+
+def macro(func: Callable[..., Any] | None = None) -> Any:
+    """Lets a function use the language. Scalars are passed by value unless annotated `T.Ref`."""
+    return macro if func is None else Macro(func)

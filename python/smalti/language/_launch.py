@@ -1,0 +1,151 @@
+"""T.Kernel, and a thread's place in the launch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from smalti._errors import refusal
+from smalti.language._functions import shape_tuple
+from smalti.language._trace import builder, current
+from smalti.language._values import Index, Value, constant_int, nodes_of
+
+_DEFAULT_THREADS = 128
+_WARP = 32
+_WARPGROUP = 128
+
+
+class Kernel:
+    """`with T.Kernel(nx, ny, threads=128) as (bx, by)` runs its body once for each block.
+
+    `threads` may have up to three axes. `prelude` is CUDA source, as for T.import_source.
+    """
+
+    __module__ = "smalti.language"
+
+    def __init__(
+        self,
+        *blocks: Any,
+        threads: int | Sequence[int] | None = None,
+        prelude: str | None = None,
+        is_cpu: bool = False,
+    ) -> None:
+        self._trace = current()
+        given = (1 if is_cpu else _DEFAULT_THREADS) if threads is None else threads
+        extents = [constant_int(each, "threads") for each in shape_tuple(given)]
+        if not 1 <= len(extents) <= 3 or min(extents) < 1:
+            raise refusal(f"threads is {threads}", "Give a positive number, or up to three.")
+        self._threads = extents + [1] * (3 - len(extents))
+        self._blocks = list(blocks) or [1]
+        self._prelude = prelude
+
+    def __enter__(self) -> Any:
+        trace = self._trace
+        trace.before_kernel()
+        place = trace.builder.begin_kernel(nodes_of(self._blocks), math.prod(self._threads))
+        trace.launch, self._site = self, trace.site
+        for source in [*trace.sources, self._prelude]:
+            if source:
+                trace.builder.import_source(source)
+        return Index(place[0]) if len(place) == 1 else tuple(Value(each) for each in place)
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type is None:
+            self._trace.at(self._site)
+            self._trace.builder.end()
+            self._trace.launch = None
+
+
+def _launch() -> Kernel:
+    launch: Kernel | None = current().launch
+    if launch is None:
+        raise refusal("this needs a kernel", "Move it into `with T.Kernel(...)`.")
+    return launch
+
+
+def _axis(dim: Any) -> int:
+    if constant_int(dim, "dim") not in (0, 1, 2):
+        raise refusal(f"a launch has the axes 0, 1 and 2, and not {dim}")
+    return int(dim)
+
+
+def flat_thread() -> Value:
+    return Value(builder().thread)
+
+
+def get_thread_binding(dim: int = 0) -> Value:
+    """The thread's index in its block."""
+    extents, axis = _launch()._threads, _axis(dim)
+    index = flat_thread() // math.prod(extents[:axis])
+    is_last = math.prod(extents[axis + 1 :]) == 1 and extents[axis] > 1
+    return index if is_last else index % extents[axis]
+
+
+def get_thread_bindings() -> list[Value]:
+    return [get_thread_binding(axis) for axis in range(3)]
+
+
+def get_thread_extent(dim: int = 0) -> int:
+    return _launch()._threads[_axis(dim)]
+
+
+def get_thread_extents() -> list[int]:
+    return list(_launch()._threads)
+
+
+def get_block_binding(dim: int = 0) -> Value:
+    """The block's index in the grid."""
+    return Value(builder().block[_axis(dim)])
+
+
+def get_block_bindings() -> list[Value]:
+    return [get_block_binding(axis) for axis in range(3)]
+
+
+def get_block_extent(dim: int = 0) -> Any:
+    return get_block_extents()[_axis(dim)]
+
+
+def get_block_extents() -> list[Any]:
+    return [*_launch()._blocks, 1, 1][:3]
+
+
+def get_lane_idx(warp_size: int | None = None) -> Value:
+    return flat_thread() % (warp_size or _WARP)
+
+
+def get_warp_idx(warp_size: int | None = None) -> Value:
+    return flat_thread() // (warp_size or _WARP)
+
+
+def get_warp_group_idx(warp_size: int | None = None, warps_per_group: int | None = None) -> Value:
+    return get_warp_idx(warp_size) // (warps_per_group or _WARPGROUP // _WARP)
+
+
+def shuffle_elect(thread_extent: int) -> Value:
+    """True in the first of each `thread_extent` threads; with 0, in the first of the block."""
+    thread = flat_thread()
+    return (thread % thread_extent if thread_extent else thread) == 0  # type: ignore[no-any-return]
+
+
+class ws:
+    """`with T.ws(1)` runs its body in those warpgroups of 128 threads alone."""
+
+    __module__ = "smalti.language"
+
+    def __init__(self, *warp_groups: int) -> None:
+        self._groups = sorted({constant_int(group, "a warpgroup") for group in warp_groups})
+        if not self._groups or self._groups[-1] - self._groups[0] >= len(self._groups):
+            raise refusal(
+                "T.ws takes one warpgroup, or several in a row", "Write a block for each."
+            )
+
+    def __enter__(self) -> None:
+        builder().begin_threads(self._groups[0] * _WARPGROUP, len(self._groups) * _WARPGROUP)
+        current().push(is_loop=False)
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type is None:
+            current().pop()
+            builder().end()

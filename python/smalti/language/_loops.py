@@ -1,0 +1,178 @@
+"""The loops of the language."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import itertools
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from smalti._errors import refusal
+from smalti.language import _math
+from smalti.language._trace import builder, unsupported
+from smalti.language._values import Index, Value, constant_int, node_of, nodes_of, simplest
+
+Annotations = Mapping[str, Any] | None
+
+
+class LoopRange(abc.ABC):
+    """What a `for` statement of a kernel loops over."""
+
+    @abc.abstractmethod
+    def _begin(self, names: Sequence[str]) -> tuple[Any, int]:
+        """Opens the loop. Returns its value, and how many of the builder's blocks it took."""
+
+    def _outside_kernel(self) -> Iterable[Any] | None:
+        """Its values, if Python can run it."""
+        return None
+
+    def __iter__(self) -> NoReturn:
+        raise refusal(
+            "a loop of the language works only in a `for` statement of a kernel or a @T.macro",
+            "Decorate the function that holds this loop with @T.macro.",
+        )
+
+
+def _one_or_all(values: Sequence[Value]) -> Any:
+    return Index(values[0]._node) if len(values) == 1 else tuple(values)
+
+
+@dataclass(frozen=True, eq=False)
+class _Counted(LoopRange):
+    start: Any
+    stop: Any
+    step: Any
+    kind: str = "serial"
+    stages: int = 0
+
+    def _bounds(self) -> tuple[Any, Any, Any]:
+        start, stop = (0, self.start) if self.stop is None else (self.start, self.stop)
+        return start, stop, 1 if self.step is None else self.step
+
+    def _begin(self, names: Sequence[str]) -> tuple[Any, int]:
+        start, stop, step = nodes_of(self._bounds())
+        name = names[0] if names else "i"
+        return Index(builder().begin_loop(name, start, stop, step, self.kind, self.stages)), 1
+
+    def _outside_kernel(self) -> Iterable[Any] | None:
+        bounds = [simplest(node) for node in nodes_of(self._bounds())]
+        return None if any(isinstance(each, Value) for each in bounds) else range(*bounds)
+
+
+@dataclass(frozen=True, eq=False)
+class _Grid(LoopRange):
+    extents: Sequence[Any]
+
+    def _begin(self, names: Sequence[str]) -> tuple[Any, int]:
+        loops = zip(self.extents, itertools.chain(names, itertools.repeat("i")), strict=False)
+        values = [_Counted(extent, None, None)._begin([name])[0] for extent, name in loops]
+        return _one_or_all(values), len(values)
+
+
+@dataclass(frozen=True, eq=False)
+class _Parallel(LoopRange):
+    extents: Sequence[Any]
+
+    def _begin(self, names: Sequence[str]) -> tuple[Any, int]:
+        variables = builder().begin_parallel(nodes_of(self.extents), list(names))
+        return _one_or_all([Value(each) for each in variables]), 1
+
+
+@dataclass(frozen=True, eq=False)
+class _Persistent(LoopRange):
+    domain: Sequence[Any]
+    wave_size: Any
+    index: Any
+    group_size: Any
+
+    def _begin(self, names: Sequence[str]) -> tuple[Any, int]:
+        *outer, columns = self.domain
+        rows = functools.reduce(operator.mul, outer, 1)
+        waves = _Counted(self.index, rows * columns, self.wave_size)
+        tile = waves._begin(["wave"])[0]
+        # Tiles go row by row through a band of columns. The last band may be narrower.
+        first = tile // (rows * self.group_size) * self.group_size
+        is_even = isinstance(columns, int) and columns % self.group_size == 0
+        width = self.group_size if is_even else _math.min(self.group_size, columns - first)
+        within = tile % (rows * self.group_size)
+        place = [*_math.index_to_coordinates(within // width, outer), first + within % width]
+        named = zip(place, itertools.chain(names, itertools.repeat("i")), strict=False)
+        return _one_or_all([Value(builder().let(name, node_of(each))) for each, name in named]), 1
+
+
+def serial(
+    start: Any, stop: Any = None, step: Any = None, *, annotations: Annotations = None
+) -> LoopRange:
+    """An ordinary loop, over the values that `range` would give."""
+    stages = (annotations or {}).get("num_stages", 0)
+    return _Counted(start, stop, step, stages=constant_int(stages, "num_stages"))
+
+
+def unroll(
+    start: Any,
+    stop: Any = None,
+    step: Any = None,
+    *,
+    explicit: bool = False,
+    unroll_factor: int | None = None,
+    annotations: Annotations = None,
+) -> LoopRange:
+    """A loop that is unrolled. With an `unroll_factor`, the native compiler decides how far."""
+    return _Counted(start, stop, step, "unrolled" if unroll_factor is None else "serial")
+
+
+def vectorized(start: Any, stop: Any = None, *, annotations: Annotations = None) -> LoopRange:
+    """A short loop whose loads and stores are joined into wide ones."""
+    return _Counted(start, stop, None, "vectorized")
+
+
+def grid(*extents: Any) -> LoopRange:
+    """Serial loops inside each other."""
+    return _Grid(extents)
+
+
+def Pipelined(
+    start: Any,
+    stop: Any = None,
+    num_stages: int = 0,
+    order: Sequence[int] | None = None,
+    stage: Sequence[int] | None = None,
+    sync: Sequence[Any] | None = None,
+    group: Sequence[Any] | None = None,
+    annotations: Annotations = None,
+) -> LoopRange:
+    """A serial loop whose copies run ahead of its compute, into `num_stages` buffers.
+
+    A schedule given by `order`, `stage`, `sync` and `group` cannot change the result, and Smalti
+    derives its own; only the depth that `stage` asks for is kept.
+    """
+    stages = constant_int(num_stages, "num_stages")
+    if stages == 0 and stage:
+        stages = max(stage) + 1
+    return _Counted(start, stop, None, stages=stages)
+
+
+def Parallel(
+    *extents: Any,
+    coalesced_width: int | None = None,
+    loop_layout: Any = None,
+    prefer_async: bool | None = None,
+    annotations: Annotations = None,
+) -> LoopRange:
+    """A loop whose iterations are independent, and are shared among the block's threads."""
+    if loop_layout is not None:
+        raise unsupported("loop_layout")
+    return _Parallel(extents)
+
+
+def Persistent(domain: Sequence[Any], wave_size: Any, index: Any, group_size: Any = 8) -> LoopRange:
+    """The points of `domain` that fall to worker `index` of `wave_size`."""
+    return _Persistent(list(domain), wave_size, index, group_size)
+
+
+def loop_break() -> None:
+    """The same as `break`."""
+    builder().break_loop()

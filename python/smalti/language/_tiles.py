@@ -1,0 +1,168 @@
+"""Operations on whole tiles. Arguments that only tune TileLang's passes have no effect."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+from smalti._errors import refusal
+from smalti.language._buffers import slice_of
+from smalti.language._loops import Annotations
+from smalti.language._trace import builder, unsupported
+from smalti.language._values import constant_flag, constant_int, node_of
+
+
+class GemmWarpPolicy(enum.IntEnum):
+    """How the warps of a block share the result of T.gemm."""
+
+    Square = 0
+    FullRow = 1
+    FullCol = 2
+
+
+def copy(
+    src: Any,
+    dst: Any,
+    *,
+    coalesced_width: int | None = None,
+    disable_tma: bool = False,
+    eviction_policy: str | None = None,
+    prefer_instruction: str | None = None,
+    annotations: Annotations = None,
+    loop_layout: Any = None,
+) -> None:
+    """Copies and casts. An element stands for a tile of the other side's shape that starts there."""
+    path = "no_tma" if disable_tma or (annotations or {}).get("disable_tma") else "any"
+    builder().copy(slice_of(src, "T.copy"), slice_of(dst, "T.copy"), path, None)
+
+
+def fill(buffer: Any, value: Any, annotations: Annotations = None) -> None:
+    builder().fill(slice_of(buffer, "T.fill"), node_of(value, "float64"))
+
+
+def clear(buffer: Any, annotations: Annotations = None) -> None:
+    builder().fill(slice_of(buffer, "T.clear"), node_of(0))
+
+
+def multiply(
+    operands: tuple[Any, Any, Any],
+    transposes: tuple[Any, Any],
+    policy: Any,
+    clear: Any,
+    self_timed: bool,
+) -> None:
+    a, b, c = (slice_of(each, "T.gemm") for each in operands)
+    transpose_a, transpose_b = (constant_flag(each, "a transpose") for each in transposes)
+    warps = GemmWarpPolicy(policy).name
+    builder().gemm(a, b, c, transpose_a, transpose_b, node_of(clear), warps, self_timed)
+
+
+def gemm(
+    A: Any,
+    B: Any,
+    C: Any,
+    transpose_A: bool = False,
+    transpose_B: bool = False,
+    policy: GemmWarpPolicy = GemmWarpPolicy.Square,
+    clear_accum: Any = False,
+    k_pack: int = 1,
+    mbar: Any = None,
+    annotations: Annotations = None,
+    wg_wait: int = 0,
+) -> None:
+    """`C += A @ B`, or `C = A @ B` where `clear_accum` holds."""
+    if mbar is not None:
+        raise unsupported("a T.gemm that signals a barrier", "That form is Blackwell's.")
+    multiply((A, B, C), (transpose_A, transpose_B), policy, clear_accum, self_timed=False)
+
+
+#: The operator of each reduction, and whether it takes absolute values first.
+_REDUCTIONS = {
+    "sum": ("add", False),
+    "abssum": ("add", True),
+    "prod": ("mul", False),
+    "max": ("max", False),
+    "absmax": ("max", True),
+    "min": ("min", False),
+    "bitand": ("bitand", False),
+    "bitor": ("bitor", False),
+    "bitxor": ("bitxor", False),
+}
+
+
+def reduce(
+    buffer: Any,
+    out: Any,
+    reduce_type: str,
+    dim: int = -1,
+    clear: bool = True,
+    batch: int = 1,
+    nan_propagate: bool = False,
+    annotations: Annotations = None,
+) -> None:
+    """Reduces axis `dim` in the type of `out`. With `clear=False`, the old `out` counts once."""
+    if reduce_type not in _REDUCTIONS:
+        raise refusal(f"there is no reduction {reduce_type!r}", f"Use {', '.join(_REDUCTIONS)}.")
+    op, absolute = _REDUCTIONS[reduce_type]
+    source, destination = (slice_of(each, f"T.reduce_{reduce_type}") for each in (buffer, out))
+    flags = constant_flag(clear, "clear"), absolute, constant_flag(nan_propagate, "nan_propagate")
+    builder().reduce(op, source, destination, constant_int(dim, "dim"), *flags)
+
+
+def _reduction(kind: str) -> Any:
+    def plain(
+        buffer: Any,
+        out: Any,
+        dim: int = -1,
+        clear: bool = True,
+        batch: int = 1,
+        annotations: Annotations = None,
+    ) -> None:
+        reduce(buffer, out, kind, dim, clear)
+
+    def extreme(
+        buffer: Any,
+        out: Any,
+        dim: int = -1,
+        clear: bool = True,
+        batch: int = 1,
+        nan_propagate: bool = False,
+        annotations: Annotations = None,
+    ) -> None:
+        reduce(buffer, out, kind, dim, clear, nan_propagate=nan_propagate)
+
+    function = extreme if kind in ("max", "min", "absmax") else plain
+    function.__name__ = function.__qualname__ = f"reduce_{kind}"
+    function.__doc__ = reduce.__doc__
+    return function
+
+
+reduce_sum, reduce_max, reduce_min, reduce_absmax = map(_reduction, ("sum", "max", "min", "absmax"))
+reduce_bitand, reduce_bitor, reduce_bitxor = map(_reduction, ("bitand", "bitor", "bitxor"))
+
+
+def reduce_abssum(
+    buffer: Any, out: Any, dim: int = -1, batch: int = 1, annotations: Annotations = None
+) -> None:
+    reduce(buffer, out, "abssum", dim)
+
+
+def _scan(op: str, src: Any, dst: Any, dim: int, reverse: bool) -> None:
+    source, destination = slice_of(src, "a scan"), slice_of(src if dst is None else dst, "a scan")
+    builder().scan(
+        op, source, destination, constant_int(dim, "dim"), constant_flag(reverse, "reverse")
+    )
+
+
+def cumsum(
+    src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annotations: Annotations = None
+) -> None:
+    """Inclusive running sums along `dim`; in place without a `dst`."""
+    _scan("add", src, dst, dim, reverse)
+
+
+def cummax(
+    src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annotations: Annotations = None
+) -> None:
+    """Inclusive running maxima along `dim`; in place without a `dst`."""
+    _scan("max", src, dst, dim, reverse)

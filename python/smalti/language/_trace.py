@@ -1,0 +1,143 @@
+"""The state of tracing one function: its builder, its open blocks and the current line."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import threading
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from smalti import _core
+from smalti._errors import CompileError, CompileWarning, Error, refusal
+
+
+class OutsideTraceError(CompileError):
+    """Part of the language was used where no function is being traced."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """A statement of the user's."""
+
+    location: _core.Location
+    #: The name that it assigns, which names what it allocates.
+    target: str | None = None
+
+
+@dataclass(eq=False)
+class Block:
+    """A loop or branch that is decided at run time."""
+
+    serial: int
+    is_loop: bool
+    is_open: bool = True
+
+
+class Trace:
+    def __init__(self, name: str, location: _core.Location) -> None:
+        self.builder = _core.Builder(name, location)
+        self.site = Site(location)
+        self.blocks = [Block(0, is_loop=False)]
+        self.blocks_opened = 0
+        self.python_iterations = 0
+        self.macro_depth = 0
+        self.macro_calls = 0
+        #: The open T.Kernel, if any.
+        self.launch: Any = None
+        self.pass_configs: dict[str, Any] = {}
+        self.compile_flags: list[str] = []
+        #: Source that was imported outside a kernel, for every kernel that follows.
+        self.sources: list[str] = []
+
+    def at(self, site: Site) -> None:
+        self.site = site
+        self.builder.at(site.location)
+
+    def name(self, otherwise: str) -> str:
+        return self.site.target or otherwise
+
+    def push(self, is_loop: bool) -> None:
+        self.blocks_opened += 1
+        self.blocks.append(Block(self.blocks_opened, is_loop))
+
+    def pop(self) -> None:
+        self.blocks.pop().is_open = False
+
+    def before_kernel(self) -> None:
+        """Refuses what must be settled before a kernel opens."""
+
+    def warn(self, text: str) -> None:
+        location = self.site.location
+        warnings.warn_explicit(text, CompileWarning, location.file, location.line)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Makes this the current trace, and states its failures at the user's line."""
+        outer, _state.trace = _state.trace, self
+        try:
+            yield
+        except CompileError as error:
+            if error.filename is not None:
+                raise
+            raise located(self.site.location, error.cause, error.way_out) from None
+        except (Error, Warning):
+            raise
+        except Exception as error:
+            if isinstance(error, AssertionError) or _was_raised_by_user(error):
+                raise
+            raise located(self.site.location, _describe(error)) from error
+        finally:
+            _state.trace = outer
+
+
+class _State(threading.local):
+    trace: Trace | None = None
+
+
+_state = _State()
+
+
+def _was_raised_by_user(error: Exception) -> bool:
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None or last.tb_frame.f_globals.get("__name__", "").startswith(
+        ("smalti.", "inspect")
+    ):
+        return False
+    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+
+
+def _describe(error: Exception) -> str:
+    if "incompatible function arguments" in str(error):
+        return "an argument has the wrong type or is out of range"
+    return f"{type(error).__name__}: {error}"
+
+
+def located(location: _core.Location, cause: str, way_out: str = "") -> CompileError:
+    cause = cause.encode(errors="replace").decode()
+    message = location.diagnostic(cause, way_out)
+    return CompileError(message, cause, way_out, location.file, location.line)
+
+
+def current_or_none() -> Trace | None:
+    return _state.trace
+
+
+def current() -> Trace:
+    if _state.trace is None:
+        raise OutsideTraceError(
+            "this part of the language works only inside a @T.prim_func or a @smalti.jit function"
+        )
+    return _state.trace
+
+
+def builder() -> _core.Builder:
+    return current().builder
+
+
+def unsupported(what: str, way_out: str = "") -> CompileError:
+    return refusal(f"{what} is not supported", way_out)

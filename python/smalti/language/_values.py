@@ -1,0 +1,295 @@
+"""Scalars that are known only when the kernel runs."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from smalti import _core
+from smalti._errors import CompileError, refusal
+from smalti.language._dtypes import dtype as dtype_of
+
+_WORD = (1 << 64) - 1
+_MAX_EXPANDED_POWER = 8
+
+
+def _binary(op: str, reflected: bool = False) -> Callable[[Value, Any], Value]:
+    def method(self: Value, other: Any) -> Value:
+        return apply(op, other, self) if reflected else apply(op, self, other)
+
+    return method
+
+
+class Value:
+    """A scalar of the kernel. Arithmetic on it adds to the program."""
+
+    __slots__ = ("_element", "_node")
+    __module__ = "smalti.language"
+    __array_ufunc__ = None  # NumPy scalars defer to the reflected operators.
+
+    def __init__(self, node: _core.Expr, element: _core.Expr | None = None) -> None:
+        self._node = node
+        #: The load that this value was read by, if any: it can still stand for a tile's origin.
+        self._element = element
+
+    @property
+    def dtype(self) -> dtype_of:
+        return dtype_of(self._node.dtype)
+
+    @property
+    def name(self) -> str:
+        return self._node.name
+
+    @property
+    def value(self) -> Any:
+        """The Python number that a constant stands for."""
+        return self._known("a Python number", "Keep it in the kernel's arithmetic.")
+
+    def astype(self, dtype: Any) -> Value:
+        return cast(self, dtype)
+
+    def _known(self, role: str, way_out: str) -> Any:
+        known = self._node.value
+        if known is None:
+            text = str(self)
+            text = text if len(text) <= 60 else "this value"
+            raise refusal(
+                f"{text} is known only when the kernel runs, and is used as {role}", way_out
+            )
+        return known
+
+    def __bool__(self) -> bool:
+        way_out = (
+            "`if`, `and` and `or` work on kernel values only in a kernel or a @T.macro. Elsewhere "
+            "use T.if_then_else, T.min, T.max, & and |."
+        )
+        return bool(self._known("a Python bool", way_out))
+
+    def __index__(self) -> int:
+        way_out = "To index a Python list, loop over the list itself, or keep the data in a tile."
+        known = self._known("a Python int", way_out)
+        if isinstance(known, float):
+            raise refusal(f"{known} is used as an integer")
+        return int(known)
+
+    def __int__(self) -> int:
+        return int(self._known("a Python int", "Convert it with T.cast(x, T.int32)."))
+
+    def __float__(self) -> float:
+        way_out = "Convert it with T.cast(x, T.float32), and use T.exp and the like, not math.exp."
+        return float(self._known("a Python float", way_out))
+
+    def __hash__(self) -> int:
+        known = self._node.value
+        return hash(self._node.fingerprint if known is None else known)
+
+    def __repr__(self) -> str:
+        return str(self._node)
+
+    def __eq__(self, other: object) -> Any:
+        return _compare("eq", self, other)
+
+    def __ne__(self, other: object) -> Any:
+        return _compare("ne", self, other)
+
+    __add__, __radd__ = _binary("add"), _binary("add", reflected=True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", reflected=True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", reflected=True)
+    __and__, __rand__ = _binary("bitand"), _binary("bitand", reflected=True)
+    __or__, __ror__ = _binary("bitor"), _binary("bitor", reflected=True)
+    __xor__, __rxor__ = _binary("bitxor"), _binary("bitxor", reflected=True)
+    __lshift__, __rlshift__ = _binary("shl"), _binary("shl", reflected=True)
+    __rshift__, __rrshift__ = _binary("shr"), _binary("shr", reflected=True)
+    __lt__, __gt__ = _binary("lt"), _binary("lt", reflected=True)
+    __le__, __ge__ = _binary("le"), _binary("le", reflected=True)
+
+    def __truediv__(self, other: Any) -> Value:
+        return _true_divide(self, other)
+
+    def __rtruediv__(self, other: Any) -> Value:
+        return _true_divide(other, self)
+
+    def __floordiv__(self, other: Any) -> Value:
+        return _floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Any) -> Value:
+        return _floor_divide(other, self)
+
+    def __mod__(self, other: Any) -> Value:
+        return divide("mod", self, other)
+
+    def __rmod__(self, other: Any) -> Value:
+        return divide("mod", other, self)
+
+    def __divmod__(self, other: Any) -> tuple[Value, Value]:
+        return self // other, self % other
+
+    def __pow__(self, exponent: Any) -> Value:
+        return power(self, exponent)
+
+    def __rpow__(self, base: Any) -> Value:
+        return power(base, self)
+
+    def __neg__(self) -> Value:
+        return apply("neg", self)
+
+    def __pos__(self) -> Value:
+        return self
+
+    def __abs__(self) -> Value:
+        return apply("abs", self)
+
+    def __invert__(self) -> Value:
+        return apply("bitnot", self)
+
+
+class Index(Value):
+    """The only index of a grid or a loop. It also unpacks, as in `as (bx,)`."""
+
+    __slots__ = ()
+
+    def __iter__(self) -> Iterator[Value]:
+        yield self
+
+
+class Ref(Value):
+    """A place that an assignment stores to: a T.alloc_var, or a macro's `T.Ref` parameter."""
+
+    __slots__ = ("_is_new",)
+    __module__ = "smalti.language"
+
+    def __init__(self, node: _core.Expr, is_new: bool = False) -> None:
+        super().__init__(node)
+        #: Until it has a name, assigning it binds the place and not its value.
+        self._is_new = is_new
+
+    def __getitem__(self, index: Any) -> Value:
+        if not is_integer(index) or index != 0:
+            raise refusal("a variable has one element, and only the index 0")
+        return Value(self._node)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        from smalti.language._buffers import store
+
+        store(self[index], value)
+
+
+def is_integer(value: object) -> bool:
+    """Whether it is a Python or NumPy integer."""
+    return isinstance(value, (int, np.integer))
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, (int, float, numbers.Real, np.bool_))
+
+
+def not_a_scalar(value: object) -> CompileError:
+    if hasattr(value, "_as_slice"):
+        return refusal(
+            f"{value} is used as a scalar",
+            "Give an index for each axis; arithmetic on whole tiles is a T.Parallel loop.",
+        )
+    return refusal(f"a scalar is needed, and this is {type(value).__name__}")
+
+
+def node_of(value: Any, float_type: str = "float32") -> _core.Expr:
+    """A Python int becomes an int32, or an int64 if it must; a Python float, a `float_type`."""
+    if isinstance(value, Value):
+        return value._node
+    if isinstance(value, (bool, np.bool_)):
+        return _core.integer("bool", int(value))
+    if is_integer(value):
+        number = int(value)
+        if not -(1 << 63) <= number <= _WORD:
+            raise refusal(f"an integer of {number.bit_length()} bits does not fit any type")
+        wide = "int64" if number < 1 << 63 else "uint64"
+        return _core.integer("int32" if -(1 << 31) <= number < 1 << 31 else wide, number & _WORD)
+    if is_number(value):
+        return _core.real(float_type, float(value))
+    raise not_a_scalar(value)
+
+
+def nodes_of(values: Any) -> list[_core.Expr]:
+    return [node_of(value) for value in values]
+
+
+def simplest(node: _core.Expr) -> Any:
+    """A Python int for a signed integer constant, else a Value."""
+    known = node.value
+    return known if type(known) is int and node.dtype[0] == "i" else Value(node)
+
+
+def constant_int(value: Any, what: str) -> int:
+    known = value._node.simplified().value if isinstance(value, Value) else value
+    if not is_integer(known):
+        raise refusal(f"{what} must be a constant integer, and is {value!r}")
+    return int(known)
+
+
+def constant_flag(value: Any, what: str) -> bool:
+    if isinstance(value, Value) and value._node.value is None:
+        raise refusal(f"{what} must be known at compile time", "Put the call under an `if`.")
+    return bool(value)
+
+
+def apply(op: str, *operands: Any) -> Value:
+    """Python floats are float32, unless they meet a float64."""
+    nodes = nodes_of(operands)
+    if any(isinstance(each, float) for each in operands) and any(
+        node.dtype == "float64" for node in nodes
+    ):
+        nodes = [node_of(each, "float64") for each in operands]
+    return Value(_core.apply(op, nodes))
+
+
+def cast(value: Any, dtype: Any) -> Value:
+    """Converts a value. To an integer, a float is truncated."""
+    if isinstance(value, str) and value.lstrip("+-") in ("inf", "nan"):
+        value = float(value)
+    return Value(_core.cast(dtype_of(dtype), node_of(value, "float64")))
+
+
+def _compare(op: str, value: Value, other: Any) -> Any:
+    if not isinstance(other, Value) and not is_number(other):
+        if hasattr(other, "_as_slice"):
+            raise not_a_scalar(other)
+        return NotImplemented
+    if isinstance(other, Value) and value._node.same(other._node) and not value.dtype.is_float():
+        return Value(node_of(op == "eq"))
+    return apply(op, value, other)
+
+
+def divide(op: str, dividend: Any, divisor: Any) -> Value:
+    result = apply(op, dividend, divisor)
+    if not result.dtype.is_float() and node_of(divisor).value == 0:
+        raise refusal("an integer is divided by zero")
+    return result
+
+
+def _true_divide(dividend: Any, divisor: Any) -> Value:
+    result = divide("div", dividend, divisor)
+    if not result.dtype.is_float() and not result.dtype.startswith("uint"):
+        raise refusal(
+            "`/` between integers is ambiguous",
+            "Use // or T.ceildiv, or convert one side with T.cast(x, T.float32).",
+        )
+    return result
+
+
+def _floor_divide(dividend: Any, divisor: Any) -> Value:
+    result = divide("div", dividend, divisor)
+    return apply("floor", result) if result.dtype.is_float() else result
+
+
+def power(base: Any, exponent: Any) -> Value:
+    """Small whole powers are products, and keep an integer an integer."""
+    if isinstance(base, Value) and is_integer(exponent) and exponent >= 0:
+        if exponent <= _MAX_EXPANDED_POWER or not base.dtype.is_float():
+            if exponent <= 1:
+                return base if exponent else cast(1, base.dtype)
+            half = power(base, exponent // 2)
+            return half * half * base if exponent % 2 else half * half
+    return apply("pow", base, exponent)

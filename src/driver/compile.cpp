@@ -1,0 +1,21 @@
+#include "driver/compile.h"
+
+#include "ir/verifier.h"
+#include "passes/access.h"
+#include "passes/check_program.h"
+
+namespace smalti {
+
+CompiledFunction compile(const Function& function, const Target& target,
+                         const CompileOptions& options, const std::vector<int>& outputs) {
+  verify(function);
+  BufferSet written;
+  for (const Kernel& kernel : function.kernels) written.merge(effects_of(kernel.body).writes);
+  Signature signature(function, outputs, written, target.device());
+
+  std::vector<Pass> passes = canonical_passes();
+  passes.insert(passes.begin(), {"check_program", check_program});
+  return {std::move(signature), run_backend(run_passes(function, passes), target, options)};
+}
+
+}  // namespace smalti

@@ -1,0 +1,21 @@
+// From a function to something that can be called.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "driver/targets.h"
+#include "runtime/arguments.h"
+
+namespace smalti {
+
+struct CompiledFunction {
+  Signature signature;
+  std::unique_ptr<Executable> executable;
+};
+
+/// `outputs` are the parameters that each call allocates and returns.
+CompiledFunction compile(const Function& function, const Target& target,
+                         const CompileOptions& options = {}, const std::vector<int>& outputs = {});
+
+}  // namespace smalti

@@ -1,0 +1,63 @@
+#include "driver/targets.h"
+
+#include <cstdlib>
+
+#include "interpret/interpreter.h"
+
+namespace smalti {
+namespace {
+
+/// The architecture of the first GPU, if there is one.
+std::optional<std::string> present_gpu() { return std::nullopt; }
+
+std::string overriding_target() {
+  const char* name = std::getenv("SMALTI_TARGET");
+  return name == nullptr ? "" : name;
+}
+
+}  // namespace
+
+Target Target::parse(std::string name) {
+  if (const std::string chosen = overriding_target(); !chosen.empty()) name = chosen;
+  if (name == "auto") {
+    const auto gpu = present_gpu();
+    return gpu ? Target{Backend::Cuda, gpu_machine(*gpu), true}
+               : Target{Backend::Cpu, host_machine(), true};
+  }
+  if (name == "reference") return {};
+  if (name == "cpu") return {Backend::Cpu, host_machine()};
+  if (name == "emulator") return {Backend::Emulator, gpu_machine("sm_90a")};
+  if (name == "cuda") {
+    const auto gpu = present_gpu();
+    if (gpu) return {Backend::Cuda, gpu_machine(*gpu)};
+    throw CompileError(
+        {}, "the target is \"cuda\", and no NVIDIA GPU or driver was found",
+        "Install the NVIDIA driver, name an architecture (\"cuda:sm_90a\") to compile "
+        "without a GPU, or run on \"emulator\" or \"cpu\".");
+  }
+  const std::string architecture = name.substr(name.find(':') + 1);
+  if (name.starts_with("cuda:")) return {Backend::Cuda, gpu_machine(architecture)};
+  if (name.starts_with("emulator:")) return {Backend::Emulator, gpu_machine(architecture)};
+  throw CompileError({}, "there is no target \"" + name + "\"",
+                     "The targets are auto, cpu, cuda, cuda:sm_90a and the like, emulator, "
+                     "emulator:sm_80 and the like, and reference.");
+}
+
+Target Target::of(const Machine& machine) {
+  if (!overriding_target().empty()) return parse("");
+  return {machine.kind == MachineKind::Cpu ? Backend::Cpu : Backend::Cuda, machine};
+}
+
+std::string Target::name() const {
+  if (backend == Backend::Reference) return "reference";
+  if (backend == Backend::Cpu) return "cpu";
+  return (backend == Backend::Cuda ? "cuda:" : "emulator:") + machine.architecture;
+}
+
+std::unique_ptr<Executable> run_backend(const Function& function, const Target& target,
+                                        [[maybe_unused]] const CompileOptions& options) {
+  if (target.backend == Backend::Reference) return interpret::compile(function);
+  throw CompileError(function.location, "there is no back end for " + target.name());
+}
+
+}  // namespace smalti

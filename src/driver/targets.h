@@ -1,0 +1,40 @@
+// What a function can be compiled for, and the back end of each.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "arch/machine.h"
+#include "passes/pass.h"
+#include "runtime/executable.h"
+#include "runtime/tensor.h"
+
+namespace smalti {
+
+enum class Backend : uint8_t { Reference, Cpu, Cuda, Emulator };
+
+struct Target {
+  Backend backend = Backend::Reference;
+  Machine machine;
+  bool automatic = false;  ///< It was chosen by "auto".
+
+  /// Reads "auto", "cpu", "cuda", "cuda:sm_90a", "emulator", "emulator:sm_80" or "reference".
+  /// SMALTI_TARGET, where set, is read in its place.
+  static Target parse(std::string name);
+  /// The back end for a machine's kind, unless SMALTI_TARGET is set.
+  static Target of(const Machine& machine);
+
+  /// As `parse` reads it.
+  std::string name() const;
+  /// Where the tensors of a call must be.
+  DeviceKind device() const {
+    return backend == Backend::Cuda ? DeviceKind::Cuda : DeviceKind::Cpu;
+  }
+};
+
+/// Hands a function that has been through the canonical passes to the target's back end.
+std::unique_ptr<Executable> run_backend(const Function& function, const Target& target,
+                                        const CompileOptions& options);
+
+}  // namespace smalti

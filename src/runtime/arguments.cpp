@@ -1,0 +1,271 @@
+#include "runtime/arguments.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "arith/linear.h"
+#include "ir/printer.h"
+#include "ir/walk.h"
+
+namespace smalti {
+namespace {
+
+std::string tuple_text(const std::array<int64_t, kMaxRank>& values, int rank) {
+  return fmt::format("({})", fmt::join(values.begin(), values.begin() + rank, ", "));
+}
+
+}  // namespace
+
+Signature::Signature(const Function& function, const std::vector<int>& outputs,
+                     const BufferSet& written, DeviceKind device)
+    : name_(function.name),
+      device_(device),
+      scalars_(function.scalars()),
+      requirements_(function.requirements),
+      output_count_(outputs.size()) {
+  BufferMap<int> slots;
+  for (const Buffer& buffer : function.tensors()) {
+    slots[buffer] = static_cast<int>(tensors_.size());
+    tensors_.push_back({.buffer = buffer,
+                        .written = written.contains(buffer),
+                        .may_alias = function.may_alias.contains(buffer)});
+  }
+  const auto allocate = [&](const Buffer& buffer) {
+    if (!std::exchange(tensors_[slots[buffer]].given, false)) {
+      throw CompileError(function.location, buffer->name + " is an output twice");
+    }
+    if (!buffer->strides.empty()) {
+      throw CompileError(buffer->location, buffer->name + " is strided, and outputs are dense",
+                         "Declare it with T.Tensor, or pass it in as an argument.");
+    }
+    allocated_.push_back(slots[buffer]);
+  };
+  const int count = static_cast<int>(function.parameters.size());
+  for (const int output : outputs) {
+    const int index = output < 0 ? output + count : output;
+    if (index < 0 || index >= count || !function.parameters[index].tensor) {
+      throw CompileError(function.location,
+                         fmt::format("out_idx {} is not a tensor among the {} parameters of {}",
+                                     output, count, name_));
+    }
+    allocate(function.parameters[index].tensor);
+  }
+  for (const Buffer& workspace : function.workspaces) allocate(workspace);
+  for (const auto& [tensor, scalar] : function.parameters) {
+    if (!tensor) {
+      inputs_.push_back({scalar->name, scalar.type(), false, slot_of(scalar)});
+    } else if (tensors_[slots[tensor]].given) {
+      inputs_.push_back({tensor->name, tensor->type, true, slots[tensor]});
+    }
+  }
+  solve_sizes(function);
+}
+
+int Signature::slot_of(const Expr& variable) const {
+  const auto is_it = [&](const Expr& scalar) { return scalar->bits == variable->bits; };
+  return static_cast<int>(std::find_if(scalars_.begin(), scalars_.end(), is_it) - scalars_.begin());
+}
+
+void Signature::solve_sizes(const Function& function) {
+  ExprSet unknown(function.sizes.begin(), function.sizes.end());
+  // The first axis that shows one unknown: as itself if `plain`, else in a sum.
+  const auto solve_one = [&](bool stride, bool plain) {
+    for (int slot = 0; slot < std::ssize(tensors_); ++slot) {
+      const Buffer& buffer = tensors_[slot].buffer;
+      const std::vector<Expr>& sizes = stride ? buffer->strides : buffer->shape;
+      for (int axis = 0; tensors_[slot].given && axis < std::ssize(sizes); ++axis) {
+        if (plain && sizes[axis].op() != Op::Variable) continue;
+        const Linear sum = Linear::of(sizes[axis]);
+        for (const auto& [atom, factor] : sum.terms()) {
+          const Expr rest = (sum - Linear::term(atom, factor)).to_expr(kInt64);
+          if (!unknown.contains(atom) || uses_any(rest, unknown)) continue;
+          solutions_.push_back({slot, axis, stride, slot_of(atom), factor, rest});
+          unknown.erase(atom);
+          return true;
+        }
+      }
+    }
+    return false;
+  };
+  while (!unknown.empty()) {
+    if (solve_one(false, true) || solve_one(false, false) || solve_one(true, false)) continue;
+    throw CompileError(
+        function.location,
+        fmt::format("the size {} cannot be read from the inputs of {}", (*unknown.begin())->name,
+                    name_),
+        "Use it as an input's size, alone or as in `2 * n + 1`, or make it a scalar parameter.");
+  }
+}
+
+Arguments::Arguments(const Signature& signature)
+    : signature_(signature), views_(signature.tensors_.size()) {
+  call_.tensors.resize(signature.tensors_.size());
+  call_.scalars.resize(signature.scalars_.size());
+}
+
+void Arguments::refuse(const std::string& argument, const std::string& problem) const {
+  throw ArgumentError(fmt::format("{}: argument {} {}", signature_.name_, argument, problem));
+}
+
+// In 64 bits, so that a size that overflows its type is seen.
+Scalar Arguments::evaluate(const Expr& expr) const {
+  const DataType type = expr.type().is_index() ? kInt64 : expr.type();
+  if (expr.op() == Op::Constant) return {type, expr->bits};
+  if (expr.op() == Op::Variable) return {type, call_.scalars[signature_.slot_of(expr)].bits};
+  std::array<Scalar, 3> values;
+  for (size_t i = 0; i < expr->args.size(); ++i) values[i] = evaluate(expr.arg(i));
+  return smalti::evaluate(expr.op(), type, std::span(values.data(), expr->args.size()));
+}
+
+int64_t Arguments::size_of(const Expr& size, const Buffer& tensor) const {
+  if (size.op() == Op::Constant) return static_cast<int64_t>(size->bits);
+  const int64_t value = evaluate(size).as_int();
+  if (size.type() == kInt32 && value >= kInt32SizeLimit) {
+    refuse(tensor->name, fmt::format("has {} = {}, too large for an int32: declare the size with "
+                                     "T.dynamic(name, T.int64)",
+                                     to_string(size), value));
+  }
+  return value;
+}
+
+std::string Arguments::describe(const std::vector<Expr>& sizes) const {
+  std::vector<std::string> parts;
+  for (const Expr& size : sizes) {
+    parts.push_back(to_string(size));
+    if (!size.as_int()) parts.back() += fmt::format(" = {}", evaluate(size).as_int());
+  }
+  return fmt::format("({})", fmt::join(parts, ", "));
+}
+
+void Arguments::check_kind(const Signature::Tensor& tensor, const TensorView& view,
+                           int first) const {
+  const BufferNode& buffer = *tensor.buffer;
+  if (view.device.kind != signature_.device_) {
+    refuse(buffer.name, fmt::format("is on {}, and the kernel runs on {}", view.device.name(),
+                                    signature_.device_ == DeviceKind::Cpu ? "cpu" : "cuda"));
+  }
+  if (view.device != views_[first].device) {
+    refuse(buffer.name, fmt::format("is on {}, and {} is on {}", view.device.name(),
+                                    signature_.tensor(first)->name, views_[first].device.name()));
+  }
+  if (view.type != buffer.type) {
+    refuse(buffer.name,
+           fmt::format("holds {}, and the kernel takes {}", view.type.name(), buffer.type.name()));
+  }
+  if (view.rank != buffer.rank()) {
+    refuse(buffer.name, fmt::format("has shape {}, and the kernel takes {} axes",
+                                    tuple_text(view.shape, view.rank), buffer.rank()));
+  }
+  if (tensor.written && view.read_only)
+    refuse(buffer.name, "is read-only, and the kernel writes it");
+  if (view.is_empty()) return;
+  if (view.data == nullptr) refuse(buffer.name, "has no memory");
+  if ((reinterpret_cast<uintptr_t>(view.data) & (view.type.bytes() - 1)) != 0) {
+    refuse(buffer.name, "is not aligned to the size of its elements: pass a copy");
+  }
+  for (int axis = 0; axis < view.rank; ++axis) {
+    if (view.strides[axis] < 0 && view.shape[axis] > 1) {
+      refuse(buffer.name, "has a negative stride: pass a contiguous copy");
+    }
+  }
+}
+
+void Arguments::solve(const Signature::Solution& solution) {
+  const TensorView& view = views_[solution.tensor];
+  const Buffer& buffer = signature_.tensor(solution.tensor);
+  const Expr& variable = signature_.scalars_[solution.scalar];
+  const int64_t seen =
+      std::max<int64_t>((solution.stride ? view.strides : view.shape)[solution.axis], 0);
+  const int64_t multiple = seen - evaluate(solution.rest).as_int();
+  const int64_t value = multiple / solution.factor;
+  if (value < 0 || value * solution.factor != multiple) {
+    const Expr& declared = (solution.stride ? buffer->strides : buffer->shape)[solution.axis];
+    refuse(buffer->name, fmt::format("has a {} of {} on axis {}, which is not {} for any {}",
+                                     solution.stride ? "stride" : "size", seen, solution.axis,
+                                     to_string(declared), variable->name));
+  }
+  call_.scalars[solution.scalar] = {variable.type(), static_cast<uint64_t>(value)};
+  size_of(variable, buffer);
+}
+
+void Arguments::check_shape(const Buffer& buffer, const TensorView& view) const {
+  for (int axis = 0; axis < view.rank; ++axis) {
+    if (view.shape[axis] == size_of(buffer->shape[axis], buffer)) continue;
+    refuse(buffer->name, fmt::format("has shape {}, and the kernel takes {}",
+                                     tuple_text(view.shape, view.rank), describe(buffer->shape)));
+  }
+}
+
+void Arguments::check_strides(const Buffer& buffer, const TensorView& view) const {
+  if (view.is_empty()) return;
+  const bool dense = buffer->strides.empty();
+  int64_t elements = 1;
+  for (int axis = view.rank - 1; axis >= 0; --axis) {
+    const int64_t wanted = dense ? elements : size_of(buffer->strides[axis], buffer);
+    elements *= view.shape[axis];
+    if (view.shape[axis] == 1 || view.strides[axis] == wanted) continue;
+    refuse(
+        buffer->name,
+        fmt::format("has strides {}, and the kernel takes {}", tuple_text(view.strides, view.rank),
+                    dense ? "a contiguous tensor: pass a contiguous copy, or declare it with "
+                            "T.StridedTensor"
+                          : describe(buffer->strides)));
+  }
+}
+
+void Arguments::check_overlaps() const {
+  const std::vector<Signature::Tensor>& tensors = signature_.tensors_;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (!tensors[i].given || !tensors[i].written) continue;
+    const std::string& name = tensors[i].buffer->name;
+    if (!tensors[i].buffer->strides.empty() && overlaps_itself(views_[i])) {
+      refuse(name, "is written, and its strides make elements share memory");
+    }
+    for (size_t j = 0; j < tensors.size(); ++j) {
+      if (j == i || !tensors[j].given || (tensors[i].may_alias && tensors[j].may_alias)) continue;
+      if (!overlap(views_[i], views_[j]) || is_same_view(views_[i], views_[j])) continue;
+      refuse(name, fmt::format("is written, and overlaps {}: pass separate memory, or name both in "
+                               "T.annotate_restrict_buffers",
+                               tensors[j].buffer->name));
+    }
+  }
+}
+
+void Arguments::check() {
+  const std::vector<Signature::Tensor>& tensors = signature_.tensors_;
+  int first = -1;
+  for (int slot = 0; slot < std::ssize(tensors); ++slot) {
+    if (!tensors[slot].given) continue;
+    if (first < 0) first = slot;
+    check_kind(tensors[slot], views_[slot], first);
+    call_.tensors[slot] = views_[slot].data;
+    call_.device = views_[slot].device.ordinal;
+  }
+  for (const Signature::Solution& solution : signature_.solutions_) solve(solution);
+  for (size_t slot = 0; slot < tensors.size(); ++slot) {
+    if (!tensors[slot].given) continue;
+    check_shape(tensors[slot].buffer, views_[slot]);
+    check_strides(tensors[slot].buffer, views_[slot]);
+  }
+  check_overlaps();
+  for (const Assert& requirement : signature_.requirements_) {
+    if (evaluate(requirement.condition).bits != 0) continue;
+    throw ArgumentError(fmt::format("{}: the arguments do not meet {}: {}", signature_.name_,
+                                    to_string(requirement.condition), requirement.message));
+  }
+}
+
+Shape Arguments::shape_of(int slot) const {
+  const Buffer& buffer = signature_.tensor(slot);
+  Shape shape;
+  shape.reserve(buffer->shape.size());
+  for (const Expr& size : buffer->shape) {
+    shape.push_back(size_of(size, buffer));
+    if (shape.back() < 0) refuse(buffer->name, "would have the shape " + describe(buffer->shape));
+  }
+  return shape;
+}
+
+}  // namespace smalti

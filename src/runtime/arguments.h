@@ -1,0 +1,102 @@
+// Checks a call's arguments against a function's parameters, and reads the dynamic sizes from them.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "runtime/executable.h"
+#include "runtime/tensor.h"
+
+namespace smalti {
+
+/// What a function asks of its callers, worked out once.
+class Signature {
+ public:
+  /// One of the arguments that a caller gives.
+  struct Input {
+    std::string name;
+    DataType type;
+    bool is_tensor = false;
+    int slot = 0;  ///< In Function::tensors() or Function::scalars().
+  };
+
+  /// `outputs` are the parameters that are allocated for the caller; a negative one counts from the
+  /// end. A size that no input shows is a CompileError.
+  Signature(const Function& function, const std::vector<int>& outputs, const BufferSet& written,
+            DeviceKind device);
+
+  const std::string& name() const { return name_; }
+  DeviceKind device() const { return device_; }
+  const std::vector<Input>& inputs() const { return inputs_; }
+  /// The tensors to allocate: the outputs in the order given, then the workspaces.
+  const std::vector<int>& allocated() const { return allocated_; }
+  size_t output_count() const { return output_count_; }
+  const Buffer& tensor(int slot) const { return tensors_[slot].buffer; }
+
+ private:
+  friend class Arguments;
+
+  struct Tensor {
+    Buffer buffer;
+    bool given = true;
+    bool written = false;
+    bool may_alias = false;
+  };
+
+  /// scalars[scalar] = (an axis's size or stride - rest) / factor.
+  struct Solution {
+    int tensor = 0;
+    int axis = 0;
+    bool stride = false;
+    int scalar = 0;
+    int64_t factor = 1;
+    Expr rest;
+  };
+
+  void solve_sizes(const Function& function);
+  int slot_of(const Expr& variable) const;
+
+  std::string name_;
+  DeviceKind device_;
+  std::vector<Input> inputs_;
+  std::vector<Tensor> tensors_;
+  std::vector<Expr> scalars_;
+  std::vector<Solution> solutions_;
+  std::vector<Assert> requirements_;
+  std::vector<int> allocated_;
+  size_t output_count_ = 0;
+};
+
+/// One call. Set every input, `check`, then allocate each of Signature::allocated(). Every refusal
+/// is an ArgumentError that names the argument.
+class Arguments {
+ public:
+  explicit Arguments(const Signature& signature);
+
+  TensorView& tensor(int slot) { return views_[slot]; }
+  void set_scalar(int slot, Scalar value) { call_.scalars[slot] = value; }
+  void check();
+  /// The shape of a tensor to allocate, dense and row-major.
+  Shape shape_of(int slot) const;
+  /// That of the tensors; the first device of its kind if there are none.
+  Device device() const { return {signature_.device_, call_.device}; }
+  Call& call() { return call_; }
+
+  [[noreturn]] void refuse(const std::string& argument, const std::string& problem) const;
+
+ private:
+  Scalar evaluate(const Expr& expr) const;
+  int64_t size_of(const Expr& size, const Buffer& tensor) const;
+  void check_kind(const Signature::Tensor& tensor, const TensorView& view, int first) const;
+  void solve(const Signature::Solution& solution);
+  void check_shape(const Buffer& buffer, const TensorView& view) const;
+  void check_strides(const Buffer& buffer, const TensorView& view) const;
+  void check_overlaps() const;
+  std::string describe(const std::vector<Expr>& sizes) const;
+
+  const Signature& signature_;
+  std::vector<TensorView> views_;
+  Call call_;
+};
+
+}  // namespace smalti
