@@ -3,12 +3,15 @@
 #include <cstdlib>
 
 #include "interpret/interpreter.h"
+#include "runtime/cuda_driver.h"
 
 namespace smalti {
 namespace {
 
 /// The architecture of the first GPU, if there is one.
-std::optional<std::string> present_gpu() { return std::nullopt; }
+std::optional<std::string> present_gpu() {
+  return cuda_device_count() > 0 ? std::optional(cuda_device_architecture(0)) : std::nullopt;
+}
 
 std::string overriding_target() {
   const char* name = std::getenv("SMALTI_TARGET");
