@@ -1,4 +1,6 @@
 // Locations, expressions, buffers and slices.
+#include <nanobind/stl/function.h>
+
 #include "arith/analyzer.h"
 #include "bindings.h"
 #include "ir/builder.h"
@@ -94,6 +96,13 @@ void bind_expressions(nb::module_& module) {
       .def_prop_ro("fingerprint", [](const Expr& self) { return self->hash; })
       .def("same", [](const Expr& self, const Expr& other) { return same(self, other); })
       .def("address", [](const Expr& self) { return Slice(self).origin; })
+      .def("given",
+           [](const Expr& self, const std::function<std::optional<Expr>(const Expr&)>& value_of) {
+             return rewrite(self, [&](const Expr& node) {
+               if (node.op() != Op::Variable) return node;
+               return cast(node.type(), value_of(node).value_or(node));
+             });
+           })
       .def("simplified", [](const Expr& self) { return Analyzer().simplify(self); })
       .def("__str__", [](const Expr& self) { return to_string(self); });
   bind_buffers(module);

@@ -194,6 +194,11 @@ void bind_kernels(nb::module_& module) {
       .def(nb::init<const Function&, const Target&, const CompileOptions&,
                     const std::vector<int>&>())
       .def("_source", [](const Launcher& self) { return self.executable().source(); })
+      .def("_writes",
+           [](const Launcher& self, size_t position) {
+             const Signature::Input& input = self.signature().inputs().at(position);
+             return input.is_tensor && self.signature().writes(input.slot);
+           })
       .def("_notes", [](const Launcher& self) {
         nb::list notes;
         for (const Note& note : self.executable().notes()) {

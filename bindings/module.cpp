@@ -1,5 +1,6 @@
 // The module, and the passing of errors to Python.
 #include "bindings.h"
+#include "runtime/disk_cache.h"
 
 namespace smalti::python {
 namespace {
@@ -47,6 +48,7 @@ NB_MODULE(_core, module) {
   nanobind::register_exception_translator(
       [](const std::exception_ptr& error, void*) { python::set_python_error(error); });
   module.attr("version") = SMALTI_VERSION;
+  module.def("cache_folder", smalti::cache_folder);
   python::bind_expressions(module);
   python::bind_builder(module);
   python::bind_kernels(module);

@@ -1,10 +1,14 @@
 """Smalti: a compiler of tile programs for GPUs and CPUs."""
 
-from smalti import _core, language
+from smalti import _core, autotuner, language, profiler
 from smalti._errors import ArgumentError, CheckError, CompileError, CompileWarning, Error
 from smalti._jit import JitFunction, jit
 from smalti._kernel import Kernel, Machine, compile
 from smalti._options import PassConfigKey
+from smalti._samples import TensorSupplyType
+from smalti.autotuner import autotune
+from smalti.language._math import ceildiv as cdiv
+from smalti.language._math import next_power_of_2
 
 __version__ = _core.version
 
@@ -18,7 +22,13 @@ __all__ = [
     "Kernel",
     "Machine",
     "PassConfigKey",
+    "TensorSupplyType",
+    "autotune",
+    "autotuner",
+    "cdiv",
     "compile",
+    "next_power_of_2",
+    "profiler",
     "jit",
     "language",
 ]

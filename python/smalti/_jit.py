@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -108,6 +109,14 @@ class JitFunction:
 
     def get_kernel_source(self, *args: Any, **kwargs: Any) -> str:
         return self.compile(*args, **kwargs).get_kernel_source()
+
+    def _with(self, **settings: Any) -> JitFunction:
+        """The same function with other options, and a cache of its own."""
+        other = copy.copy(self)
+        other._target = settings.pop("target", self._target)
+        other._settings = {**self._settings, **settings}
+        other._sources, other._entries = {}, {}
+        return other
 
     def _missing(self, position: int) -> ArgumentError:
         return ArgumentError(f"{self._func.__name__}: argument {self._names[position]} is missing")

@@ -7,15 +7,14 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from smalti import _core
 from smalti._errors import ArgumentError, CompileWarning, refusal
 from smalti._options import compile_options, flag_list
 from smalti.language._functions import PrimFunc
 
-if TYPE_CHECKING:
-    from smalti.profiler import Profiler, TensorSupplyType
+from smalti.profiler import Profiler, TensorSupplyType
 
 Machine = _core.Machine
 TargetName = str | Machine | None
@@ -73,8 +72,6 @@ class Kernel(_core.Launcher):
 
     def get_profiler(self, tensor_supply_type: TensorSupplyType | None = None) -> Profiler:
         """Checks and times the kernel on random inputs."""
-        from smalti.profiler import Profiler
-
         return Profiler(self, tensor_supply_type)
 
     def __repr__(self) -> str:
@@ -126,10 +123,8 @@ def compile(
     instructions that change rounding, and `mix=False` keeps an operation to one kind of
     instruction. `execution_backend`, `target_host` and `verbose` are TileLang's, and do nothing.
     """
-    options = {"fast_math": fast_math, "mix": mix}
-    return compile_for(
-        resolve_target(target), func, out_idx, pass_configs, compile_flags, **options
-    )
+    chosen = resolve_target(target)
+    return compile_for(chosen, func, out_idx, pass_configs, compile_flags, fast_math, mix)
 
 
 def compile_for(

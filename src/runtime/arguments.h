@@ -32,6 +32,7 @@ class Signature {
   const std::vector<int>& allocated() const { return allocated_; }
   size_t output_count() const { return output_count_; }
   const Buffer& tensor(int slot) const { return tensors_[slot].buffer; }
+  bool writes(int slot) const { return tensors_[slot].written; }
 
  private:
   friend class Arguments;

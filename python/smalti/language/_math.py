@@ -111,6 +111,11 @@ def ceildiv(a: Any, b: Any) -> Any:
     return (a + (b - 1)) // b
 
 
+def next_power_of_2(x: int) -> int:
+    """The least power of two that is not below the Python integer `x`."""
+    return 1 << builtins.max(operator.index(x) - 1, 0).bit_length()
+
+
 def align_up(x: Any, y: Any) -> Any:
     return ceildiv(x, y) * y
 

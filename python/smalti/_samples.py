@@ -1,0 +1,127 @@
+"""Random inputs for a kernel, and the comparison of its results with a reference's."""
+
+from __future__ import annotations
+
+import enum
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from smalti import _core
+from smalti._errors import ArgumentError
+from smalti._frameworks import is_torch_tensor, numpy_type, require
+from smalti.language._values import Value, node_of
+
+
+class TensorSupplyType(enum.Enum):
+    """What random inputs hold. Integer tensors get small integers unless it is Zero or One."""
+
+    __module__ = "smalti"
+
+    Integer = 1  # -2 to 2
+    Uniform = 2  # -1 to 1
+    Normal = 3
+    Randn = 4  # The same as Normal.
+    Zero = 5
+    One = 6
+    Auto = 7  # The same as Uniform.
+
+
+def _known_size(size: Any, owner: str, sizes: Mapping[str, int]) -> int:
+    def value_of(variable: _core.Expr) -> _core.Expr | None:
+        return node_of(sizes[variable.name]) if variable.name in sizes else None
+
+    known = node_of(size).given(value_of).value
+    if known is None:
+        raise ArgumentError(
+            f"no input can be made for {owner}, since {size} is not known: pass input_tensors, or "
+            "give its value in dynamic_symbolic_constraints"
+        )
+    return int(known)
+
+
+def _distribution(kind: TensorSupplyType, dtype: str) -> tuple[str, int, int]:
+    """A family, and its least and greatest values where it has them."""
+    if kind in (TensorSupplyType.Zero, TensorSupplyType.One):
+        value = int(kind is TensorSupplyType.One)
+        return "integers", value, value
+    if kind is TensorSupplyType.Integer or "float" not in dtype:
+        return (
+            "integers",
+            0 if dtype[0] == "u" or dtype == "bool" else -2,
+            1 if dtype == "bool" else 2,
+        )
+    is_normal = kind in (TensorSupplyType.Normal, TensorSupplyType.Randn)
+    return "normal" if is_normal else "uniform", -1, 1
+
+
+def random_input(
+    parameter: Any, kind: TensorSupplyType, on_gpu: bool, sizes: Mapping[str, int]
+) -> Any:
+    """A PyTorch tensor if it is for a GPU or the program has imported PyTorch, else NumPy's."""
+    if isinstance(parameter, Value):
+        return _known_size(parameter, parameter.name, sizes)
+    shape = [_known_size(size, parameter.name, sizes) for size in parameter.shape]
+    strides = [_known_size(stride, parameter.name, sizes) for stride in parameter.strides]
+    reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    count = reach if all(shape) else 0
+    family, low, high = _distribution(kind, parameter.dtype)
+    if on_gpu or "torch" in sys.modules:
+        torch = require("torch", "making inputs on the GPU")
+        data = torch.empty(count, device="cuda" if on_gpu else "cpu")
+        if family == "integers":
+            data.random_(low, high + 1)
+        else:
+            data.normal_() if family == "normal" else data.uniform_(low, high)
+        return data.to(getattr(torch, parameter.dtype)).as_strided(shape, strides)
+    generator = np.random.default_rng()
+    if family == "integers":
+        data = generator.integers(low, high + 1, count).astype(np.float32)
+    else:
+        data = (
+            generator.normal(size=count)
+            if family == "normal"
+            else generator.uniform(low, high, count)
+        )
+    data = data.astype(numpy_type(parameter.dtype))
+    return np.ndarray(shape, data.dtype, data, 0, [stride * data.itemsize for stride in strides])
+
+
+def copy_of(tensor: Any) -> Any:
+    return tensor.detach().clone() if is_torch_tensor(tensor) else np.array(tensor)
+
+
+def overwrite(tensor: Any, contents: Any) -> None:
+    (tensor.data if is_torch_tensor(tensor) else tensor)[...] = contents
+
+
+def assert_close(
+    actual: Any,
+    expected: Any,
+    rtol: float = 1e-2,
+    atol: float = 1e-3,
+    max_mismatched_ratio: float = 0.001,
+    equal_nan: bool = True,
+) -> None:
+    """Allows that share of the elements to lie outside the tolerance."""
+    if is_torch_tensor(actual):
+        torch = sys.modules["torch"]
+        library, wide = torch, torch.float32 if actual.dtype.itemsize < 4 else torch.float64
+        got = actual.detach().to(wide)
+        wanted = torch.as_tensor(expected).detach().to(got.device, wide)
+    else:
+        library, got, wanted = np, np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    if tuple(got.shape) != tuple(wanted.shape):
+        raise AssertionError(f"the shape is {tuple(got.shape)}, not {tuple(wanted.shape)}")
+    got, wanted = got.reshape(-1), wanted.reshape(-1)
+    wrong = ~library.isclose(got, wanted, rtol=rtol, atol=atol, equal_nan=equal_nan)
+    count = int(wrong.sum())
+    if count > int(len(got) * max_mismatched_ratio):
+        first = int(library.where(wrong)[0][0])
+        index = tuple(int(each) for each in np.unravel_index(first, tuple(actual.shape)))
+        raise AssertionError(
+            f"{count} of {len(got)} elements differ by more than atol={atol} and rtol={rtol} allow; "
+            f"the first is at {index}: {float(got[first])}, not {float(wanted[first])}"
+        )

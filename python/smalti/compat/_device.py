@@ -1,0 +1,40 @@
+"""What TileLang's programs ask about the device. The answers are those of the default target."""
+
+import re
+import sys
+
+from smalti._errors import Error
+from smalti._kernel import resolve_target
+
+
+def target_is_gpu() -> bool:
+    return resolve_target("auto").on_gpu
+
+
+def get_num_sms(device_id: int = 0) -> int:
+    """A GPU's multiprocessors, or a CPU's cores."""
+    torch, target = sys.modules.get("torch"), resolve_target("auto")
+    if target.on_gpu and torch is not None and torch.cuda.is_available():
+        return int(torch.cuda.get_device_properties(device_id).multi_processor_count)
+    return target.machine.cores
+
+
+def get_max_dynamic_shared_size_bytes(device_id: int = 0) -> int:
+    return resolve_target("auto").machine.shared_bytes_per_block
+
+
+def compute_capability() -> tuple[int, int]:
+    target = resolve_target("auto")
+    digits = re.fullmatch(r"sm_(\d+)(\d)\w?", target.machine.architecture)
+    if digits is None:
+        raise Error(f"the target {target.name} has no compute capability")
+    return int(digits[1]), int(digits[2])
+
+
+def get_target_compute_version(target: object = None) -> str:
+    return "{}.{}".format(*compute_capability())
+
+
+def parse_compute_version(compute_version: str) -> tuple[int, int]:
+    major, minor = compute_version.split(".")[:2]
+    return int(major), int(minor)

@@ -1,0 +1,169 @@
+"""The modules of TileLang and TVM that programs import, made of Smalti's parts."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import logging
+import os
+import types
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import smalti
+import smalti.language as T
+from smalti import _core
+from smalti._errors import refusal
+from smalti.compat import _device, _testing
+from smalti.language._buffers import Buffer
+from smalti.language._values import node_of
+
+TILELANG_VERSION = "0.1.13"
+
+#: By the name that each is imported under.
+ALIASES: dict[str, types.ModuleType] = {}
+
+
+def _module(name: str, **contents: Any) -> types.ModuleType:
+    """Makes or extends an alias, and the packages around it."""
+    if name not in ALIASES:
+        made = ALIASES[name] = types.ModuleType(name)
+        made.__spec__ = importlib.machinery.ModuleSpec(name, None, is_package=True)
+        made.__path__ = []
+        package, _, last = name.rpartition(".")
+        if package and package != "tilelang.language":
+            _module(package, **{last: made})
+    vars(ALIASES[name]).update(contents)
+    return ALIASES[name]
+
+
+def _public(module: types.ModuleType) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in module.__all__}
+
+
+def _refused(name: str, way_out: str = "") -> Callable[..., NoReturn]:
+    """A name that can be imported, since many programs import it and seldom use it."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise refusal(f"{name} is not supported", way_out)
+
+    return refuse
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _without_effect(*args: Any, **kwargs: Any) -> None:
+    """Smalti's cache is keyed on all that a kernel depends on, so no program needs it cleared."""
+
+
+def _constant(value: Any, dtype: Any = None) -> T.Value:
+    return T.Value(node_of(value)) if dtype is None else T.cast(value, dtype)
+
+
+def _fp8_type(fp8_format: str = "e4m3") -> T.dtype:
+    return T.dtype(f"float8_{fp8_format}")
+
+
+def _set_log_level(level: str | int) -> None:
+    logging.getLogger("tilelang").setLevel(level.upper() if isinstance(level, str) else level)
+
+
+class _TorchTypeNames:
+    def __getitem__(self, torch_type: Any) -> T.dtype:
+        return T.dtype(torch_type)
+
+
+def _alias_tvm() -> None:
+    same = "And Cast Max Min Not Or PrimExpr Select ceildiv floordiv floormod if_then_else max min"
+    same += " abs exp exp2 log log2 sqrt rsqrt reinterpret max_value min_value truncdiv truncmod"
+    expressions = {name: getattr(T, name) for name in same.split()}
+    for name in ("tvm.tir", "tvm.tirx"):
+        _module(name, **expressions, const=_constant, IntImm=T.Cast, FloatImm=T.Cast, Var=T.dynamic)
+        _module(name, Buffer=Buffer, PrimFunc=T.PrimFunc, all=T.And, any=T.Or)
+        _module(name, IndexMap=_refused("tvm's IndexMap", "Use T.Layout."))
+    _module("tvm", DataType=T.dtype)
+    _module("tvm.runtime", DataType=T.dtype, const=_constant, convert=_unchanged)
+    _module("tvm.target", Target=_unchanged)
+    _module("tvm.testing", requires_package=_testing.requires_package)
+
+
+def _alias_tilelang() -> None:
+    _module(
+        "tilelang",
+        **{
+            name: value
+            for name, value in _public(smalti).items()
+            if name not in ("autotuner", "profiler")
+        },
+        __version__=TILELANG_VERSION,
+        __file__=smalti.__file__,
+        tvm=ALIASES["tvm"],
+        DataType=T.dtype,
+        JITKernel=smalti.Kernel,
+        Profiler=smalti.profiler.Profiler,
+        lazy_jit=smalti.jit,
+        clear_cache=_without_effect,
+        disable_cache=_without_effect,
+        enable_cache=_without_effect,
+        set_log_level=_set_log_level,
+        lower=_refused("tilelang.lower", "Use smalti.compile(func).get_kernel_source()."),
+    )
+    ALIASES["tilelang.language"] = T
+    _module("tilelang.autotuner", **_public(smalti.autotuner))
+    _module("tilelang.profiler", **_public(smalti.profiler))
+    _module("tilelang.profiler.bench", do_bench=smalti.profiler.do_bench)
+    _module("tilelang.cache", clear_cache=_without_effect)
+    _module("tilelang.env", TILELANG_CACHE_DIR=os.path.join(_core.cache_folder(), "tilelang"))
+    _module("tilelang.math", cdiv=smalti.cdiv, next_power_of_2=smalti.next_power_of_2)
+    _module("tilelang.transform", PassConfigKey=smalti.PassConfigKey, simplify_prim_func=_unchanged)
+    _module("tilelang.tileop.base", GemmWarpPolicy=T.GemmWarpPolicy)
+    _module("tilelang.language.dtypes", dtype=T.dtype, _TORCH_DTYPE_TO_STR=_TorchTypeNames())
+    _module(
+        "tilelang.language.fp8",
+        determine_fp8_type=_fp8_type,
+        determine_torch_fp8_type=lambda fp8_format="e4m3": _fp8_type(fp8_format).as_torch(),
+    )
+    callback = _refused("a callback that edits the generated CUDA", "Use T.import_source.")
+    _module("tilelang.engine.callback", register_cuda_postproc_callback=callback)
+
+
+def _alias_testing() -> None:
+    names = "main requires_cuda requires_cuda_compute_version requires_package set_random_seed"
+    _module("tilelang.testing", **{name: getattr(_testing, name) for name in names.split()})
+    _module(
+        "tilelang.testing", **_testing.VERSION_MARKS, torch_assert_close=_testing.torch_assert_close
+    )
+    for hardware in ("rocm", "metal", "gfx950", "cdna"):
+        _module("tilelang.testing", **{f"requires_{hardware}": _testing.requires_other_hardware})
+    for name in ("tilelang.utils", "tilelang.utils.tensor"):
+        _module(
+            name,
+            TensorSupplyType=smalti.TensorSupplyType,
+            get_tensor_supply=_testing.get_tensor_supply,
+            map_torch_type=lambda name: T.dtype(name).as_torch(),
+            torch_assert_close=_testing.torch_assert_close,
+        )
+
+
+def _alias_device() -> None:
+    _module(
+        "tilelang.carver.arch.driver",
+        get_num_sms=_device.get_num_sms,
+        get_max_dynamic_shared_size_bytes=_device.get_max_dynamic_shared_size_bytes,
+    )
+    _module(
+        "tilelang.contrib.nvcc",
+        get_target_compute_version=_device.get_target_compute_version,
+        parse_compute_version=_device.parse_compute_version,
+    )
+    carver = _refused("tilelang.carver", "List the configurations yourself.")
+    _module("tilelang.carver.arch", CUDA=carver, CDNA=carver)
+    _module("tilelang.carver.template", MatmulTemplate=carver)
+    _module("tilelang.carver.roller.rasterization", NoRasterization=carver)
+
+
+_alias_tvm()
+_alias_tilelang()
+_alias_testing()
+_alias_device()

@@ -1,0 +1,127 @@
+"""Checks a kernel against a reference, and times it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from smalti._samples import TensorSupplyType, assert_close, copy_of, overwrite, random_input
+from smalti._timing import do_bench
+
+if TYPE_CHECKING:
+    from smalti._kernel import Kernel
+
+__all__ = ["Profiler", "TensorSupplyType", "do_bench"]
+
+
+def _as_list(results: Any) -> list[Any]:
+    if results is None:
+        return []
+    return list(results) if isinstance(results, (tuple, list)) else [results]
+
+
+class Profiler:
+    """Made by `kernel.get_profiler()`. Where no inputs are given, it makes random ones."""
+
+    def __init__(self, kernel: Kernel, supply_type: TensorSupplyType | None = None) -> None:
+        self.func = kernel
+        self.supply_type = TensorSupplyType(supply_type or TensorSupplyType.Auto)
+
+    def __call__(self, *args: Any) -> Any:
+        return self.func(*args)
+
+    def _get_inputs(
+        self,
+        with_output: bool = False,
+        dynamic_symbolic_constraints: Mapping[str, int] | None = None,
+    ) -> list[Any]:
+        parameters = self.func.prim_func.params if with_output else self.func._inputs
+        on_gpu, sizes = self.func._target.on_gpu, dynamic_symbolic_constraints or {}
+        return [random_input(each, self.supply_type, on_gpu, sizes) for each in parameters]
+
+    def _both_results(
+        self, reference: Callable[..., Any], inputs: Sequence[Any] | None
+    ) -> tuple[list[Any], list[Any]]:
+        """The kernel's and the reference's. Without outputs, they are the inputs that it writes."""
+        inputs = self._get_inputs() if inputs is None else inputs
+        written = [inputs[i] for i in range(len(self.func._inputs)) if self.func._writes(i)]
+        before = [copy_of(each) for each in written]
+        expected = _as_list(reference(*inputs))
+        if not self.func.out_idx:
+            expected = [None if each is None else copy_of(each) for each in expected or written]
+        for tensor, contents in zip(written, before, strict=True):
+            overwrite(tensor, contents)
+        actual = _as_list(self.func(*inputs)) or written
+        if len(actual) != len(expected):
+            raise AssertionError(
+                f"the kernel has {len(actual)} results, the reference {len(expected)}"
+            )
+        return actual, expected
+
+    def assert_allclose(
+        self,
+        reference_program: Callable[..., Any],
+        input_tensors: Sequence[Any] | None = None,
+        atol: float = 1e-2,
+        rtol: float = 1e-2,
+        max_mismatched_ratio: float = 0.01,
+    ) -> None:
+        """Compares the results, but for those that the reference gives as None.
+
+        As in TileLang, one element in a hundred may differ unless `max_mismatched_ratio` is 0.
+        """
+        for actual, expected in zip(
+            *self._both_results(reference_program, input_tensors), strict=True
+        ):
+            if expected is not None:
+                assert_close(actual, expected, rtol, atol, max_mismatched_ratio)
+
+    def manual_assert_close(
+        self,
+        reference_program: Callable[..., Any],
+        input_tensors: Sequence[Any] | None = None,
+        *,
+        manual_check_prog: Callable[[list[Any], list[Any]], Any],
+    ) -> None:
+        """Passes the kernel's results and the reference's to `manual_check_prog`."""
+        manual_check_prog(*self._both_results(reference_program, input_tensors))
+
+    def assert_consistent(self, repeat: int = 10) -> None:
+        """Checks that runs on the same inputs agree, which a race may prevent."""
+        inputs = self._get_inputs()
+        for _ in range(repeat):
+            self.assert_allclose(self.func, inputs, atol=1e-8, rtol=1e-5, max_mismatched_ratio=0)
+
+    def run_once(self, func: Callable[..., Any] | None = None) -> Any:
+        return (func or self.func)(*self._get_inputs())
+
+    def do_bench(
+        self,
+        func: Callable[..., Any] | None = None,
+        warmup: float = 25,
+        rep: float = 100,
+        n_warmup: int = 0,
+        n_repeat: int = 0,
+        input_tensors: Sequence[Any] | None = None,
+        backend: str = "event",
+        quantiles: Sequence[float] | None = None,
+        return_mode: str = "mean",
+        dynamic_symbolic_constraints: Mapping[str, int] | None = None,
+    ) -> Any:
+        """Milliseconds for the kernel, or for `func` on the kernel's inputs. See `do_bench`."""
+        if input_tensors is None:
+            input_tensors = self._get_inputs(False, dynamic_symbolic_constraints)
+        on_gpu = any(getattr(each, "is_cuda", False) for each in input_tensors)
+        return do_bench(
+            functools.partial(func or self.func, *input_tensors),
+            warmup,
+            rep,
+            n_warmup,
+            n_repeat,
+            quantiles,
+            backend=backend
+            if on_gpu or (self.func._target.on_gpu and not input_tensors)
+            else "wall",
+            return_mode=return_mode,
+        )
