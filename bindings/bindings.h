@@ -28,6 +28,7 @@ struct LocationHandle {
 void bind_expressions(nb::module_& module);
 void bind_builder(nb::module_& module);
 void bind_kernels(nb::module_& module);
+void bind_operators(nb::module_& module);
 
 /// Sets the Python exception for one of Smalti's errors. Rethrows any other.
 void set_python_error(const std::exception_ptr& error);

@@ -52,4 +52,5 @@ NB_MODULE(_core, module) {
   python::bind_expressions(module);
   python::bind_builder(module);
   python::bind_kernels(module);
+  python::bind_operators(module);
 }

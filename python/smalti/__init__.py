@@ -1,6 +1,6 @@
 """Smalti: a compiler of tile programs for GPUs and CPUs."""
 
-from smalti import _core, autotuner, language, profiler
+from smalti import _core, autotuner, language, ops, profiler
 from smalti._errors import ArgumentError, CheckError, CompileError, CompileWarning, Error
 from smalti._jit import JitFunction, jit
 from smalti._kernel import Kernel, Machine, compile
@@ -31,4 +31,5 @@ __all__ = [
     "profiler",
     "jit",
     "language",
+    "ops",
 ]

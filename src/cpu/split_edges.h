@@ -4,10 +4,11 @@
 
 namespace smalti::cpu {
 
-/// Guards every access to a tensor, and gives each Parallel loop that needs guards a second version
-/// without them, for the tiles that lie wholly inside. Needs `expand_tile_operations`.
+/// Guards every access to a tensor. Then gives each Parallel loop that tests its indices a second
+/// version, for the tiles in which every point passes: those inside the tensor, or those that a
+/// mask leaves whole. Needs `expand_tile_operations`.
 ///
-///   parallel i: a[i] = A[x + i]   ->   if x + 64 <= n: parallel i: a[i] = A[x + i]
+///   parallel i: a[i] = A[x + i]   ->   if x + 63 < n: parallel i: a[i] = A[x + i]
 ///                                      else: parallel i: a[i] = select(x + i < n, A[x + i], 0)
 Function split_edges(const Function& function);
 

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "cpu/compile.h"
 #include "interpret/interpreter.h"
 #include "runtime/cuda_driver.h"
 
@@ -58,8 +59,9 @@ std::string Target::name() const {
 }
 
 std::unique_ptr<Executable> run_backend(const Function& function, const Target& target,
-                                        [[maybe_unused]] const CompileOptions& options) {
+                                        const CompileOptions& options) {
   if (target.backend == Backend::Reference) return interpret::compile(function);
+  if (target.backend == Backend::Cpu) return cpu::compile(function, target.machine, options);
   throw CompileError(function.location, "there is no back end for " + target.name());
 }
 

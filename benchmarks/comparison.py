@@ -1,0 +1,79 @@
+"""Checks and times one piece of work as Smalti and its peers do it."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+Work = Callable[[], Any]
+
+TURN_SECONDS = 0.05
+# A library's idle threads spin for a while, and would slow whoever comes next.
+CPU_PAUSE_SECONDS = 0.15
+
+
+@dataclass(frozen=True)
+class Contest:
+    """The contenders return the same tensor, to within `tolerance` of each row's largest value."""
+
+    smalti: Work
+    peers: dict[str, Work]
+    expected: torch.Tensor
+    tolerance: float
+    operations: float
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    device: str
+    peer: str
+    """The fastest of them."""
+    ratio: float
+    """The peer's time over Smalti's: above 1, Smalti is faster."""
+    seconds: dict[str, float]
+    operations: float
+    error: float
+
+
+def relative_error(result: Any, expected: torch.Tensor) -> float:
+    wanted = expected.double()
+    gap = (torch.as_tensor(result).double() - wanted).abs().amax(-1)
+    return float((gap / wanted.abs().amax(-1)).max())
+
+
+def seconds_per_call(work: Work, calls: int, device: str) -> float:
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    if device == "cpu":
+        time.sleep(CPU_PAUSE_SECONDS)
+    work()
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    wait()
+    return (time.perf_counter() - start) / calls
+
+
+def compare(name: str, device: str, contest: Contest, rounds: int) -> Result:
+    """The contenders take turns, so that each meets the same clocks and heat."""
+    contenders = {"smalti": contest.smalti, **contest.peers}
+    errors = {who: relative_error(work(), contest.expected) for who, work in contenders.items()}
+    for who, error in errors.items():
+        if not error <= contest.tolerance:
+            raise SystemExit(f"{name}: the result of {who} is wrong, by {error:.3g}")
+    calls = {
+        who: max(1, round(TURN_SECONDS / seconds_per_call(work, 1, device)))
+        for who, work in contenders.items()
+    }
+    turns: dict[str, list[float]] = {who: [] for who in contenders}
+    for _ in range(rounds):
+        for who, work in contenders.items():
+            turns[who].append(seconds_per_call(work, calls[who], device))
+    seconds = {who: statistics.median(times) for who, times in turns.items()}
+    peer = min(contest.peers, key=lambda who: seconds[who])
+    ratio = seconds[peer] / seconds["smalti"]
+    return Result(name, device, peer, ratio, seconds, contest.operations, errors["smalti"])

@@ -1,0 +1,115 @@
+#include "ops/programs.h"
+
+namespace smalti::ops {
+namespace {
+
+Indices oriented(const Expr& row, const Expr& column, bool transposed) {
+  return transposed ? Indices{column, row} : Indices{row, column};
+}
+
+/// The parameters that both programs share.
+struct Matmul {
+  Builder builder{"matmul"};
+  Expr m = variable("m");
+  Expr n = variable("n");
+  Expr k = variable("k");
+  Buffer a, b, c;
+
+  explicit Matmul(const MatmulKind& kind)
+      : a(strided_tensor(builder, "A", kind.type, oriented(m, k, kind.transpose_a))),
+        b(strided_tensor(builder, "B", kind.type, oriented(k, n, kind.transpose_b))),
+        c(builder.tensor("C", kind.result_type(), {m, n})) {}
+};
+
+}  // namespace
+
+Function gpu_matmul(const MatmulKind& kind, const MatmulTiles& tiles) {
+  Matmul p(kind);
+  Builder& b = p.builder;
+  b.launch(
+      {ceil_div(p.n, tiles.n), ceil_div(p.m, tiles.m)}, tiles.threads, [&](const Indices& block) {
+        const Buffer left = b.shared("a", kind.type, oriented(tiles.m, tiles.k, kind.transpose_a));
+        const Buffer right = b.shared("b", kind.type, oriented(tiles.k, tiles.n, kind.transpose_b));
+        const Buffer sums = b.fragment("c", sum_type(kind.type), {tiles.m, tiles.n});
+        const Expr row = block[1] * tiles.m;
+        const Expr column = block[0] * tiles.n;
+        b.kernel().order.panel = 8;
+        b.fill(sums, 0);
+        b.pipelined(ceil_div(p.k, tiles.k), tiles.stages, [&](const Expr& step) {
+          b.copy(load(p.a, oriented(row, step * tiles.k, kind.transpose_a)), left);
+          b.copy(load(p.b, oriented(step * tiles.k, column, kind.transpose_b)), right);
+          b.gemm(left, right, sums, {kind.transpose_a, kind.transpose_b});
+        });
+        b.copy(sums, load(p.c, {row, column}));
+      });
+  return b.finish();
+}
+
+// A block's size is chosen for each call, and only the strips and panels that hold something are
+// computed. So one kernel suits every size and number of threads.
+Function cpu_matmul(const MatmulKind& kind, const MatmulTiles& tiles) {
+  Matmul p(kind);
+  Builder& b = p.builder;
+  const Expr height = b.scalar("height", kInt32);
+  const Expr width = b.scalar("width", kInt32);
+  b.launch({ceil_div(p.n, width), ceil_div(p.m, height)}, 1, [&](const Indices& block) {
+    const int64_t most_panels = tiles.n / tiles.panel;
+    const Buffer left = b.shared("a", kind.type, oriented(tiles.strip, tiles.k, kind.transpose_a));
+    Indices right_shape = oriented(tiles.k, tiles.panel, kind.transpose_b);
+    right_shape.insert(right_shape.begin(), most_panels);
+    const Buffer right = b.shared("b", kind.type, right_shape);
+    const Buffer sums = b.fragment("c", sum_type(kind.type),
+                                   {tiles.m / tiles.strip, most_panels, tiles.strip, tiles.panel});
+    const Expr row = block[1] * height;
+    const Expr column = block[0] * width;
+    const Expr strips = ceil_div(minimum(height, p.m - row), tiles.strip);
+    const Expr panels = ceil_div(minimum(width, p.n - column), tiles.panel);
+    const Expr rounds = maximum(ceil_div(p.k, tiles.k), 1);  // An empty sum is still written.
+
+    b.loop(rounds, [&](const Expr& round) {
+      const Expr start = round * tiles.k;
+      const Expr steps = ceil_div(minimum(tiles.k, maximum(p.k - start, 1)), tiles.step);
+      const Expr depth = steps * tiles.step;
+      b.parallel(kind.transpose_b ? Indices{panels, tiles.panel, depth}
+                                  : Indices{depth, panels, tiles.panel},
+                 [&](const Indices& i) {
+                   const Indices at = kind.transpose_b ? Indices{i[2], i[0], i[1]} : i;
+                   Indices place = oriented(at[0], at[2], kind.transpose_b);
+                   place.insert(place.begin(), at[1]);
+                   b.store(right, place,
+                           load(p.b, oriented(start + at[0], column + at[1] * tiles.panel + at[2],
+                                              kind.transpose_b)));
+                 });
+      b.pipelined(strips, 2, [&](const Expr& strip) {
+        const Expr top = row + strip * tiles.strip;
+        b.copy(load(p.a, oriented(top, start, kind.transpose_a)),
+               Slice(left, {0, 0}, oriented(tiles.strip, depth, kind.transpose_a)));
+        b.loop(panels, [&](const Expr& panel) {
+          const Slice out(sums, {strip, panel, 0, 0}, {1, 1, tiles.strip, tiles.panel});
+          const auto multiply = [&](const Expr& from, int64_t length) {
+            Indices origin = oriented(from, 0, kind.transpose_b);
+            Indices extents = oriented(length, tiles.panel, kind.transpose_b);
+            origin.insert(origin.begin(), panel);
+            extents.insert(extents.begin(), 1);
+            b.gemm({left, oriented(0, from, kind.transpose_a),
+                    oriented(tiles.strip, length, kind.transpose_a)},
+                   {right, origin, extents}, out,
+                   {kind.transpose_a, kind.transpose_b, eq(start + from, 0)});
+          };
+          b.when(
+              eq(depth, tiles.k), [&] { multiply(0, tiles.k); },
+              [&] {
+                b.loop(steps, [&](const Expr& step) { multiply(step * tiles.step, tiles.step); });
+              });
+          b.when(eq(round, rounds - 1), [&] {
+            b.copy(out,
+                   Slice(p.c, {top, column + panel * tiles.panel}, {tiles.strip, tiles.panel}));
+          });
+        });
+      });
+    });
+  });
+  return b.finish();
+}
+
+}  // namespace smalti::ops

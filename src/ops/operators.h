@@ -1,0 +1,53 @@
+// The operator library. docs/operators.md gives each operator's meaning.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <mutex>
+
+#include "driver/compile.h"
+#include "runtime/tensor.h"
+
+namespace smalti::ops {
+
+/// What one call of an operator needs from its caller.
+struct Context {
+  /// Gives a dense tensor on the arguments' device, which must last until the work is done. It is
+  /// called for each argument that has to be copied, and last for the result.
+  std::function<TensorView(const Shape&, DataType)> allocate;
+  void* stream = nullptr;  ///< A CUstream.
+};
+
+/// Compiles each kernel at its first use, and keeps it. Several threads may call at once. Arguments
+/// may have any strides and alignment; those that do not fit each other are an ArgumentError.
+class Operators {
+ public:
+  explicit Operators(Target target);
+
+  TensorView matmul(const Context& context, const TensorView& a, const TensorView& b);
+  TensorView attention(const Context& context, const TensorView& q, const TensorView& k,
+                       const TensorView& v, bool causal);
+  TensorView softmax(const Context& context, const TensorView& x);
+  TensorView rms_norm(const Context& context, const TensorView& x, const TensorView& weight,
+                      double epsilon);
+
+  size_t kernel_count() const;
+
+ private:
+  /// The operator's name, and everything that its program depends on.
+  using Key = std::pair<std::string_view, Shape>;
+
+  bool has_gpu_programs() const { return machine_.kind == MachineKind::Gpu; }
+  const CompiledFunction& kernel(const Key& key, const std::function<Function()>& make);
+  /// The tensor with its leading axes merged down to `rank`, as a kernel can take it: itself where
+  /// it can be, else a dense copy.
+  TensorView usable(const Context& context, const TensorView& tensor, int rank);
+  void copy(const Context& context, const TensorView& source, const TensorView& destination);
+
+  Target target_;
+  Machine machine_;
+  mutable std::mutex mutex_;
+  std::map<Key, CompiledFunction> kernels_;
+};
+
+}  // namespace smalti::ops

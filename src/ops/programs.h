@@ -1,0 +1,49 @@
+// The operators as tile programs. Sizes and leading strides are dynamic, the last axis of every
+// tensor is contiguous, and the result is the last tensor.
+#pragma once
+
+#include "ir/builder.h"
+#include "ops/tiles.h"
+
+namespace smalti::ops {
+
+/// The type in which values of `type` are summed.
+constexpr DataType sum_type(DataType type) {
+  if (!type.is_float()) return kInt32;
+  return type == kFloat64 ? kFloat64 : kFloat32;
+}
+
+struct MatmulKind {
+  DataType type;
+  bool transpose_a = false;  ///< The tensor is (k, m).
+  bool transpose_b = false;  ///< The tensor is (n, k).
+
+  DataType result_type() const { return type.is_float() ? type : kInt32; }
+};
+
+/// (a, b, c)
+Function gpu_matmul(const MatmulKind& kind, const MatmulTiles& tiles);
+/// (a, b, c, a block's rows, a block's columns)
+Function cpu_matmul(const MatmulKind& kind, const MatmulTiles& tiles);
+
+/// (q, k, v, out)
+Function attention(DataType type, int64_t key_size, int64_t value_size, bool causal,
+                   const AttentionTiles& tiles);
+
+/// (x, y)
+Function gpu_softmax(DataType type, const RowTiles& tiles);
+Function cpu_softmax(DataType type, const RowTiles& tiles);
+
+/// (x, weight, y, epsilon)
+Function gpu_rms_norm(DataType type, DataType weight_type, const RowTiles& tiles);
+Function cpu_rms_norm(DataType type, DataType weight_type, const RowTiles& tiles);
+
+/// (source, destination, where each starts, then the size and the source's stride on each of four
+/// axes): makes a dense copy of a view. Both tensors are flat, so that strides may be negative.
+Function gather(DataType type);
+
+/// A tensor parameter whose last axis is contiguous, and whose other strides are the caller's.
+Buffer strided_tensor(Builder& builder, const std::string& name, DataType type,
+                      const Indices& shape);
+
+}  // namespace smalti::ops

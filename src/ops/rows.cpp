@@ -1,0 +1,192 @@
+// Softmax and RMS norm: each reduces a row, then scales it.
+#include "ops/programs.h"
+
+namespace smalti::ops {
+namespace {
+
+using Point = std::function<void(const Indices& in_tile, const Indices& in_tensor)>;
+
+Expr exponential(const Expr& x) { return apply(Op::Exp, {x}); }
+
+/// A program over the rows of x.
+struct Rows {
+  Builder b;
+  RowTiles tiles;
+  DataType sum;
+  Expr count = variable("rows");
+  Expr length = variable("length");
+  Buffer x;
+  Expr row;  ///< The first of the tile.
+
+  Rows(const char* name, DataType type, const RowTiles& chosen)
+      : b(name),
+        tiles(chosen),
+        sum(sum_type(type)),
+        x(strided_tensor(b, "X", type, {count, length})) {}
+
+  Buffer tile(const char* name) { return b.fragment(name, sum, {tiles.rows, tiles.columns}); }
+  Buffer per_row(const char* name) { return b.fragment(name, sum, {tiles.rows}); }
+  Expr value(const Indices& at) const { return cast(sum, load(x, at)); }
+
+  /// On a GPU, a block has one tile of rows.
+  void launch_tiles(const Builder::Body& body) {
+    b.launch({ceil_div(count, tiles.rows)}, tiles.threads, [&](const Indices& block) {
+      row = block[0] * tiles.rows;
+      body();
+    });
+  }
+
+  /// On a CPU, a block has enough rows to be worth handing to a thread.
+  void launch_rows(const Builder::Body& body) {
+    constexpr int kBlockElements = 8192;
+    const Expr share = ceil_div(kBlockElements, maximum(length, 1));
+    b.launch({ceil_div(count, share)}, 1, [&](const Indices& block) {
+      b.loop(minimum(share, count - block[0] * share), [&](const Expr& step) {
+        row = block[0] * share + step;
+        body();
+      });
+    });
+  }
+
+  /// Moves a tile along the rows.
+  void sweep(const Point& body) {
+    const auto visit = [&](const Expr& step) {
+      b.parallel({tiles.rows, tiles.columns}, [&](const Indices& i) {
+        body(i, {row + i[0], step * tiles.columns + i[1]});
+      });
+    };
+    if (tiles.holds_row) return visit(0);
+    b.loop(ceil_div(length, tiles.columns), visit);
+  }
+
+  /// For each row, merges `term` of every element.
+  Buffer fold(const char* name, Op op,
+              const std::function<Expr(const Indices&, const Indices&)>& term) {
+    const Buffer partial = tile("partial");
+    const Buffer result = per_row(name);
+    if (!tiles.holds_row) b.fill(partial, Combiner{op}.identity(sum));
+    sweep([&](const Indices& i, const Indices& at) {
+      const Expr next = term(i, at);
+      b.store(partial, i, tiles.holds_row ? next : apply(op, {next, load(partial, i)}));
+    });
+    b.reduce(op, partial, result);
+    return result;
+  }
+
+  void invert(const Buffer& totals) {
+    b.parallel({tiles.rows}, [&](const Indices& i) { b.store(totals, i, 1 / load(totals, i)); });
+  }
+};
+
+/// The factor that gives each row a mean square of 1.
+Buffer rms_factors(Rows& p, const Expr& epsilon,
+                   const std::function<Expr(const Indices&, const Indices&)>& element) {
+  const Buffer factors = p.fold("factor", Op::Add, [&](const Indices& i, const Indices& at) {
+    const Expr value = p.b.let("value", element(i, at));
+    return value * value;
+  });
+  p.b.parallel({p.tiles.rows}, [&](const Indices& i) {
+    p.b.store(factors, i, apply(Op::Rsqrt, {load(factors, i) / p.length + epsilon}));
+  });
+  return factors;
+}
+
+}  // namespace
+
+Function gpu_softmax(DataType type, const RowTiles& tiles) {
+  Rows p("softmax", type, tiles);
+  Builder& b = p.b;
+  const Buffer y = b.tensor("Y", type, {p.count, p.length});
+  p.launch_tiles([&] {
+    b.safe_value(p.x, constant(lowest_value(type)));
+    // A row that fits is read once, and its exponentials are kept.
+    const Buffer kept = tiles.holds_row ? p.tile("kept") : nullptr;
+    const auto keep = [&](const Indices& i, const Expr& value) {
+      if (!kept) return value;
+      b.store(kept, i, value);
+      return load(kept, i);
+    };
+    const Buffer peak = p.fold(
+        "peak", Op::Max, [&](const Indices& i, const Indices& at) { return keep(i, p.value(at)); });
+    const auto weight = [&](const Indices& i, const Indices& at) {
+      return exponential((kept ? load(kept, i) : p.value(at)) - load(peak, {i[0]}));
+    };
+    const Buffer total = p.fold("total", Op::Add, [&](const Indices& i, const Indices& at) {
+      return keep(i, weight(i, at));
+    });
+    p.invert(total);
+    p.sweep([&](const Indices& i, const Indices& at) {
+      b.store(y, at, (kept ? load(kept, i) : weight(i, at)) * load(total, {i[0]}));
+    });
+  });
+  return b.finish();
+}
+
+Function cpu_softmax(DataType type, const RowTiles& tiles) {
+  constexpr int64_t kLongestKept = 1 << 16;
+  Rows p("softmax", type, tiles);
+  Builder& b = p.b;
+  const Buffer y = b.tensor("Y", type, {p.count, p.length});
+  p.launch_rows([&] {
+    b.safe_value(p.x, constant(lowest_value(type)));
+    const Buffer peak =
+        p.fold("peak", Op::Max, [&](const Indices&, const Indices& at) { return p.value(at); });
+    const auto weight = [&](const Indices& at) {
+      return exponential(p.value(at) - load(peak, {0}));
+    };
+    const auto finish = [&](const Buffer& kept) {
+      const Buffer total = p.fold("total", Op::Add, [&](const Indices&, const Indices& at) {
+        Expr value = b.let("weight", weight(at));
+        if (kept) b.store(kept, {at[1]}, value);
+        return value;
+      });
+      const Expr factor = b.let("factor", 1 / load(total, {0}));
+      b.parallel({p.length}, [&](const Indices& j) {
+        b.store(y, {p.row, j[0]}, (kept ? load(kept, j) : weight({p.row, j[0]})) * factor);
+      });
+    };
+    b.when(
+        p.length <= kLongestKept, [&] { finish(b.shared("kept", p.sum, {kLongestKept})); },
+        [&] { finish(nullptr); });
+  });
+  return b.finish();
+}
+
+Function gpu_rms_norm(DataType type, DataType weight_type, const RowTiles& tiles) {
+  Rows p("rms_norm", type, tiles);
+  Builder& b = p.b;
+  const Buffer weight = b.tensor("W", weight_type, {p.length});
+  const Buffer y = b.tensor("Y", type, {p.count, p.length});
+  const Expr epsilon = b.scalar("epsilon", p.sum);
+  p.launch_tiles([&] {
+    const Buffer kept = tiles.holds_row ? p.tile("kept") : nullptr;
+    if (kept) b.copy(load(p.x, {p.row, 0}), kept);
+    const auto element = [&](const Indices& i, const Indices& at) {
+      return kept ? load(kept, i) : p.value(at);
+    };
+    const Buffer factors = rms_factors(p, epsilon, element);
+    p.sweep([&](const Indices& i, const Indices& at) {
+      b.store(y, at, element(i, at) * load(factors, {i[0]}) * cast(p.sum, load(weight, {at[1]})));
+    });
+  });
+  return b.finish();
+}
+
+Function cpu_rms_norm(DataType type, DataType weight_type, const RowTiles& tiles) {
+  Rows p("rms_norm", type, tiles);
+  Builder& b = p.b;
+  const Buffer weight = b.tensor("W", weight_type, {p.length});
+  const Buffer y = b.tensor("Y", type, {p.count, p.length});
+  const Expr epsilon = b.scalar("epsilon", p.sum);
+  p.launch_rows([&] {
+    const Buffer factors =
+        rms_factors(p, epsilon, [&](const Indices&, const Indices& at) { return p.value(at); });
+    const Expr factor = b.let("factor", load(factors, {0}));
+    b.parallel({p.length}, [&](const Indices& j) {
+      b.store(y, {p.row, j[0]}, p.value({p.row, j[0]}) * factor * cast(p.sum, load(weight, j)));
+    });
+  });
+  return b.finish();
+}
+
+}  // namespace smalti::ops

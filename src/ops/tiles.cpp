@@ -1,0 +1,124 @@
+#include "ops/tiles.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "ops/programs.h"
+
+namespace smalti::ops {
+namespace {
+
+/// What a GPU block needs beside its tiles: barriers, alignment, and room to stage results.
+constexpr int64_t kSharedReserve = 2 << 10;
+
+int64_t power_below(int64_t value) { return static_cast<int64_t>(std::bit_floor<uint64_t>(value)); }
+int64_t power_above(int64_t value) { return static_cast<int64_t>(std::bit_ceil<uint64_t>(value)); }
+
+bool uses_amx(const Machine& machine, DataType type) {
+  return (type == kBFloat16 && machine.has("amx_bf16")) ||
+         (type == kInt8 && machine.has("amx_int8"));
+}
+
+/// Of an operand once it is packed for a CPU.
+int64_t packed_bytes(const Machine& machine, DataType type) {
+  return uses_amx(machine, type) ? type.bytes() : sum_type(type).bytes();
+}
+
+MatmulTiles gpu_matmul_tiles(const Machine& machine, DataType type) {
+  if (type.bits > 16)
+    return {.m = 64, .n = 256 / type.bytes(), .k = 16, .threads = 128, .stages = 2};
+  const bool warpgroups = machine.has("sm_90a");
+  MatmulTiles tiles{.m = 128, .n = warpgroups ? 256 : 128, .k = 128 / type.bytes(), .threads = 256};
+  const int64_t stage = (tiles.m + tiles.n) * tiles.k * type.bytes();
+  tiles.stages = static_cast<int>(std::clamp<int64_t>(
+      (machine.shared_bytes_per_block - kSharedReserve) / stage, 1, warpgroups ? 4 : 3));
+  return tiles;
+}
+
+}  // namespace
+
+MatmulTiles matmul_tiles(const Machine& machine, DataType type) {
+  if (machine.kind == MachineKind::Gpu) return gpu_matmul_tiles(machine, type);
+  // A strip of a stays in the first cache, and the block of b takes half of the second.
+  const bool amx = uses_amx(machine, type);
+  const int64_t bytes = packed_bytes(machine, type);
+  MatmulTiles tiles{.k = 1024 / bytes, .strip = amx ? 32 : 12, .panel = 64, .step = amx ? 64 : 32};
+  tiles.n = std::clamp<int64_t>(power_below(machine.memory("l2").bytes / 2 / (tiles.k * bytes)),
+                                256, 512);
+  tiles.m = round_up(1024, tiles.strip);
+  return tiles;
+}
+
+std::pair<int64_t, int64_t> matmul_block(const MatmulTiles& tiles, int64_t m, int64_t n,
+                                         int threads) {
+  constexpr double kPackingCost = 16;           // Of an element, in multiply-adds.
+  constexpr int64_t kSmallestShared = 64 * 64;  // Less is done before a second thread wakes.
+  std::pair<int64_t, int64_t> best{tiles.m, tiles.n};
+  double least = 0;
+  for (int64_t down = 0; down < threads; ++down) {
+    const int64_t rows = round_up(ceil_div(m, ceil_div(m, tiles.m) + down), tiles.strip);
+    for (int64_t across = 0; across < threads; ++across) {
+      const int64_t columns = round_up(ceil_div(n, ceil_div(n, tiles.n) + across), tiles.panel);
+      const int64_t waves = ceil_div(ceil_div(m, rows) * ceil_div(n, columns), threads);
+      const double cost =
+          static_cast<double>(waves) * (static_cast<double>(rows * columns) +
+                                        kPackingCost * static_cast<double>(rows + columns));
+      if (least == 0 || cost < least) {
+        least = cost;
+        best = {rows, columns};
+      }
+      if (columns == tiles.panel) break;
+    }
+    if (rows == tiles.strip || m * n <= kSmallestShared) break;
+  }
+  return best;
+}
+
+AttentionTiles attention_tiles(const Machine& machine, DataType type, int64_t heads, int64_t length,
+                               int64_t key_size, int64_t value_size) {
+  if (machine.kind == MachineKind::Cpu) {
+    const bool amx = uses_amx(machine, type);
+    AttentionTiles tiles{.queries = 256,
+                         .keys = 128,
+                         .depth = std::min<int64_t>(round_up(key_size, amx ? 32 : 2), 512),
+                         .width = std::min<int64_t>(round_up(value_size, 16), 512)};
+    // Smaller where many of a block's rows would be empty, or cores idle.
+    while (tiles.queries > 16 && (4 * round_up(length, tiles.queries) > 5 * length ||
+                                  heads * ceil_div(length, tiles.queries) < machine.cores)) {
+      tiles.queries /= 4;
+    }
+    return tiles;
+  }
+  const auto padded = [](int64_t size) { return size > 256 ? 128 : round_up(size, 64); };
+  AttentionTiles tiles{.queries = 128,
+                       .keys = 128,
+                       .depth = padded(key_size),
+                       .width = padded(value_size),
+                       .threads = 256,
+                       .stages = 2};
+  if (!machine.has("sm_90a") || tiles.width > 128) tiles.keys = 64;
+  if (type.bits > 16)
+    tiles = {32,  32, std::min<int64_t>(tiles.depth, 128), std::min<int64_t>(tiles.width, 128),
+             128, 1};
+  const auto fits = [&] {
+    const int64_t elements =
+        tiles.queries * tiles.depth + tiles.stages * tiles.keys * (tiles.depth + tiles.width);
+    return elements * type.bytes() + kSharedReserve <= machine.shared_bytes_per_block;
+  };
+  if (!fits() && tiles.keys > 64) tiles.keys = 64;
+  if (!fits()) tiles.stages = 1;
+  if (!fits()) tiles.keys /= 2;
+  if (!fits()) tiles.depth = 64;
+  return tiles;
+}
+
+RowTiles row_tiles(const Machine& machine, int64_t length) {
+  if (machine.kind == MachineKind::Cpu) return {.columns = 64};
+  // A thread holds 32 values of a tile, or 64 of the widest.
+  constexpr int64_t kTile = 4096;
+  if (length > 4 * kTile) return {1, 2 * kTile, 512, false};
+  const int64_t columns = std::max<int64_t>(power_above(length), 64);
+  return {std::max<int64_t>(kTile / columns, 1), columns, columns > kTile ? 256 : 128, true};
+}
+
+}  // namespace smalti::ops
