@@ -3,6 +3,7 @@
 
 #include "bindings.h"
 #include "driver/compile.h"
+#include "emulate/emulator.h"
 #include "tensors.h"
 
 namespace smalti::python {
@@ -153,6 +154,21 @@ PyObject* call_launcher(PyObject* self, PyObject* positional, PyObject* keywords
   return nullptr;
 }
 
+/// None unless the kernel runs in the emulator.
+nb::object traffic_of(const Launcher& kernel) {
+  const auto* emulator = dynamic_cast<const emulate::Emulator*>(&kernel.executable());
+  if (emulator == nullptr) return nb::none();
+  nb::list lines;
+  for (const emulate::Traffic& line : emulator->traffic()) {
+    const SourceLocation& at = line.location;
+    lines.append(nb::make_tuple(at ? at->file : "", at ? at->line : 0, line.global_bytes_read,
+                                line.global_bytes_written, line.shared_bytes_read,
+                                line.shared_bytes_written, line.bank_conflicts,
+                                line.uncoalesced_sectors));
+  }
+  return lines;
+}
+
 void bind_targets(nb::module_& module) {
   nb::class_<Machine>(module, "Machine")
       .def_static("load", &Machine::load)
@@ -199,6 +215,7 @@ void bind_kernels(nb::module_& module) {
              const Signature::Input& input = self.signature().inputs().at(position);
              return input.is_tensor && self.signature().writes(input.slot);
            })
+      .def("_traffic", traffic_of)
       .def("_notes", [](const Launcher& self) {
         nb::list notes;
         for (const Note& note : self.executable().notes()) {

@@ -1,6 +1,7 @@
 // The module, and the passing of errors to Python.
 #include "bindings.h"
 #include "runtime/disk_cache.h"
+#include "runtime/nvrtc.h"
 
 namespace smalti::python {
 namespace {
@@ -21,6 +22,16 @@ void raise_located(const char* class_name, const LocatedError& error) {
   raise(class_name, text(error.what()), text(error.cause()), text(error.way_out()),
         location ? text(location->file) : nb::none(),
         location ? nb::cast(location->line) : nb::none());
+}
+
+/// Where pip may have put NVIDIA's packages.
+std::vector<std::string> python_path() {
+  std::vector<std::string> folders;
+  for (const nb::handle entry : nb::module_::import_("sys").attr("path")) {
+    std::string folder;
+    if (nb::try_cast(entry, folder) && !folder.empty()) folders.push_back(std::move(folder));
+  }
+  return folders;
 }
 
 }  // namespace
@@ -49,6 +60,7 @@ NB_MODULE(_core, module) {
       [](const std::exception_ptr& error, void*) { python::set_python_error(error); });
   module.attr("version") = SMALTI_VERSION;
   module.def("cache_folder", smalti::cache_folder);
+  smalti::set_package_folders(python::python_path());
   python::bind_expressions(module);
   python::bind_builder(module);
   python::bind_kernels(module);

@@ -10,8 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from smalti import _core
-from smalti._errors import ArgumentError, CompileWarning, refusal
+from smalti._errors import ArgumentError, CompileWarning, Error, refusal
 from smalti._options import compile_options, flag_list
+from smalti._traffic import LineTraffic, Traffic
 from smalti.language._functions import PrimFunc
 
 from smalti.profiler import Profiler, TensorSupplyType
@@ -69,6 +70,13 @@ class Kernel(_core.Launcher):
             place = f"{os.path.basename(filename)}:{line}: " if filename else ""
             lines.append(f"  {place}{'warning: ' if is_warning else ''}{text}")
         return _Report("\n".join(lines))
+
+    def traffic(self) -> Traffic:
+        """The bytes, bank conflicts and uncoalesced accesses of each line, in the last call."""
+        lines = self._traffic()
+        if lines is None:
+            raise Error(f'only target="emulator" counts traffic, and this is {self.target}')
+        return Traffic(LineTraffic(*line) for line in lines)
 
     def get_profiler(self, tensor_supply_type: TensorSupplyType | None = None) -> Profiler:
         """Checks and times the kernel on random inputs."""

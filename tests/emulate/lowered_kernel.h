@@ -22,10 +22,13 @@ class LoweredKernel {
   /// A tensor over `values`, which must outlive the kernel.
   template <typename T>
   Buffer tensor(const std::string& name, DataType type, std::vector<T>& values) {
-    Buffer buffer = make_tile(name, type, Scope::Global, {static_cast<int64_t>(values.size())});
+    return tensor(name, type, values.data(), std::ssize(values));
+  }
+  Buffer tensor(const std::string& name, DataType type, void* data, int64_t size) {
+    Buffer buffer = make_tile(name, type, Scope::Global, {size});
     function_.parameters.push_back({.tensor = buffer});
     kernel.launch.tensors.push_back(buffer);
-    call_.tensors.push_back(values.data());
+    call_.tensors.push_back(data);
     return buffer;
   }
 
@@ -73,7 +76,6 @@ class LoweredKernel {
     function.kernels[0].body = std::move(body);
     return function;
   }
-  const Call& call() const { return call_; }
 
   std::vector<emulate::Traffic> run(Block body) const {
     const auto emulator = emulate::compile(function(std::move(body)), gpu_machine("sm_90a"));
