@@ -3,6 +3,7 @@ project(smalti VERSION 0.1.0 LANGUAGES CXX)
 
 option(SMALTI_TESTS "Build the C++ tests" OFF)
 option(SMALTI_DEVELOP "Build quickly, and put the Python module in python/smalti" OFF)
+set(SMALTI_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -10,6 +11,11 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+if(SMALTI_SANITIZE)
+  add_compile_options(-fsanitize=${SMALTI_SANITIZE} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${SMALTI_SANITIZE})
+endif()
 
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)

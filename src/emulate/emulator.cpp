@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "emulate/cluster.h"
+#include "interpret/interpreter.h"
 #include "ir/printer.h"
 
 namespace smalti::emulate {
@@ -11,7 +12,8 @@ namespace {
 
 class GpuEmulator final : public Emulator {
  public:
-  GpuEmulator(Function lowered, const Machine& machine) : function_(std::move(lowered)) {
+  GpuEmulator(Function lowered, const Machine& machine, Function original)
+      : function_(std::move(lowered)), original_(std::move(original)) {
     for (const Kernel& kernel : function_.kernels) {
       if (kernel.threads > 1024 || kernel.launch.shared_bytes > machine.shared_bytes_per_block) {
         internal_error("the block does not fit the machine", kernel.location);
@@ -22,6 +24,9 @@ class GpuEmulator final : public Emulator {
   }
 
   void run(const Call& call) const override {
+    // A call that a GPU would refuse must not be rehearsed.
+    for (const GpuLaunch& launch : launches_) launch.grid(call, kProcessors);
+    interpret::check_parallel_loops(original_, call);
     std::vector<Traffic> traffic;
     for (size_t i = 0; i < programs_.size(); ++i) {
       const auto grid = launches_[i].grid(call, kProcessors);
@@ -50,6 +55,7 @@ class GpuEmulator final : public Emulator {
 
  private:
   Function function_;
+  Function original_;
   std::deque<Program> programs_;
   std::vector<GpuLaunch> launches_;
   mutable std::mutex mutex_;
@@ -58,8 +64,9 @@ class GpuEmulator final : public Emulator {
 
 }  // namespace
 
-std::unique_ptr<Emulator> compile(const Function& lowered, const Machine& machine) {
-  return std::make_unique<GpuEmulator>(lowered, machine);
+std::unique_ptr<Emulator> compile(const Function& lowered, const Machine& machine,
+                                  const Function& original) {
+  return std::make_unique<GpuEmulator>(lowered, machine, original);
 }
 
 }  // namespace smalti::emulate

@@ -22,7 +22,9 @@ class Emulator : public Executable {
   virtual std::vector<Traffic> traffic() const = 0;
 };
 
-/// A call of external code is a CompileError.
-std::unique_ptr<Emulator> compile(const Function& lowered, const Machine& machine);
+/// A call of external code is a CompileError. Lowering leaves no Parallel loops, so iterations that
+/// conflict within one thread are found only if `original`, the function before it, is given.
+std::unique_ptr<Emulator> compile(const Function& lowered, const Machine& machine,
+                                  const Function& original = {});
 
 }  // namespace smalti::emulate

@@ -49,10 +49,32 @@ struct Array {
   int64_t thread_bytes = 0;  ///< From one thread's copy of a Local buffer to the next.
 };
 
+/// Undoes writes to tensors when it ends.
+class Rehearsal {
+ public:
+  Rehearsal() = default;
+  Rehearsal(const Rehearsal&) = delete;
+  Rehearsal& operator=(const Rehearsal&) = delete;
+  ~Rehearsal() {
+    for (; !writes_.empty(); writes_.pop_back()) {
+      write_element(writes_.back().first, writes_.back().second);
+    }
+  }
+
+  void remember(std::byte* place, const Scalar& old) { writes_.emplace_back(place, old); }
+
+  bool found_conflict = false;
+
+ private:
+  std::vector<std::pair<std::byte*, Scalar>> writes_;
+};
+
 /// One launch of a kernel. A fault is thrown without a location, which `run` then supplies.
 class KernelRun {
  public:
-  KernelRun(const Function& function, const Kernel& kernel, const Call& call) : kernel_(kernel) {
+  KernelRun(const Function& function, const Kernel& kernel, const Call& call,
+            Rehearsal* rehearsal = nullptr)
+      : kernel_(kernel), rehearsal_(rehearsal) {
     const std::vector<Expr> scalars = function.scalars();
     for (size_t i = 0; i < scalars.size(); ++i) bind_all(scalars[i], call.scalars[i].bits);
     const std::vector<Buffer> tensors = function.tensors();
@@ -188,9 +210,12 @@ class KernelRun {
 
   void write(const Array& array, std::byte* place, const Scalar& value, Use use = Use::Write) {
     if (place == nullptr) return;
-    const bool changes = read_element(value.type, place).bits != value.bits;
-    check_conflicts(array, place, use, changes);
-    changes_ += changes ? 1 : 0;
+    const Scalar old = read_element(value.type, place);
+    check_conflicts(array, place, use, old.bits != value.bits);
+    if (old.bits == value.bits) return;
+    ++changes_;
+    if (rehearsal_ != nullptr && array.buffer->scope == Scope::Global)
+      rehearsal_->remember(place, old);
     write_element(place, value);
   }
 
@@ -207,6 +232,7 @@ class KernelRun {
     const auto earlier =
         points_->conflicts.record(points_->iteration, array.buffer, place, use, changes);
     if (!earlier) return;
+    if (rehearsal_ != nullptr) rehearsal_->found_conflict = true;
     Shape index;
     for (size_t axis = 0; axis < array.shape.size(); ++axis) {
       const int64_t stride = array.strides[axis];
@@ -345,6 +371,7 @@ class KernelRun {
   }
 
   void run(const Print& print, const Active& active) {
+    if (rehearsal_ != nullptr) return;
     for (const int thread : active) {
       Tile values;
       for (const Expr& expr : print.values) values.push_back(value(expr, thread));
@@ -473,6 +500,7 @@ class KernelRun {
   }
 
   const Kernel& kernel_;
+  Rehearsal* rehearsal_;
   std::vector<std::vector<std::byte>> tiles_;
   BufferMap<std::byte*> storage_;
   std::unordered_map<uint64_t, Array> arrays_;
@@ -519,6 +547,23 @@ void refuse_machine_code(const Stmt& stmt) {
 std::unique_ptr<Executable> compile(const Function& function) {
   for (const Kernel& kernel : function.kernels) visit(kernel.body, refuse_machine_code);
   return std::make_unique<Interpreter>(function);
+}
+
+void check_parallel_loops(const Function& function, const Call& call) {
+  const auto has_loops = [](const Kernel& kernel) {
+    return contains(kernel.body,
+                    [](const Stmt& stmt) { return stmt.kind() == StmtKind::Parallel; });
+  };
+  if (std::ranges::none_of(function.kernels, has_loops)) return;
+  Rehearsal rehearsal;
+  try {
+    for (const Kernel& kernel : function.kernels) {
+      visit(kernel.body, refuse_machine_code);
+      KernelRun(function, kernel, call, &rehearsal).run();
+    }
+  } catch (const LocatedError&) {
+    if (rehearsal.found_conflict) throw;
+  }
 }
 
 }  // namespace smalti::interpret

@@ -14,4 +14,9 @@ namespace smalti::interpret {
 /// belong to one machine, are a CompileError.
 std::unique_ptr<Executable> compile(const Function& function);
 
+/// Rehearses a call to find a Parallel loop whose iterations conflict, and raises CheckError for
+/// one. It prints nothing, leaves the tensors as they were, and stops quietly at any other fault
+/// and at a statement that it cannot run.
+void check_parallel_loops(const Function& function, const Call& call);
+
 }  // namespace smalti::interpret

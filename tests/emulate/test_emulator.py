@@ -1,0 +1,128 @@
+"""What a user of target="emulator" sees."""
+
+import ctypes
+
+import numpy as np
+import pytest
+
+import smalti
+import smalti.language as T
+from targets import HOST_TARGETS
+
+emulators = pytest.mark.parametrize("emulator", ["emulator:sm_90a", "emulator:sm_80"])
+
+
+def source_line(place):
+    with open(place.filename) as source:
+        return source.readlines()[place.line - 1].strip()
+
+
+@T.prim_func
+def reverse(X: T.Tensor((128,), T.int32)):
+    with T.Kernel(1, threads=128):
+        tx = T.get_thread_binding()
+        tile = T.alloc_shared((128,), T.int32)
+        tile[tx] = X[tx]
+        X[tx] = tile[127 - tx] + 1
+
+
+@emulators
+def test_a_program_that_turns_barriers_off_and_needs_one_has_a_race(emulator):
+    manual = {smalti.PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: True}
+    kernel = smalti.compile(reverse, target=emulator, pass_configs=manual)
+    with pytest.raises(
+        smalti.CheckError, match=r"of tile \(shared address 0x.*thread \d+"
+    ) as caught:
+        kernel(np.arange(128, dtype=np.int32))
+    assert source_line(caught.value) == "X[tx] = tile[127 - tx] + 1"
+
+
+@emulators
+@pytest.mark.parametrize("scope", ["shared", "local.fragment"])
+def test_a_tile_that_was_never_written_cannot_reach_a_result(emulator, scope):
+    @T.prim_func
+    def forgetful(X: T.Tensor((64, 64), T.float32)):
+        with T.Kernel(1):
+            total = T.alloc_buffer((64, 64), T.float32, scope)
+            for i, j in T.Parallel(64, 64):
+                total[i, j] += X[i, j]
+            T.copy(total, X)
+
+    with pytest.raises(smalti.CheckError, match="never written"):
+        smalti.compile(forgetful, target=emulator)(np.ones((64, 64), np.float32))
+
+
+@emulators
+def test_traffic_is_reported_by_line(emulator):
+    @T.prim_func
+    def columns(X: T.Tensor((32, 32), T.float32), Y: T.Tensor((32,), T.float32)):
+        with T.Kernel(1, threads=32):
+            tx = T.get_thread_binding()
+            tile = T.alloc_shared((1024,), T.float32)
+            tile[tx * 32] = X[tx, 0]
+            Y[tx] = X[0, tx] + tile[32]
+
+    kernel = smalti.compile(columns, target=emulator)
+    kernel(np.ones((32, 32), np.float32), np.ones(32, np.float32))
+    strided, dense = kernel.traffic()
+    assert source_line(strided) == "tile[tx * 32] = X[tx, 0]"
+    assert strided[2:] == (128, 0, 0, 128, 31, 28)
+    assert dense[2:] == (128, 128, 128, 0, 0, 0)
+    assert f"test_emulator.py:{dense.line}" in repr(kernel.traffic())
+
+
+def test_only_the_emulator_counts_traffic():
+    with pytest.raises(smalti.Error, match="emulator"):
+        smalti.compile(reverse, target="reference").traffic()
+
+
+@pytest.mark.parametrize("checker", ["reference", "emulator"])
+def test_external_code_is_refused_by_name(checker):
+    @T.prim_func
+    def foreign(X: T.Tensor((32,), T.int32)):
+        with T.Kernel(1, threads=32):
+            T.import_source("__device__ int triple(int x) { return 3 * x; }")
+            X[T.get_thread_binding()] = T.call_extern("int32", "triple", 2)
+
+    with pytest.raises(smalti.CompileError, match="external function triple") as caught:
+        smalti.compile(foreign, target=checker)
+    assert "call_extern" in source_line(caught.value)
+
+
+def test_a_grid_past_cudas_limits_is_refused():
+    @T.prim_func
+    def tall(X: T.Tensor((1,), T.int32), rows: T.int32):
+        with T.Kernel(1, rows) as (_, by):
+            X[by] = 1
+
+    with pytest.raises(smalti.ArgumentError, match="65536 blocks along y"):
+        smalti.compile(tall, target="emulator")(np.zeros(1, np.int32), 65536)
+
+
+def test_print_gives_the_same_lines_on_every_target(target, capfd):
+    @T.prim_func
+    def speak(X: T.Tensor((2,), T.float16)):
+        with T.Kernel(1):
+            if T.get_thread_binding() == 3:
+                T.print(X[1], '100% "é" \\n')
+                T.print(T.get_thread_binding() - 5, "thread")
+
+    target.run(speak, np.array([1, 2.5], np.float16))
+    ctypes.CDLL(None).fflush(None)
+    assert capfd.readouterr().out == '100% "é" \\n 2.5\nthread -2\n'
+
+
+@pytest.mark.parametrize("host", HOST_TARGETS)
+def test_a_failed_assertion_is_a_fault_at_its_line(host):
+    @T.prim_func
+    def positive(X: T.Tensor((200,), T.float32)):
+        with T.Kernel(1):
+            for i in T.Parallel(200):
+                T.device_assert(X[i] > 0, "X must be positive")
+
+    kernel, x = smalti.compile(positive, target=host), np.ones(200, np.float32)
+    kernel(x)
+    x[150] = 0
+    with pytest.raises(smalti.CheckError, match="X must be positive") as caught:
+        kernel(x)
+    assert "device_assert" in source_line(caught.value)
