@@ -1,0 +1,83 @@
+#include "arch/machine.h"
+
+#include <gtest/gtest.h>
+
+namespace smalti {
+namespace {
+
+constexpr std::string_view kFile = R"(format = 1
+name = "small"
+kind = "cpu"
+architecture = "x86_64"
+cores = 4
+features = ["avx2"]
+[memory]
+l1 = { size = "32 KiB", per_core = true }
+l2 = { size = "1.5 MiB" }
+l3 = { size = "8 MiB" }
+dram = { size = "1 GiB", bandwidth = "20 GB/s" }
+)";
+
+Machine edited(std::string_view from, std::string_view to) {
+  std::string text(kFile);
+  return Machine::parse(text.replace(text.find(from), from.size(), to), "small.toml");
+}
+
+TEST(MachineFile, ReadsSizesWithTheirUnits) {
+  const Machine machine = Machine::parse(kFile, "small.toml");
+  EXPECT_EQ(machine.memory("l2").bytes, 3 << 19);
+  EXPECT_EQ(machine.memory("dram").bytes_per_second, 2e10);
+  EXPECT_TRUE(machine.memory("l1").per_core);
+  EXPECT_TRUE(machine.has("avx2") && machine.has("portable") && !machine.has("avx512"));
+}
+
+TEST(MachineFile, ReportsEachMistakeAtItsLine) {
+  struct Mistake {
+    std::string_view from, to;
+    int line;
+    std::string_view cause;
+  };
+  for (const Mistake& mistake : std::vector<Mistake>{
+           {"format = 1", "format = 2", 1, "format 1 only"},
+           {"cores", "kernels", 5, "unknown key 'kernels'"},
+           {"4\nfeatures", "0\nfeatures", 5, "positive"},
+           {"avx2", "avx3", 6, "unknown feature"},
+           {"1.5 MiB", "1.5 GHz", 9, "its unit"},
+           {"\"8 MiB\"", "8", 10, "its unit"},
+           {"size = \"1 GiB\", ", "", 11, "'size' is missing"},
+           {"\"small\"", "\"small", 2, ""}}) {
+    try {
+      edited(mistake.from, mistake.to);
+      ADD_FAILURE() << mistake.to << " was accepted";
+    } catch (const CompileError& error) {
+      EXPECT_EQ(error.location()->line, mistake.line) << error.what();
+      EXPECT_NE(error.cause().find(mistake.cause), std::string::npos) << error.what();
+    }
+  }
+}
+
+TEST(Machine, FingerprintFollowsFeaturesAndNotTheName) {
+  const std::string original = Machine::parse(kFile, "").fingerprint();
+  EXPECT_EQ(edited("small", "other").fingerprint(), original);
+  EXPECT_NE(edited("\"avx2\"", "").fingerprint(), original);
+}
+
+TEST(Machine, BuiltInGpusAreFoundByArchitecture) {
+  const Machine hopper = gpu_machine("sm_90a");
+  EXPECT_EQ(hopper.cores, 132);
+  EXPECT_EQ(hopper.shared_bytes_per_block, 227 << 10);
+  EXPECT_FALSE(gpu_machine("sm_86").has("sm_89"));
+  EXPECT_EQ(gpu_machine("sm_120").architecture, "sm_120");
+  EXPECT_EQ(gpu_machine("sm_120").features, gpu_machine("sm_89").features);
+  for (const char* name : {"sm_75", "sm_", "sm_90x", "gfx942"}) {
+    EXPECT_THROW(gpu_machine(name), CompileError) << name;
+  }
+}
+
+TEST(Machine, TheHostCanMultiply) {
+  EXPECT_FALSE(host_machine().instructions(Meaning::MultiplyAccumulate).empty());
+  EXPECT_GT(host_machine().memory("l2").bytes, host_machine().memory("l1").bytes);
+}
+
+}  // namespace
+}  // namespace smalti

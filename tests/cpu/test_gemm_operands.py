@@ -1,0 +1,68 @@
+"""A product is right wherever its operands are, and however else they are used."""
+
+import numpy as np
+
+import smalti
+import smalti.language as T
+
+X = np.random.default_rng(0).integers(-3, 4, (40, 40)).astype(np.float32)
+
+
+def run(body: object, dtype: str = "float32") -> tuple[np.ndarray, str]:
+    """`body` is a macro of a tile that holds X, and a cleared tile for the result."""
+
+    @T.prim_func
+    def main(In: T.Tensor(X.shape, "float32"), Out: T.Tensor(X.shape, "float32")):
+        with T.Kernel(1):
+            x = T.alloc_shared(X.shape, dtype)
+            out = T.alloc_fragment(X.shape, "float32")
+            T.copy(In, x)
+            T.clear(out)
+            body(x, out)
+            T.copy(out, Out)
+
+    kernel = smalti.compile(main, out_idx=[1], target="cpu")
+    return kernel(X), kernel.explain()
+
+
+def test_one_tile_is_both_factors() -> None:
+    @T.macro
+    def body(x, out):
+        T.gemm(x, x, out)
+        T.gemm(x, x, out, transpose_B=True)
+
+    out, notes = run(body, "float16")
+    np.testing.assert_array_equal(out, X @ X + X @ X.T)
+    assert "packed copy of x" in notes
+
+
+def test_parts_of_tiles_leave_the_rest_alone() -> None:
+    @T.macro
+    def body(x, out):
+        T.fill(out, 1)
+        T.gemm(x[3:10, 1:6], x[7:12, 9:28], out[2:9, 5:24])
+
+    expected = np.ones_like(X)
+    expected[2:9, 5:24] += X[3:10, 1:6] @ X[7:12, 9:28]
+    np.testing.assert_array_equal(run(body)[0], expected)
+
+
+def test_a_result_feeds_the_next_product() -> None:
+    @T.macro
+    def body(x, out):
+        square = T.alloc_fragment(X.shape, "float32")
+        T.gemm(x, x, square, clear_accum=True)
+        T.gemm(square, x, out)
+
+    np.testing.assert_array_equal(run(body)[0], X @ X @ X)
+
+
+def test_an_operand_that_is_stored_wide_still_rounds_to_its_own_type() -> None:
+    @T.macro
+    def body(x, out):
+        rounded = T.alloc_shared(X.shape, "bfloat16")
+        for i, j in T.Parallel(*X.shape):
+            rounded[i, j] = T.if_then_else(i == j, 1.001, 0.0)
+        T.gemm(x, rounded, out)
+
+    np.testing.assert_array_equal(run(body, "bfloat16")[0], X)

@@ -1,0 +1,125 @@
+"""Each family of instructions gives NumPy's values."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import smalti
+from cpu_cases import PRODUCT_CASES, VECTOR_CASES, products
+from cpu_machines import PATHS, RUNNABLE, VECTOR_WIDTHS, machine, machine_with
+
+CASES = PRODUCT_CASES | VECTOR_CASES
+
+# Reads each tensor from a file, runs the first kernel's blocks, and writes the tensors back.
+DRIVER = """
+#include <stdio.h>
+#include <stdlib.h>
+extern "C" void smalti_grid_0(const unsigned long*, long*);
+extern "C" int smalti_run_0(void* const*, const unsigned long*, char*, long*, long);
+int main(int count, char** paths) {
+  const size_t room = 1 << 24;
+  void* tensors[16];
+  size_t sizes[16];
+  for (int i = 1; i < count; ++i) {
+    sizes[i] = fread(tensors[i] = malloc(room), 1, room, fopen(paths[i], "r"));
+  }
+  long grid[3], block = 0;
+  smalti_grid_0(0, grid);
+  char* scratch = (char*)aligned_alloc(64, room);
+  const int failed = smalti_run_0(tensors + 1, 0, scratch, &block, grid[0] * grid[1] * grid[2]);
+  for (int i = 1; i < count; ++i) fwrite(tensors[i], 1, sizes[i], fopen(paths[i], "w"));
+  return failed;
+}
+"""
+
+
+def flags_of(source: str) -> list[str]:
+    return re.findall(r"// Compile with: (.*)", source)[0].split()
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [(path, name) for path in RUNNABLE for name in PRODUCT_CASES]
+    + [(path, name) for path in VECTOR_WIDTHS for name in VECTOR_CASES],
+)
+def test_each_path_of_this_cpu_matches_numpy(path: str, name: str) -> None:
+    case = CASES[name]()
+    outputs = case.blank_outputs()
+    smalti.compile(case.program, target=machine(path))(*case.inputs, *outputs)
+    case.check(outputs)
+
+
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++")
+@pytest.mark.parametrize("name", ["int8_products", "transposes", "narrow_floats", "functions"])
+def test_clang_gives_the_same_values(name: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("SMALTI_CXX", "clang++")
+    case = CASES[name]()
+    outputs = case.blank_outputs()
+    smalti.compile(case.program, target="cpu")(*case.inputs, *outputs)
+    case.check(outputs)
+
+
+@pytest.mark.skipif(
+    not (shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")),
+    reason="needs g++-aarch64-linux-gnu and qemu-user",
+)
+@pytest.mark.parametrize(
+    "name",
+    ["float32_products", "float64_products", "int8_products", "narrow_floats", "functions"],
+)
+def test_neon_matches_numpy_under_qemu(name: str, tmp_path: Path) -> None:
+    case = CASES[name]()
+    target = machine_with(["neon", "neon_dot"], "aarch64")
+    source = smalti.compile(case.program, target=target).get_kernel_source()
+    assert "products" not in name or re.search(r"void neon(_dot)?_(fmla|sdot)", source)
+    (tmp_path / "kernel.cpp").write_text(source)
+    (tmp_path / "driver.cpp").write_text(DRIVER)
+    build = ["aarch64-linux-gnu-g++", *flags_of(source), "-static", "kernel.cpp", "driver.cpp"]
+    subprocess.run(build, cwd=tmp_path, check=True)
+    tensors = case.inputs + case.blank_outputs()
+    files = [tmp_path / f"{number}.bin" for number in range(len(tensors))]
+    for tensor, file in zip(tensors, files, strict=True):
+        file.write_bytes(tensor.tobytes())
+    subprocess.run(["qemu-aarch64", tmp_path / "a.out", *files], check=True)
+    pairs = list(zip(tensors, files, strict=True))[len(case.inputs) :]
+    case.check([np.fromfile(file, like.dtype).reshape(like.shape) for like, file in pairs])
+
+
+@pytest.mark.parametrize(
+    ("features", "dtype", "instruction"),
+    [
+        (PATHS["avx2"][0], "int8", "avx2.vpmaddwd"),
+        (PATHS["avx_vnni"][0], "int8", "avx_vnni.vpdpwssd"),
+        (["avx2", "avx512", "avx512_bf16"], "bfloat16", "avx512.vfmadd"),
+        (PATHS["avx512_dot"][0], "bfloat16", "fast_bf16_dot.vdpbf16ps"),
+        (PATHS["amx"][0], "bfloat16", "amx_bf16.tdpbf16ps"),
+        (PATHS["amx"][0], "int8", "amx_int8.tdpbssd"),
+    ],
+)
+def test_the_fastest_instruction_is_chosen_and_assembles(
+    features: list[str], dtype: str, instruction: str, tmp_path: Path
+) -> None:
+    case = products(dtype, dtype, "int32" if dtype == "int8" else "float32", (16, 16, 64))
+    kernel = smalti.compile(case.program, target=machine_with(features, "x86_64"))
+    assert f"uses {instruction}" in kernel.explain()
+    if "avx2" in RUNNABLE:
+        source = kernel.get_kernel_source()
+        command = ["g++", *flags_of(source), "-c", "-xc++", "-", "-o", tmp_path / "kernel.o"]
+        subprocess.run(command, input=source, text=True, check=True)
+
+
+def test_explain_says_why_a_faster_instruction_is_not_used() -> None:
+    case = products("bfloat16", "bfloat16", "float32", (24, 16, 32))
+    kernel = smalti.compile(case.program, target=machine_with(PATHS["amx"][0], "x86_64"))
+    assert "needs sizes that are multiples of 16×16×32" in kernel.explain()
+
+
+def test_a_kernel_for_another_processor_refuses_to_run() -> None:
+    case = CASES["branches"]()
+    other = machine_with([], "aarch64" if "avx2" in RUNNABLE else "x86_64")
+    with pytest.raises(smalti.Error, match="which this one lacks"):
+        smalti.compile(case.program, target=other)(*case.inputs, *case.blank_outputs())

@@ -1,0 +1,92 @@
+#include "runtime/disk_cache.h"
+
+#include <gtest/gtest.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <thread>
+
+#include "runtime/sha256.h"
+
+namespace smalti {
+namespace {
+
+namespace fs = std::filesystem;
+
+class DiskCache : public testing::Test {
+ protected:
+  void SetUp() override {
+    std::string pattern = testing::TempDir() + "cache-XXXXXX";
+    folder_ = mkdtemp(pattern.data());
+    before_ = cache_folder();
+    setenv("SMALTI_CACHE_DIR", folder_.c_str(), 1);
+  }
+  void TearDown() override {
+    setenv("SMALTI_CACHE_DIR", before_.c_str(), 1);
+    fs::remove_all(folder_);
+  }
+
+  static std::string contents(const std::string& key) { return key + std::string(5000, '\0'); }
+  std::string get(const std::string& key) {
+    return cached(key, [&] {
+      ++builds_;
+      return contents(key);
+    });
+  }
+
+  fs::path folder_;
+  std::string before_;
+  std::atomic<int> builds_{0};
+};
+
+TEST(Sha256, MatchesTheStandardsExamples) {
+  EXPECT_EQ(sha256("abc"), "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad");
+  EXPECT_EQ(sha256("abcdbcdecdefdefgefghfghighijhijkijkljklmklmnlmnomnopnopq"),
+            "248d6a61d20638b8e5c026930c3e6039a33ce45964ff2167f6ecedd419db06c1");
+  EXPECT_EQ(sha256(std::string(1'000'000, 'a')),
+            "cdc76e5c9914fb9281a1c7e284d73e67f1809a48a497200e046d39ccc7112cd0");
+}
+
+TEST_F(DiskCache, BuildsEachKeyOnce) {
+  for (const char* key : {"a", "b", "a", "b"}) EXPECT_EQ(get(key), contents(key));
+  EXPECT_EQ(builds_, 2);
+  EXPECT_NE(build_identity(), sha256(""));
+}
+
+TEST_F(DiskCache, ReplacesADamagedEntry) {
+  get("a");
+  const fs::path entry = fs::directory_iterator(folder_)->path();
+  std::fstream(entry, std::ios::in | std::ios::out).seekp(1000).put('x');
+  EXPECT_EQ(get("a"), contents("a"));
+  fs::resize_file(entry, 10);
+  EXPECT_EQ(get("a"), contents("a"));
+  EXPECT_EQ(get("a"), contents("a"));
+  EXPECT_EQ(builds_, 3);
+}
+
+TEST_F(DiskCache, DoesWithoutAFolderThatCannotBeMade) {
+  std::ofstream(folder_ / "file") << "not a folder";
+  setenv("SMALTI_CACHE_DIR", (folder_ / "file" / "cache").c_str(), 1);
+  EXPECT_EQ(get("a"), contents("a"));
+  EXPECT_EQ(get("a"), contents("a"));
+  EXPECT_EQ(builds_, 2);
+}
+
+TEST_F(DiskCache, RacingWritersLeaveOneWholeEntryForEachKey) {
+  constexpr int kKeys = 50;
+  const auto get_all = [&] {
+    for (int key = 0; key < kKeys; ++key) EXPECT_EQ(get(std::to_string(key)), contents(std::to_string(key)));
+  };
+  std::vector<std::thread> threads(4);
+  for (std::thread& thread : threads) thread = std::thread(get_all);
+  for (std::thread& thread : threads) thread.join();
+  builds_ = 0;
+  get_all();
+  EXPECT_EQ(builds_, 0);
+  EXPECT_EQ(std::distance(fs::directory_iterator(folder_), {}), kKeys);
+}
+
+}  // namespace
+}  // namespace smalti
