@@ -594,6 +594,102 @@ class Writer:
             self.emit(f"if tx % 3 == 0 and tx < {self.threads - 7}:", f"    {result.name}[tx] = 1")
         self.define(result, 6 * tile.bound)
 
+    def index(self, names: Sequence[str], height: int) -> str:
+        """Integer arithmetic for the simplifier to get wrong. It stays far from overflow."""
+        if height == 0:
+            return self.rng.choice(names)
+        a, b = self.index(names, height - 1), self.index(names, self.rng.randrange(height))
+        n = self.rng.choice([2, 3, 4, 4, 6, 8, 8, 16, -4])
+        forms = ["{a} + {b}", "{a} - {b}", "{a} * {n} + {b}", "{a} // {n}", "{a} % {n}"] * 3
+        forms += ["{a} + {n}", "{n} - {a}", "T.min({a}, {b})", "T.max({a}, {n})", "{a} >> 2"]
+        forms += ["{a} & 12", "{a} ^ {b}", "{a} | 3", "{a} << 1", "{a} // (count + 1)"]
+        forms += ["T.if_then_else({a} < {b}, {b}, {n})", "T.ceildiv({a}, 4)", "{a} % (count + 2)"]
+        forms += ["T.if_then_else({a} % 4 == 1 or {b} >= {n}, {a}, 1)", "{a} % 8 * ({b} % 8)"]
+        forms += ["{a} // {n} * {n} + {b} % {n}", "T.truncdiv({a}, {n})", "T.truncmod({a}, {n})"]
+        return f"({self.rng.choice(forms).format(a=a, b=b, n=n)})"
+
+    def gather(self) -> None:
+        tile = self.allocate(self.shape(), "int32")
+        table = self.window((self.extent(), self.extent()), "int32", 7, [None, None], True)
+        names = [*"ijl"[: len(tile.shape)] * 3, "count", *(each.name for each in self.counters)]
+        value, row, column, left, right = (self.index(names, n) for n in (3, 2, 1, 2, 1))
+        # An index that is provably negative would count from the end.
+        element = table.at([f"T.max({row}, 0)", f"{column} + flags[bx]"])
+        bound = self.name("x")
+        self.parallel(
+            tile.shape,
+            lambda at: (
+                f"{bound} = {value}\n"
+                f"if {left} {self.rng.choice(['<', '>=', '!='])} {right}:\n"
+                f"    {tile.at(at)} = {bound} % 61 + {element}\n"
+                f"else:\n"
+                f"    {tile.at(at)} = T.max(T.min({bound} - {left}, 60), -60)"
+            ),
+        )
+        self.define(tile, 67)
+
+    def scramble(self) -> None:
+        """Passes a tile through integer types whose arithmetic wraps."""
+        source = self.pick()
+        tile = self.allocate(source.shape, "int32")
+        text = "T.cast({}, T.int32)"
+        for _ in range(self.rng.randint(1, 3)):
+            dtype = self.rng.choice(["int8", "uint8", "int16", "uint16", "uint32", "uint64"])
+            factor, small = (f"T.cast({n}, T.{dtype})" for n in (self.rng.randint(50, 127), 3))
+            op = self.rng.choice(["+", "-", "//", "%", ">>", "<<", "^"])
+            text = f"(T.cast({text}, T.{dtype}) * {factor} {op} {small})"
+        text = f"T.cast({text} % {factor}, T.int32)"
+        self.parallel(tile.shape, lambda at: f"{tile.at(at)} = {text.format(source.at(at))}")
+        self.define(tile, 127)
+
+    def sum_serially(self) -> None:
+        """A serial loop inside a parallel one."""
+        source = self.pick(lambda t: len(t.shape) == 2 and t.bound * t.shape[1] <= EXACT["int32"])
+        rows, columns = source.shape
+        tile = self.allocate((rows,), "int32")
+        term = f"T.cast({source.at(['i', 'j'])}, T.int32)"
+        limit = self.rng.choice([str(columns), str(columns), f"T.min(i + 1, {columns})"])
+        self.parallel(
+            (rows,),
+            lambda at: (
+                f"{tile.at(at)} = 0\nfor j in T.serial({limit}):\n    {tile.at(at)} += {term}"
+            ),
+        )
+        self.define(tile, source.bound * columns)
+
+    def reshape(self) -> None:
+        source = self.pick(lambda t: t.origin is None and (t.scope == "shared" or self.chance(0.3)))
+        size = math.prod(source.shape)
+        rows = self.rng.choice([n for n in range(1, 65) if size % n == 0])
+        tile = self.allocate((rows, size // rows), source.dtype)
+        self.emit(f"T.copy(T.reshape({source.name}, {tile.shape}), {tile.region()})")
+        self.define(tile, source.bound)
+
+    def broadcast(self) -> None:
+        """Every thread reads one element of a tile."""
+        source = self.pick(lambda t: t.scope == "shared" or math.prod(t.shape) <= 64)
+        tile = self.allocate(self.shape(), source.dtype)
+        value = self.name("x")
+        element = source.at([str(self.rng.randrange(n)) for n in source.shape])
+        self.emit(f"{value} = {element}", f"T.fill({tile.region()}, {value})")
+        self.define(tile, source.bound)
+
+    def some_warps(self) -> None:
+        """Only some of the block's warps do a copy."""
+        tile = self.pick(lambda t: t.scope == "shared" and self.threads > 32)
+        edge = self.rng.randrange(32, self.threads, 32)
+        with self.nested(f"if tx {self.rng.choice(['<', '>='])} {edge}:"):
+            if self.chance(0.5):
+                self.store(tile)
+            else:
+                self.load_into(tile, min(tile.bound, 7))
+                tile.used = False
+
+    def leave_loop(self) -> None:
+        if len(self.counters) == 2:
+            raise NoRoom
+        self.emit(f"if {self.condition()}:", f"    {self.rng.choice(['break', 'continue'])}")
+
     def branch(self) -> None:
         with self.nested(f"if {self.condition()}:"):
             self.act(self.rng.randint(1, 2))
@@ -663,10 +759,12 @@ class Writer:
         actions = {self.load: 3, self.compute: 4, self.update: 3, self.copy: 3, self.reduce: 4}
         actions |= {self.copy_part: 2, self.fill_part: 1, self.reload: 1, self.scan: 1}
         actions |= {self.store: 1, self.store_function: 1, self.add_atomically: 1}
-        actions |= {self.pass_through_memory: 1, self.per_thread: 1}
-        weights: dict[Callable[[], object], int] = {**actions, self.product: 2}
+        actions |= {self.pass_through_memory: 1, self.per_thread: 1, self.gather: 2}
+        actions |= {self.scramble: 1, self.sum_serially: 1, self.reshape: 1, self.broadcast: 1}
+        actions |= {self.leave_loop: 1, self.some_warps: 1}
+        weights: dict[Callable[[], object], int] = {**actions, self.product: 3}
         if self.depth < 2:
-            weights |= {self.branch: 2, self.loop: 2 - self.depth, self.product_loop: 1}
+            weights |= {self.branch: 2, self.loop: 3 - self.depth, self.product_loop: 2}
         for _ in range(4 * times):
             try:
                 self.rng.choices(list(weights), list(weights.values()))[0]()
