@@ -38,7 +38,7 @@ Expr corner(const Region& region, const Expr& row, const Expr& column, bool tran
   return region.at(offsets);
 }
 
-void cover(const Stmt& stmt, const Kernel& kernel, const Target& target,
+void cover(const Stmt& stmt, const Kernel& kernel, const Target& target, const Expr& lookahead,
            std::map<std::string, std::string>& sources, Block& out) {
   const Gemm& gemm = *stmt.as<Gemm>();
   const Buffer& a = gemm.a.buffer();
@@ -63,9 +63,10 @@ void cover(const Stmt& stmt, const Kernel& kernel, const Target& target,
       microkernel.m = rows.size;
       microkernel.n = columns.size;
       sources[microkernel.name()] = microkernel.source();
-      const Extern call{microkernel.name(),
-                        {corner(gemm.c, i, j, false), corner(gemm.a, i, 0, gemm.transpose_a),
-                         corner(gemm.b, 0, j, gemm.transpose_b), gemm.clear}};
+      const Extern call{
+          microkernel.name(),
+          {lookahead, corner(gemm.c, i, j, false), corner(gemm.a, i, 0, gemm.transpose_a),
+           corner(gemm.b, 0, j, gemm.transpose_b), gemm.clear}};
       calls.push_back(stmt.with(For{panel, columns.count, {stmt.with(call)}, LoopKind::Rolled}));
     }
     out.push_back(stmt.with(For{strip, rows.count, std::move(calls), LoopKind::Rolled}));
@@ -78,14 +79,20 @@ Function call_microkernels(const Function& function, const Target& target) {
   Function result = function;
   std::map<std::string, std::string> sources;
   for (Kernel& kernel : result.kernels) {
+    kernel.imported_source.clear();
+    if (!contains(kernel.body, [](const Stmt& stmt) { return stmt.kind() == StmtKind::Gemm; }))
+      continue;
+    const Expr lookahead =
+        address(kernel.allocate("lookahead", kInt64, Scope::Fragment, {kLookaheadWords}), {0});
     bool uses_tiles = false;
     kernel.body = rewrite(kernel.body, [&](const Stmt& stmt, Block& out) {
       const auto* gemm = stmt.as<Gemm>();
       if (gemm == nullptr) return out.push_back(stmt);
       uses_tiles = uses_tiles || uses_tile_registers(*gemm->instruction);
-      cover(stmt, kernel, target, sources, out);
+      cover(stmt, kernel, target, lookahead, sources, out);
     });
-    kernel.imported_source.clear();
+    kernel.body.insert(kernel.body.begin(),
+                       Stmt(kernel.location, Store{lookahead, int_constant(kInt64, 0)}));
     if (!uses_tiles) continue;
     sources["configure_tiles"] = tile_register_source();
     kernel.body.insert(kernel.body.begin(), Stmt(kernel.location, Extern{"configure_tiles"}));

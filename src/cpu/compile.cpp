@@ -5,8 +5,11 @@
 #include "cpu/executable.h"
 #include "cpu/expand_tile_operations.h"
 #include "cpu/flatten_buffers.h"
+#include "cpu/fuse_rows.h"
+#include "cpu/hoist_divisions.h"
 #include "cpu/loop_threads.h"
 #include "cpu/plan_gemms.h"
+#include "cpu/prefetch_pipelines.h"
 #include "cpu/split_digits.h"
 #include "cpu/split_edges.h"
 #include "cpu/vectorise_loops.h"
@@ -43,6 +46,8 @@ std::vector<Pass> passes(const Target& target) {
       {"widen_operands", widen_operands},
       {"call_microkernels", aimed(call_microkernels)},
       tidy,  // Writes out the indices that are behind variables, for the bounds to be seen.
+      {"prefetch_pipelines", prefetch_pipelines},
+      {"fuse_rows", fuse_rows},
       {"split_edges", split_edges},
       {"flatten_buffers", flatten_buffers},
       // Before vector widths are chosen, since it brings in float32 values.
@@ -53,6 +58,7 @@ std::vector<Pass> passes(const Target& target) {
       {"block_transposes", aimed(block_transposes)},
       tidy,
       {"vectorise_loops", aimed(vectorise_loops)},
+      {"hoist_divisions", hoist_divisions},
   };
 }
 

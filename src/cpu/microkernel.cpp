@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "cpu/print_expression.h"
 #include "ir/names.h"
@@ -28,6 +29,14 @@ std::string spell(const Instruction& instruction, const std::string& d, const st
   return text;
 }
 
+/// With nearly every register in use GCC spills sums, unless it is told where each one lives.
+std::string declare_sum(const Instruction& instruction, const std::string& name, int64_t number) {
+  if (instruction.feature == "portable") return fmt::format("  V {}{{}};\n", name);
+  const int64_t bytes = instruction.space[1] * instruction.operands[0].type.bytes();
+  const char* file = bytes == 16 ? "v" : (bytes == 32 ? "ymm" : "zmm");
+  return fmt::format("  register V {} __asm__(\"{}{}\") = {{}};\n", name, file, number);
+}
+
 /// Each step loads a row of the panel, and multiplies it by one broadcast value of each row of a.
 /// The sums start at zero and meet c at the end, by which time c has been prefetched.
 std::string vector_body(const Microkernel& kernel) {
@@ -41,28 +50,37 @@ std::string vector_body(const Microkernel& kernel) {
 
   std::string text = fmt::format("  using V = sm::vec<{}, {}>;\n", sum_type, lanes);
   for (int64_t i = 0; i < kernel.m; ++i) {
-    text += " ";
-    for (int64_t j = 0; j < vectors; ++j) text += fmt::format(" V {}{{}};", sum(i, j));
+    for (int64_t j = 0; j < vectors; ++j) text += declare_sum(instruction, sum(i, j), i * vectors + j);
+text += " ";
     for (int64_t j = 0; j < kernel.n; j += line) {
       text += fmt::format(" __builtin_prefetch(c + {});", i * kernel.c_pitch + j);
     }
     text += "\n";
   }
-  text += fmt::format(
-      "#pragma GCC unroll 2\n  for (const auto* end = a + {}; a != end; a += {}, b += {}) {{\n",
-      kernel.k, group, group * kernel.panel_width);
+  std::string step;
   for (int64_t j = 0; j < vectors; ++j) {
-    text += fmt::format("    const V b{} = sm::load<{}>((const {}*)b + {});\n", j, lanes, sum_type,
-                        j * lanes);
+    step += fmt::format("      const V b{} = sm::load<{}>((const {}*)b + {});\n", j, lanes,
+                        sum_type, j * lanes);
   }
   for (int64_t i = 0; i < kernel.m; ++i) {
-    text += fmt::format("    const V a{} = sm::splat<V>(*(const {}*)(a + {}));\n", i, sum_type,
+    step += fmt::format("      const V a{} = sm::splat<V>(*(const {}*)(a + {}));\n", i, sum_type,
                         i * kernel.a_pitch);
     for (int64_t j = 0; j < vectors; ++j) {
-      text += fmt::format(
-          "    {}\n", spell(instruction, sum(i, j), fmt::format("a{}", i), fmt::format("b{}", j)));
+      step += fmt::format("      {}\n", spell(instruction, sum(i, j), fmt::format("a{}", i),
+                                              fmt::format("b{}", j)));
     }
   }
+  constexpr int64_t kStepsBetweenPrefetches = 16;
+  const int64_t steps = kernel.k / group;
+  const int64_t run = std::gcd(steps, kStepsBetweenPrefetches) >= 8
+                          ? std::gcd(steps, kStepsBetweenPrefetches)
+                          : steps;
+  text += fmt::format(
+      "#pragma GCC unroll 1\n  for (int run = 0; run < {}; ++run) {{\n    "
+      "sm::prefetch_some(ahead);\n"
+      "#pragma GCC unroll 1\n    for (int step = 0; step < {}; ++step, a += {}, b += {}) {{\n{}    "
+      "}}\n",
+      steps / run, run, group, group * kernel.panel_width, step);
   std::string add;
   std::string store;
   for (int64_t i = 0; i < kernel.m; ++i) {
@@ -99,7 +117,7 @@ std::string tile_body(const Microkernel& kernel) {
   };
   std::string zero;
   std::string fetch;
-  std::string step;
+  std::string step = "    sm::prefetch_some(ahead);\n";
   std::string store;
   for (int64_t i = 0; i < rows; ++i) {
     step += load("tileloadd", 4 + i, fmt::format("a + {}", i * space[0] * kernel.a_pitch),
@@ -154,7 +172,8 @@ std::string Microkernel::name() const {
 std::string Microkernel::source() const {
   const std::vector<Operand>& operands = instruction->operands;
   return fmt::format(
-      "__attribute__((noinline)) static void {}(\n    {}* c, const {}* a, const {}* b, bool clear) "
+      "__attribute__((noinline)) static void {}(\n    void* ahead, {}* c, const {}* a, const {}* "
+      "b, bool clear) "
       "{{\n{}}}\n\n",
       name(), type_name(operands[0].type), type_name(operands[1].type), type_name(operands[2].type),
       uses_tile_registers(*instruction) ? tile_body(*this) : vector_body(*this));

@@ -22,8 +22,12 @@ int64_t k_group(const Instruction& instruction);
 /// Whether the operands are in tile registers, which must be configured before use.
 bool uses_tile_registers(const Instruction& instruction);
 
-/// `void name(c, a, b, bool clear)`, which does c += a × b or c = a × b. The rows of a and c are
-/// contiguous, and b is one panel.
+/// The size of the prelude's Lookahead.
+inline constexpr int kLookaheadBoxes = 8;
+inline constexpr int kLookaheadWords = 1 + 5 * kLookaheadBoxes;
+
+/// `void name(lookahead, c, a, b, bool clear)`, which does c += a × b or c = a × b. The rows of a
+/// and c are contiguous, and b is one panel.
 struct Microkernel {
   Handle<Instruction> instruction;
   int64_t m = 0;

@@ -66,7 +66,7 @@ Function cpu_matmul(const MatmulKind& kind, const MatmulTiles& tiles) {
     const Expr panels = ceil_div(minimum(width, p.n - column), tiles.panel);
     const Expr rounds = maximum(ceil_div(p.k, tiles.k), 1);  // An empty sum is still written.
 
-    b.loop(rounds, [&](const Expr& round) {
+    b.pipelined(rounds, 2, [&](const Expr& round) {
       const Expr start = round * tiles.k;
       const Expr steps = ceil_div(minimum(tiles.k, maximum(p.k - start, 1)), tiles.step);
       const Expr depth = steps * tiles.step;
@@ -107,6 +107,64 @@ Function cpu_matmul(const MatmulKind& kind, const MatmulTiles& tiles) {
           });
         });
       });
+    });
+  });
+  return b.finish();
+}
+
+// With so few rows, each element of b is used too seldom to be worth packing: it is read in place,
+// in the order in which it lies.
+Function cpu_thin_matmul(const MatmulKind& kind) {
+  constexpr int kRowsAtOnce = 8;  // Of b as it is stored: as many streams as prefetchers follow.
+  constexpr int kRun = 32;
+  Builder b("thin_matmul");
+  const Expr m = variable("m");
+  const Expr n = variable("n");
+  const Expr k = variable("k");
+  const auto any_strides = [](const std::string& name) {
+    return Indices{variable(name + "_stride0", kInt64), variable(name + "_stride1", kInt64)};
+  };
+  const Buffer left = strided_tensor(b, "A", kind.type, {m, k});
+  const Buffer right = strided_tensor(b, "B", kind.type, oriented(k, n, kind.transpose_b));
+  const Buffer result = b.tensor("C", kind.result_type(), {m, n}, any_strides("C"));
+  const Expr width = b.scalar("width", kInt32);
+  const DataType sum = sum_type(kind.type);
+  const auto add_product = [&](const Expr& total, const Expr& i, const Expr& j, const Expr& step) {
+    return total + cast(sum, load(left, {i, step})) *
+                       cast(sum, load(right, oriented(step, j, kind.transpose_b)));
+  };
+  b.launch({ceil_div(n, width)}, 1, [&](const Indices& block) {
+    const Buffer sums = b.fragment("c", sum, {kThinRows, kThinColumns});
+    const Expr first = block[0] * width;
+    const Expr columns = minimum(width, n - first);
+    if (kind.transpose_b) {
+      const Buffer partial = b.fragment("partial", sum, {kRowsAtOnce, kRun});
+      b.loop(ceil_div(columns, kRowsAtOnce), [&](const Expr& group) {
+        b.loop(m, [&](const Expr& i) {
+          b.fill(partial, 0);
+          b.loop(ceil_div(k, kRun), [&](const Expr& run) {
+            b.parallel(partial->shape, [&](const Indices& at) {
+              b.store(partial, at,
+                      add_product(load(partial, at), i, first + group * kRowsAtOnce + at[0],
+                                  run * kRun + at[1]));
+            });
+          });
+          b.reduce(Op::Add, partial, Slice(sums, {i, group * kRowsAtOnce}, {1, kRowsAtOnce}));
+        });
+      });
+    } else {
+      b.parallel({m, columns}, [&](const Indices& at) { b.store(sums, at, 0); });
+      b.loop(ceil_div(k, kRowsAtOnce), [&](const Expr& group) {
+        b.parallel({m, columns}, [&](const Indices& at) {
+          Expr total = load(sums, at);
+          for (int step = 0; step < kRowsAtOnce; ++step)
+            total = add_product(total, at[0], first + at[1], group * kRowsAtOnce + step);
+          b.store(sums, at, total);
+        });
+      });
+    }
+    b.parallel({m, columns}, [&](const Indices& at) {
+      b.store(result, {at[0], first + at[1]}, load(sums, at));
     });
   });
   return b.finish();

@@ -66,6 +66,12 @@ TensorView transposed(TensorView tensor) {
   return tensor;
 }
 
+Shape product_shape(const TensorView& a, const TensorView& b) {
+  Shape shape = shape_of(a);
+  shape.back() = b.shape[1];
+  return shape;
+}
+
 // ---- Checks.
 
 class Checks {
@@ -216,14 +222,16 @@ TensorView Operators::matmul(const Context& context, const TensorView& a, const 
   checks.require(b.rank == 2 && length_of(a) == b.shape[0],
                  "a must be (..., k) and b must be (k, n)");
 
+  if (!has_gpu_programs() && b.shape[1] <= kThinRows) return thin_matmul(context, a, b, true);
+  if (!has_gpu_programs() && with_rank(shape_of(a), 2)[0] <= kThinRows)
+    return thin_matmul(context, a, b, false);
+
   const MatmulKind kind{a.type, is_transposed(a), is_transposed(b)};
   const TensorView left = usable(context, kind.transpose_a ? transposed(a) : a, 2);
   const TensorView right = usable(context, kind.transpose_b ? transposed(b) : b, 2);
-  Shape shape = shape_of(a);
-  shape.back() = b.shape[1];
-  const TensorView result = context.allocate(shape, kind.result_type());
+  const TensorView result = context.allocate(product_shape(a, b), kind.result_type());
   if (result.is_empty()) return result;
-  const TensorView c = reshaped(result, with_rank(shape, 2));
+  const TensorView c = reshaped(result, with_rank(shape_of(result), 2));
   const MatmulTiles tiles = matmul_tiles(machine_, a.type);
   const CompiledFunction& compiled = kernel(
       {"matmul", {code_of(a.type), code_of(kind.transpose_a), code_of(kind.transpose_b)}},
@@ -234,6 +242,22 @@ TensorView Operators::matmul(const Context& context, const TensorView& a, const 
     block = {Scalar::from_int(kInt32, rows), Scalar::from_int(kInt32, columns)};
   }
   launch(context, compiled, {left, right, c}, block);
+  return result;
+}
+
+TensorView Operators::thin_matmul(const Context& context, const TensorView& a, const TensorView& b,
+                                  bool swapped) {
+  const TensorView& large = swapped ? a : b;
+  const TensorView thin = usable(context, swapped ? transposed(b) : a, 2);
+  const TensorView stored = usable(context, is_transposed(large) ? transposed(large) : large, 2);
+  const MatmulKind kind{.type = a.type, .transpose_b = is_transposed(large) != swapped};
+  const TensorView result = context.allocate(product_shape(a, b), kind.result_type());
+  if (result.is_empty()) return result;
+  TensorView c = reshaped(result, with_rank(shape_of(result), 2));
+  if (swapped) c = transposed(c);
+  const Key key{"thin_matmul", {code_of(a.type), code_of(kind.transpose_b)}};
+  launch(context, kernel(key, [&] { return cpu_thin_matmul(kind); }), {thin, stored, c},
+         {Scalar::from_int(kInt32, thin_matmul_block(c.shape[1], b.shape[0], thread_count()))});
   return result;
 }
 
@@ -274,9 +298,11 @@ TensorView Operators::softmax(const Context& context, const TensorView& x) {
   const TensorView result = context.allocate(shape_of(x), x.type);
   if (result.is_empty()) return result;
   const RowTiles tiles = row_tiles(machine_, length_of(x));
-  const CompiledFunction& compiled = kernel(
-      {"softmax", {code_of(x.type), tiles.columns, code_of(tiles.holds_row)}},
-      [&] { return has_gpu_programs() ? gpu_softmax(x.type, tiles) : cpu_softmax(x.type, tiles); });
+  const CompiledFunction& compiled =
+      kernel({"softmax", {code_of(x.type), tiles.columns, code_of(tiles.holds_row)}}, [&] {
+        return has_gpu_programs() || tiles.holds_row ? softmax_by_tiles(x.type, tiles)
+                                                     : softmax_by_rows(x.type, tiles);
+      });
   launch(context, compiled, {rows, reshaped(result, shape_of(rows))});
   return result;
 }
@@ -297,8 +323,8 @@ TensorView Operators::rms_norm(const Context& context, const TensorView& x,
   const Key key{"rms_norm",
                 {code_of(x.type), code_of(weight.type), tiles.columns, code_of(tiles.holds_row)}};
   const CompiledFunction& compiled = kernel(key, [&] {
-    return has_gpu_programs() ? gpu_rms_norm(x.type, weight.type, tiles)
-                              : cpu_rms_norm(x.type, weight.type, tiles);
+    return has_gpu_programs() || tiles.holds_row ? rms_norm_by_tiles(x.type, weight.type, tiles)
+                                                 : rms_norm_by_rows(x.type, weight.type, tiles);
   });
   launch(context, compiled, {rows, scales, reshaped(result, shape_of(rows))},
          {Scalar::from_double(sum_type(x.type), epsilon)});

@@ -42,6 +42,9 @@ class Operators {
   /// The tensor with its leading axes merged down to `rank`, as a kernel can take it: itself where
   /// it can be, else a dense copy.
   TensorView usable(const Context& context, const TensorView& tensor, int rank);
+  /// With `swapped`, it is b that is thin, and the transposes are multiplied the other way round.
+  TensorView thin_matmul(const Context& context, const TensorView& a, const TensorView& b,
+                         bool swapped);
   void copy(const Context& context, const TensorView& source, const TensorView& destination);
 
   Target target_;

@@ -25,18 +25,20 @@ struct MatmulKind {
 Function gpu_matmul(const MatmulKind& kind, const MatmulTiles& tiles);
 /// (a, b, c, a block's rows, a block's columns)
 Function cpu_matmul(const MatmulKind& kind, const MatmulTiles& tiles);
+/// (a, b, c, a block's columns), for an `a` of at most kThinRows that is not transposed.
+Function cpu_thin_matmul(const MatmulKind& kind);
 
 /// (q, k, v, out)
 Function attention(DataType type, int64_t key_size, int64_t value_size, bool causal,
                    const AttentionTiles& tiles);
 
-/// (x, y)
-Function gpu_softmax(DataType type, const RowTiles& tiles);
-Function cpu_softmax(DataType type, const RowTiles& tiles);
+/// (x, y). A CPU takes long rows one at a time.
+Function softmax_by_tiles(DataType type, const RowTiles& tiles);
+Function softmax_by_rows(DataType type, const RowTiles& tiles);
 
 /// (x, weight, y, epsilon)
-Function gpu_rms_norm(DataType type, DataType weight_type, const RowTiles& tiles);
-Function cpu_rms_norm(DataType type, DataType weight_type, const RowTiles& tiles);
+Function rms_norm_by_tiles(DataType type, DataType weight_type, const RowTiles& tiles);
+Function rms_norm_by_rows(DataType type, DataType weight_type, const RowTiles& tiles);
 
 /// (source, destination, where each starts, then the size and the source's stride on each of four
 /// axes): makes a dense copy of a view. Both tensors are flat, so that strides may be negative.

@@ -28,7 +28,7 @@ struct Rows {
   Buffer per_row(const char* name) { return b.fragment(name, sum, {tiles.rows}); }
   Expr value(const Indices& at) const { return cast(sum, load(x, at)); }
 
-  /// On a GPU, a block has one tile of rows.
+  /// A block has one tile of rows.
   void launch_tiles(const Builder::Body& body) {
     b.launch({ceil_div(count, tiles.rows)}, tiles.threads, [&](const Indices& block) {
       row = block[0] * tiles.rows;
@@ -36,7 +36,7 @@ struct Rows {
     });
   }
 
-  /// On a CPU, a block has enough rows to be worth handing to a thread.
+  /// A block has enough rows to be worth handing to a thread.
   void launch_rows(const Builder::Body& body) {
     constexpr int kBlockElements = 8192;
     const Expr share = ceil_div(kBlockElements, maximum(length, 1));
@@ -93,7 +93,7 @@ Buffer rms_factors(Rows& p, const Expr& epsilon,
 
 }  // namespace
 
-Function gpu_softmax(DataType type, const RowTiles& tiles) {
+Function softmax_by_tiles(DataType type, const RowTiles& tiles) {
   Rows p("softmax", type, tiles);
   Builder& b = p.b;
   const Buffer y = b.tensor("Y", type, {p.count, p.length});
@@ -122,7 +122,7 @@ Function gpu_softmax(DataType type, const RowTiles& tiles) {
   return b.finish();
 }
 
-Function cpu_softmax(DataType type, const RowTiles& tiles) {
+Function softmax_by_rows(DataType type, const RowTiles& tiles) {
   constexpr int64_t kLongestKept = 1 << 16;
   Rows p("softmax", type, tiles);
   Builder& b = p.b;
@@ -152,7 +152,7 @@ Function cpu_softmax(DataType type, const RowTiles& tiles) {
   return b.finish();
 }
 
-Function gpu_rms_norm(DataType type, DataType weight_type, const RowTiles& tiles) {
+Function rms_norm_by_tiles(DataType type, DataType weight_type, const RowTiles& tiles) {
   Rows p("rms_norm", type, tiles);
   Builder& b = p.b;
   const Buffer weight = b.tensor("W", weight_type, {p.length});
@@ -172,7 +172,7 @@ Function gpu_rms_norm(DataType type, DataType weight_type, const RowTiles& tiles
   return b.finish();
 }
 
-Function cpu_rms_norm(DataType type, DataType weight_type, const RowTiles& tiles) {
+Function rms_norm_by_rows(DataType type, DataType weight_type, const RowTiles& tiles) {
   Rows p("rms_norm", type, tiles);
   Builder& b = p.b;
   const Buffer weight = b.tensor("W", weight_type, {p.length});

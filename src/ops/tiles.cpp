@@ -42,7 +42,10 @@ MatmulTiles matmul_tiles(const Machine& machine, DataType type) {
   // A strip of a stays in the first cache, and the block of b takes half of the second.
   const bool amx = uses_amx(machine, type);
   const int64_t bytes = packed_bytes(machine, type);
-  MatmulTiles tiles{.k = 1024 / bytes, .strip = amx ? 32 : 12, .panel = 64, .step = amx ? 64 : 32};
+  MatmulTiles tiles{.k = 1024 / bytes,
+                    .strip = amx ? 32 : 12,
+                    .panel = amx ? 32 : (machine.has("avx512") ? 64 : 16),
+                    .step = amx ? 64 : 32};
   tiles.n = std::clamp<int64_t>(power_below(machine.memory("l2").bytes / 2 / (tiles.k * bytes)),
                                 256, 512);
   tiles.m = round_up(1024, tiles.strip);
@@ -74,6 +77,12 @@ std::pair<int64_t, int64_t> matmul_block(const MatmulTiles& tiles, int64_t m, in
   return best;
 }
 
+int64_t thin_matmul_block(int64_t n, int64_t k, int threads) {
+  constexpr int64_t kSmallestShare = 1 << 16;  // In elements of b.
+  const int64_t blocks = std::clamp<int64_t>(n * k / kSmallestShare, 1, threads);
+  return round_up(ceil_div(n, round_up(ceil_div(n, kThinColumns), blocks)), 16);
+}
+
 AttentionTiles attention_tiles(const Machine& machine, DataType type, int64_t heads, int64_t length,
                                int64_t key_size, int64_t value_size) {
   if (machine.kind == MachineKind::Cpu) {
@@ -83,8 +92,9 @@ AttentionTiles attention_tiles(const Machine& machine, DataType type, int64_t he
                          .depth = std::min<int64_t>(round_up(key_size, amx ? 32 : 2), 512),
                          .width = std::min<int64_t>(round_up(value_size, 16), 512)};
     // Smaller where many of a block's rows would be empty, or cores idle.
-    while (tiles.queries > 16 && (4 * round_up(length, tiles.queries) > 5 * length ||
-                                  heads * ceil_div(length, tiles.queries) < machine.cores)) {
+    while (tiles.queries > (amx ? 16 : 4) &&
+           (4 * round_up(length, tiles.queries) > 5 * length ||
+            (tiles.queries > 16 && heads * ceil_div(length, tiles.queries) < machine.cores))) {
       tiles.queries /= 4;
     }
     return tiles;
@@ -113,7 +123,9 @@ AttentionTiles attention_tiles(const Machine& machine, DataType type, int64_t he
 }
 
 RowTiles row_tiles(const Machine& machine, int64_t length) {
-  if (machine.kind == MachineKind::Cpu) return {.columns = 64};
+  if (machine.kind == MachineKind::Cpu) {
+    return length > 64 ? RowTiles{.columns = 128} : RowTiles{64, length > 16 ? 64 : 16, 1, true};
+  }
   // A thread holds 32 values of a tile, or 64 of the widest.
   constexpr int64_t kTile = 4096;
   if (length > 4 * kTile) return {1, 2 * kTile, 512, false};

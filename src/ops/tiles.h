@@ -6,6 +6,10 @@
 
 namespace smalti::ops {
 
+/// On a CPU, a product with no more rows or columns than this is not worth packing for.
+inline constexpr int64_t kThinRows = 4;
+inline constexpr int64_t kThinColumns = 4096;  ///< The most in one of its blocks.
+
 struct MatmulTiles {
   int64_t m = 0;  ///< On a CPU, m and n are the most that a call may choose for a block.
   int64_t n = 0;
@@ -38,6 +42,8 @@ MatmulTiles matmul_tiles(const Machine& machine, DataType type);
 /// The rows and columns of a CPU's blocks that keep `threads` busy and repack least.
 std::pair<int64_t, int64_t> matmul_block(const MatmulTiles& tiles, int64_t m, int64_t n,
                                          int threads);
+/// The columns of a thin product's blocks.
+int64_t thin_matmul_block(int64_t n, int64_t k, int threads);
 /// `heads` counts those of the whole batch.
 AttentionTiles attention_tiles(const Machine& machine, DataType type, int64_t heads, int64_t length,
                                int64_t key_size, int64_t value_size);

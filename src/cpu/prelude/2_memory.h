@@ -11,6 +11,11 @@ SM_INLINE void store(Element<V>* to, V x) {
   *reinterpret_cast<typename Vector<Element<V>, kLanes<V>>::Unaligned*>(to) = x;
 }
 
+template <class V>
+struct Bytes {
+  char all[sizeof(V)];
+};
+
 template <class T>
 __attribute__((noinline)) static void copy_lanes(T* to, const T* from, u64 bits) {
   for (; bits != 0; bits &= bits - 1) to[__builtin_ctzll(bits)] = from[__builtin_ctzll(bits)];
@@ -21,6 +26,21 @@ template <int N, class T>
 SM_INLINE vec<T, N> load(const T* from, vec<i32, N> active) {
   const u64 bits = lane_bits(active);
   if (__builtin_expect(bits == ~u64() >> (64 - N), 1)) return load<N>(from);
+  using V = vec<T, N>;
+  V x;
+#if defined(__AVX512BW__)
+  if constexpr (sizeof(V) >= 16 && sizeof(V) <= 64) {
+    __asm__("vmovdqu%c3 %1, %0%{%2%}%{z%}"
+            : "=v"(x)
+            : "m"(*(const Bytes<V>*)from), "Yk"(u16(bits)), "i"(8 * sizeof(T)));
+    return x;
+  }
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) == 4 && (N == 4 || N == 8)) {
+    __asm__("vpmaskmovd %1, %2, %0" : "=x"(x) : "m"(*(const Bytes<V>*)from), "x"(active));
+    return x;
+  }
+#endif
   T lanes[N] = {};
   copy_lanes(lanes, from, bits);
   return load<N>(lanes);
@@ -30,6 +50,19 @@ template <class V>
 SM_INLINE void store(Element<V>* to, V x, Like<i32, V> active) {
   const u64 bits = lane_bits(active);
   if (__builtin_expect(bits == ~u64() >> (64 - kLanes<V>), 1)) return store(to, x);
+#if defined(__AVX512BW__)
+  if constexpr (sizeof(V) >= 16 && sizeof(V) <= 64) {
+    __asm__("vmovdqu%c3 %1, %0%{%2%}"
+            : "+m"(*(Bytes<V>*)to)
+            : "v"(x), "Yk"(u16(bits)), "i"(8 * sizeof *to));
+    return;
+  }
+#elif defined(__AVX2__)
+  if constexpr (sizeof *to == 4 && (sizeof(V) == 16 || sizeof(V) == 32)) {
+    __asm__("vpmaskmovd %1, %2, %0" : "+m"(*(Bytes<V>*)to) : "x"(x), "x"(active));
+    return;
+  }
+#endif
   Element<V> lanes[kLanes<V>];
   store(lanes, x);
   copy_lanes(to, lanes, bits);

@@ -1,18 +1,37 @@
 // The language's arithmetic, where it differs from C++'s or must be vectorised by hand.
 namespace sm {
 
+/// `a < b ? a : b`, which GCC makes one instruction only if neither is a constant.
+template <class V>
+SM_INLINE V lesser(V a, V b) {
+#if defined(__AVX2__) && !defined(__clang__)
+  if constexpr (__is_same(Element<V>, f32) && sizeof(V) >= 16 && sizeof(V) <= SM_VECTOR_BYTES) {
+    __asm__("vminps %2, %1, %0" : "=v"(a) : "v"(a), "vm"(b));
+    return a;
+  }
+#endif
+  return a < b ? a : b;
+}
+
+template <class V>
+SM_INLINE V greater(V a, V b) {
+#if defined(__AVX2__) && !defined(__clang__)
+  if constexpr (__is_same(Element<V>, f32) && sizeof(V) >= 16 && sizeof(V) <= SM_VECTOR_BYTES) {
+    __asm__("vmaxps %2, %1, %0" : "=v"(a) : "v"(a), "vm"(b));
+    return a;
+  }
+#endif
+  return a > b ? a : b;
+}
+
 template <class V>
 SM_INLINE V min(V a, V b) {
-  const V less = a < b ? a : b;
-  if constexpr (kIsFloat<Element<V>>) return b != b ? a : less;
-  return less;
+  return b != b ? a : lesser(a, b);
 }
 
 template <class V>
 SM_INLINE V max(V a, V b) {
-  const V greater = a > b ? a : b;
-  if constexpr (kIsFloat<Element<V>>) return b != b ? a : greater;
-  return greater;
+  return b != b ? a : greater(a, b);
 }
 
 template <class V>
@@ -118,8 +137,8 @@ SM_INLINE V polynomial(V x, f32 lowest, Higher... higher) {
   }
 }
 
-/// Adding this to a small float rounds it to an integer, which is then in the low bits.
-constexpr f32 kRounder = 0x1.8p23f;
+/// Adding this to a small float rounds it to an integer. The low bits then hold that plus 126.
+constexpr f32 kRounder = 0x1.8p23f + 126;
 
 /// 2 to the power of n + f, for an integer n in [-151, 129] and f in [-0.5, 0.5].
 template <class V>
@@ -129,7 +148,7 @@ SM_INLINE V power_of_two(V n_plus_rounder, V f) {
     // Twice the value, so that n = 128 has a scale. Zero comes from n = -126, and inf from 129.
     const V p =
         polynomial(f, 2.f, 1.38629396f, .480444842f, .111014675f, .0193430256f, .00265294546f);
-    return p * as<f32>((as<i32>(n_plus_rounder) << 23) + (126 << 23));
+    return p * as<f32>(as<i32>(n_plus_rounder) << 23);
   } else {
     const V p = polynomial(f, 1.f, .693147203f, .240226479f, .0555033247f, .00961843736f,
                            .00133988746f, .000153533621f);
@@ -144,8 +163,7 @@ constexpr f32 kLeastExponent = SM_APPROXIMATE ? -126 : -151;
 /// Keeps a NaN.
 template <class V>
 SM_INLINE V clamp(V x, f32 low, f32 high) {
-  const V raised = splat<V>(low) > x ? splat<V>(low) : x;
-  return splat<V>(high) < raised ? splat<V>(high) : raised;
+  return lesser(splat<V>(high), greater(splat<V>(low), x));
 }
 
 template <class V>

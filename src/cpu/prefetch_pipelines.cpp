@@ -1,0 +1,81 @@
+#include "cpu/prefetch_pipelines.h"
+
+#include <fmt/format.h>
+
+#include "cpu/microkernel.h"
+#include "ir/walk.h"
+#include "passes/access.h"
+
+namespace smalti::cpu {
+namespace {
+
+/// The Address of the state through which the block's microkernels prefetch, if it has any.
+Expr lookahead_state(const Block& block) {
+  Expr state;
+  visit(block, [&](const Stmt& stmt) {
+    const auto* call = stmt.as<Extern>();
+    if (call != nullptr && !call->arguments.empty()) state = call->arguments.front();
+  });
+  return state;
+}
+
+/// The first element, pitch, columns and rows of the next trip's box, if it is rows of a tensor.
+std::vector<Expr> next_box(const Access& access, const For& loop, const ExprSet& inner) {
+  const Buffer& tensor = access.buffer;
+  const int last = tensor->rank() - 1;
+  const std::vector<Expr> strides = strides_of(tensor);
+  if (tensor->scope != Scope::Global || !access.reads || access.precision == Precision::Unknown ||
+      last < 0 || !strides[last].is_int(1)) {
+    return {};
+  }
+  const Expr here = address(tensor, access.base);
+  if (!uses(here, loop.variable) || uses_any(here, inner) || here->reads_memory) return {};
+  const Expr next = substitute(here, {{loop.variable, loop.variable + 1}});
+  const auto inside = [&](int axis) {
+    return minimum(access.extents[axis], tensor->shape[axis] - next.arg(axis));
+  };
+  std::vector<Expr> box{next, 0, inside(last), 1};
+  for (int axis = 0; axis < last; ++axis) {
+    if (access.extents[axis].is_int(1)) continue;
+    if (!box[3].is_int(1)) return {};
+    box[1] = strides[axis];
+    box[3] = inside(axis);
+  }
+  return uses_any(box[2] + box[3], inner) ? std::vector<Expr>() : box;
+}
+
+}  // namespace
+
+Function prefetch_pipelines(const Function& function) {
+  Function result = function;
+  for (Kernel& kernel : result.kernels) {
+    Analyzer analyzer(function, kernel);
+    int boxes = 0;  // Inner loops come first, and so get the numbers that are served first.
+    kernel.body = rewrite_in_context(kernel.body, analyzer, [&](const Stmt& stmt, Block& out) {
+      const auto* loop = stmt.as<For>();
+      const Expr state = loop != nullptr && loop->stages > 0 ? lookahead_state(loop->body) : Expr();
+      if (!state.defined() || loop->extent->reads_memory) return out.push_back(stmt);
+      const Analyzer::Scope scope(analyzer);
+      analyzer.enter(stmt);
+      const ExprSet inner = variables_defined_in(loop->body);
+      Block requests;
+      for (const Stmt& each : loop->body) {
+        if (each.kind() != StmtKind::Parallel) continue;
+        for (const Access& access : accesses_of(each, analyzer)) {
+          std::vector<Expr> arguments = next_box(access, *loop, inner);
+          if (arguments.empty()) continue;
+          arguments.insert(arguments.begin(), state);
+          requests.push_back(each.with(
+              Extern{fmt::format("sm::look_ahead<{}>", boxes++ % kLookaheadBoxes), arguments}));
+        }
+      }
+      For prefetching = *loop;
+      prefetching.body.insert(prefetching.body.begin(),
+                              stmt.with(If{loop->variable + 1 < loop->extent, requests}));
+      out.push_back(stmt.with(prefetching));
+    });
+  }
+  return result;
+}
+
+}  // namespace smalti::cpu

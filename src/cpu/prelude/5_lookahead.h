@@ -1,0 +1,35 @@
+// Prefetching, a few lines at a time, from inside the microkernels. A burst would stall the core.
+namespace sm {
+
+/// The boxes of memory that are wanted soon. The one with the lowest number goes first.
+struct Lookahead {
+  u64 wanted;  // A bit for each box.
+  struct Box {
+    const char* row;
+    i64 pitch, bytes, rows, done;
+  } boxes[8];
+};
+
+template <int Number, class T>
+SM_INLINE void look_ahead(void* state, const T* first, i64 pitch, i64 columns, i64 rows) {
+  if (columns <= 0 || rows <= 0) return;
+  Lookahead& ahead = *static_cast<Lookahead*>(state);
+  const i64 spare = u64(first) % 64;
+  const i64 size = sizeof(T);
+  ahead.boxes[Number] = {(const char*)first - spare, pitch * size, columns * size + spare, rows, 0};
+  ahead.wanted |= 1 << Number;
+}
+
+SM_INLINE void prefetch_some(void* state) {
+  Lookahead& ahead = *static_cast<Lookahead*>(state);
+  if (ahead.wanted == 0) return;
+  Lookahead::Box& box = ahead.boxes[__builtin_ctzll(ahead.wanted)];
+  SM_UNROLL for (int line = 0; line < 4; ++line)
+      __builtin_prefetch(box.row + box.done + 64 * line, 0, 2);
+  if ((box.done += 256) < box.bytes) return;
+  box.done = 0;
+  box.row += box.pitch;
+  if (--box.rows == 0) ahead.wanted &= ahead.wanted - 1;
+}
+
+}  // namespace sm
