@@ -3,8 +3,12 @@
 #include <cstdlib>
 
 #include "cpu/compile.h"
+#include "cuda/lower.h"
+#include "cuda/source.h"
+#include "emulate/emulator.h"
 #include "interpret/interpreter.h"
 #include "runtime/cuda_driver.h"
+#include "runtime/cuda_executable.h"
 
 namespace smalti {
 namespace {
@@ -62,7 +66,10 @@ std::unique_ptr<Executable> run_backend(const Function& function, const Target& 
                                         const CompileOptions& options) {
   if (target.backend == Backend::Reference) return interpret::compile(function);
   if (target.backend == Backend::Cpu) return cpu::compile(function, target.machine, options);
-  throw CompileError(function.location, "there is no back end for " + target.name());
+  const Function lowered = cuda::lower(function, target.machine, options);
+  if (target.backend == Backend::Emulator) return emulate::compile(lowered, target.machine);
+  return load_cuda(lowered, cuda::print_source(lowered, target.machine, options),
+                   target.machine.architecture);
 }
 
 }  // namespace smalti

@@ -71,6 +71,10 @@ bool reads_old_contents(const Block& block, const Buffer& tile) {
   return first_use(block, storage_of(tile)) == Use::Read;
 }
 
+bool overwrites(const Stmt& stmt, const Buffer& tile) {
+  return first_use(stmt, storage_of(tile)) == Use::Overwritten;
+}
+
 bool is_live_after(const Block& root, const Stmt& stmt, const Buffer& tile) {
   return use_after(root, stmt, storage_of(tile)).value_or(Use::Read) == Use::Read;
 }

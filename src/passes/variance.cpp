@@ -7,7 +7,7 @@
 
 namespace smalti {
 
-Variance::Variance(const Kernel& kernel) {
+Variance::Variance(const Kernel& kernel, BufferSet opaque) : locals_(std::move(opaque)) {
   variables_.insert(kernel.thread);
   // The first scan finds who writes each Local, so at least one more must follow it.
   for (size_t found = 0; found != variables_.size() + locals_.size() + writers_.size();) {

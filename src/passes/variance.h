@@ -10,7 +10,8 @@ namespace smalti {
 /// is written under such a condition. A load from any other memory at a uniform index is uniform.
 class Variance {
  public:
-  explicit Variance(const Kernel& kernel);
+  /// Whatever is loaded from the `opaque` buffers counts as varying too.
+  explicit Variance(const Kernel& kernel, BufferSet opaque = {});
 
   bool varies(const Expr& expr) const;
   /// Whether threads may hold different contents in a Local buffer.

@@ -1,0 +1,322 @@
+// Makes the threads of a block behave as if they ran in step. A barrier goes before each statement
+// that conflicts, in shared or global memory, with an access that other threads may have made since
+// the last barrier, in this iteration of a loop or an earlier one. A write that TMA or wgmma may
+// see is followed by a proxy fence.
+//
+// Tiles that TMA fills are ordered by their mbarriers instead, and so are the ranges of threads of
+// a kernel that uses mbarriers.
+#include <algorithm>
+
+#include "cuda/passes.h"
+#include "cuda/shared_tiles.h"
+#include "ir/walk.h"
+#include "passes/access.h"
+#include "passes/variance.h"
+
+namespace smalti::cuda {
+namespace {
+
+struct Touch {
+  Access block;               ///< What all the threads touch.
+  std::optional<Access> own;  ///< What one thread touches, for a per-thread statement.
+  bool by_range = false;      ///< Made inside a Threads statement that has ended.
+  bool carried = false;       ///< Made in an earlier iteration of the loop that is being closed.
+};
+
+using Touches = std::vector<Touch>;
+
+class BarrierInserter {
+ public:
+  explicit BarrierInserter(Lowering& state)
+      : state_(state),
+        variance_(state.kernel),
+        analyzer_(state.function, state.kernel),
+        written_(written_tensors(state.function, state.kernel)),
+        others_(variance_.variables()) {
+    others_.erase(state.kernel.thread);
+    visit(state.kernel.body, [&](const Stmt& stmt) {
+      const auto* copy = stmt.as<Copy>();
+      if (copy != nullptr && copy->path == CopyPath::Async)
+        in_flight_.insert(storage_of(copy->destination.buffer()));
+      if (copy != nullptr && copy->barrier.defined()) by_proxy_.insert(copy->destination.buffer());
+      if (const Gemm* gemm = as_async_gemm(stmt))
+        by_proxy_.insert({gemm->a.buffer(), gemm->b.buffer()});
+      if (as_issue(stmt, Meaning::MbarrierWait) != nullptr) self_ordered_ = true;
+      if (const Issue* op = as_issue(stmt, Meaning::AsyncCopy))
+        in_flight_.insert(storage_of(op->operands[0]->buffer));
+    });
+  }
+
+  /// `closing` is true on the second walk of a body, which only looks at what is pending.
+  Block insert(const Block& block, Touches& pending, bool closing) {
+    const Analyzer::Scope scope(analyzer_);
+    Block out;
+    for (const Stmt& stmt : block) {
+      if (closing && pending.empty()) {
+        out.push_back(stmt);
+        continue;
+      }
+      add(stmt, pending, closing, out);
+      if (stmt.kind() == StmtKind::Let) analyzer_.enter(stmt);
+    }
+    return out;
+  }
+
+  Block fence(const Block& block) const {
+    Block out;
+    for (const Stmt& stmt : block) {
+      if (stmt.kind() != StmtKind::Parallel && contains({stmt}, is_ordering) &&
+          !is_ordering(stmt)) {
+        out.push_back(map_bodies(stmt, [&](const Block& body) { return fence(body); }));
+        continue;
+      }
+      out.push_back(stmt);
+      const BufferSet written = as_issue(stmt, Meaning::AsyncWait) != nullptr ? in_flight_
+                                : stmt.kind() == StmtKind::Copy               ? BufferSet{}
+                                                                : effects_of(stmt).writes;
+      if (std::any_of(written.begin(), written.end(), [&](const Buffer& buffer) {
+            return buffer->scope == Scope::Shared && by_proxy_.contains(buffer);
+          })) {
+        out.push_back(issue(stmt.location(), "fence.proxy"));
+      }
+    }
+    return out;
+  }
+
+  bool needs_fences() const { return !by_proxy_.empty(); }
+
+  /// Reports whether a persistent block's next turn must wait for this one.
+  bool repeats_safely(const Block& body, Touches pending) {
+    std::erase_if(pending,
+                  [](const Touch& touch) { return touch.block.buffer->scope == Scope::Global; });
+    for (Touch& touch : pending) {
+      touch.own.reset();
+      touch.block.base.assign(touch.block.base.size(), 0);
+      touch.block.extents = touch.block.buffer->shape;
+    }
+    return !needs_barrier(body, pending);
+  }
+
+ private:
+  static bool is_ordering(const Stmt& stmt) {
+    return stmt.kind() == StmtKind::Barrier || stmt.kind() == StmtKind::Issue ||
+           stmt.kind() == StmtKind::Copy || stmt.kind() == StmtKind::Gemm;
+  }
+
+  bool matters(const Buffer& buffer) const {
+    return written_.contains(storage_of(buffer)) ||
+           (buffer->scope == Scope::Shared && buffer->arrivals.empty());
+  }
+
+  Touches touches_of(const Stmt& stmt) {
+    Touches touches;
+    const Effects effects = effects_of(stmt);
+    const auto counts = [&](const Buffer& buffer) { return matters(buffer); };
+    if (std::none_of(effects.reads.begin(), effects.reads.end(), counts) &&
+        std::none_of(effects.writes.begin(), effects.writes.end(), counts)) {
+      return touches;
+    }
+    const std::vector<Access> all = accesses_of(stmt, analyzer_, variance_.variables());
+    std::vector<Access> own;
+    if (!contains({stmt}, is_collective)) own = accesses_of(stmt, analyzer_, others_);
+    for (size_t i = 0; i < all.size(); ++i) {
+      if (matters(all[i].buffer))
+        touches.push_back({all[i], own.empty() ? std::nullopt : std::optional(own[i])});
+    }
+    return touches;
+  }
+
+  bool share_bytes(const Buffer& a, const Buffer& b) const {
+    if (a->scope != b->scope) return false;
+    if (a->scope == Scope::Global) {
+      return state_.function.may_alias.contains(a) && state_.function.may_alias.contains(b);
+    }
+    const BufferMap<int64_t>& offsets = state_.kernel.launch.shared_offsets;
+    return offsets.at(a) < offsets.at(b) + shared_bytes(state_, b) &&
+           offsets.at(b) < offsets.at(a) + shared_bytes(state_, a);
+  }
+
+  bool conflict(const Touch& before, const Touch& now) const {
+    const Access& a = before.block;
+    const Access& b = now.block;
+    if ((!a.writes && !b.writes) || (a.atomic && b.atomic)) return false;
+    if (storage_of(a.buffer) != storage_of(b.buffer))
+      return share_bytes(storage_of(a.buffer), storage_of(b.buffer));
+    ExprSet changing = before.carried ? inner_ : ExprSet{};
+    const bool apart = before.carried ? iterations_are_disjoint(a, b, counter_, changing, analyzer_)
+                                      : !may_overlap(a, b, analyzer_);
+    if (apart || !before.own || !now.own) return !apart;
+    if (before.carried) changing.insert(counter_);
+    return !iterations_are_disjoint(*before.own, *now.own, state_.kernel.thread, changing,
+                                    analyzer_);
+  }
+
+  bool conflicts(const Touches& pending, const Touches& touches) const {
+    return std::any_of(pending.begin(), pending.end(), [&](const Touch& before) {
+      return std::any_of(touches.begin(), touches.end(),
+                         [&](const Touch& now) { return conflict(before, now); });
+    });
+  }
+
+  bool needs_barrier(const Block& block, Touches pending) {
+    const int before = inserted_;
+    insert(block, pending, true);
+    return std::exchange(inserted_, before) != before;
+  }
+
+  void barrier(const Stmt& stmt, Touches& pending, Block& out) {
+    out.push_back(stmt.with(Barrier{}));
+    pending.clear();
+    ++inserted_;
+  }
+
+  void add(const Stmt& stmt, Touches& pending, bool closing, Block& out) {
+    const StmtKind kind = stmt.kind();
+    if (const auto* sync = stmt.as<Barrier>(); sync != nullptr && !sync->warp_only) {
+      pending.clear();
+      out.push_back(stmt);
+    } else if (kind == StmtKind::Threads) {
+      add_range(stmt, pending, closing, out);
+    } else if (kind == StmtKind::If && !variance_.diverges(stmt)) {
+      Touches joined;
+      out.push_back(map_bodies_in_context(stmt, analyzer_, [&](const Block& body) {
+        Touches inside = pending;
+        Block result = insert(body, inside, closing);
+        merge(joined, inside);
+        return result;
+      }));
+      pending = joined;
+    } else if ((kind == StmtKind::For || kind == StmtKind::While) && !variance_.diverges(stmt) &&
+               !is_private(stmt)) {
+      add_loop(stmt, pending, closing, out);
+    } else {
+      add_unit(stmt, pending, closing, out);
+    }
+  }
+
+  static void merge(Touches& into, const Touches& more) {
+    const size_t old = into.size();
+    for (const Touch& touch : more) {
+      // Both arms of a branch pass on what was pending before it.
+      const auto repeats = [&](const Touch& other) {
+        return other.block.predicate.get() == touch.block.predicate.get() &&
+               other.block.buffer == touch.block.buffer &&
+               other.block.writes == touch.block.writes &&
+               other.block.atomic == touch.block.atomic && other.carried == touch.carried &&
+               other.own.has_value() == touch.own.has_value() &&
+               std::ranges::equal(other.block.base, touch.block.base, same) &&
+               std::ranges::equal(other.block.extents, touch.block.extents, same) &&
+               (!touch.own || std::ranges::equal(other.own->base, touch.own->base, same));
+      };
+      if (std::none_of(into.begin(), into.begin() + static_cast<ptrdiff_t>(old), repeats))
+        into.push_back(touch);
+    }
+  }
+
+  /// Whether a loop is per-thread code in which no thread meets another's elements.
+  bool is_private(const Stmt& stmt) {
+    if (contains({stmt}, [](const Stmt& s) { return is_collective(s) || is_ordering(s); }))
+      return false;
+    const Touches touches = touches_of(stmt);
+    return !conflicts(touches, touches);
+  }
+
+  void add_unit(const Stmt& stmt, Touches& pending, bool closing, Block& out) {
+    const auto* copy = stmt.as<Copy>();
+    Touches touches = copy != nullptr && copy->barrier.defined() ? Touches{} : touches_of(stmt);
+    const auto* store = stmt.as<Store>();
+    if (store != nullptr && !closing && !touches.empty() && touches.back().block.writes &&
+        conflicts({touches.begin(), touches.end() - 1}, {touches.back()}) &&
+        store->value->reads_memory) {
+      // Every thread must read before any writes.
+      const Expr value = variable("value", store->value.type());
+      add_unit(stmt.with(Let{value, store->value}), pending, closing, out);
+      return add_unit(stmt.with(Store{store->target, value}), pending, closing, out);
+    }
+    if (conflicts(pending, touches)) barrier(stmt, pending, out);
+    out.push_back(stmt);
+    if (closing) return;
+    // What cp.async writes arrives at the wait.
+    if (copy != nullptr)
+      std::erase_if(touches, [](const Touch& touch) { return touch.block.writes; });
+    if (as_issue(stmt, Meaning::AsyncWait) != nullptr) {
+      for (const Buffer& tile : in_flight_) {
+        if (!state_.kernel.launch.shared_offsets.contains(tile)) continue;
+        append_touches(
+            touches, touches_of(stmt.with(Fill{Region::whole(tile), int_constant(tile->type, 0)})));
+      }
+    }
+    append_touches(pending, touches);
+  }
+
+  static void append_touches(Touches& into, const Touches& more) {
+    into.insert(into.end(), more.begin(), more.end());
+  }
+
+  void add_loop(const Stmt& stmt, Touches& pending, bool closing, Block& out) {
+    Touches left;
+    bool blocks_pending = false;
+    const Stmt loop = map_bodies_in_context(stmt, analyzer_, [&](const Block& original) {
+      Block body = closing ? original : close(stmt, insert(original, left, false), left);
+      blocks_pending = needs_barrier(body, pending);
+      return body;
+    });
+    if (blocks_pending) barrier(stmt, pending, out);
+    out.push_back(loop);
+    append_touches(pending, left);
+  }
+
+  /// Adds the barriers that one iteration needs against those before it.
+  Block close(const Stmt& stmt, const Block& body, Touches& left) {
+    if (leaves_early(body)) {
+      for (const Stmt& each : body) append_touches(left, touches_of(each));
+    }
+    Touches carried = left;
+    for (Touch& touch : carried) touch.carried = true;
+    const auto* loop = stmt.as<For>();
+    counter_ = loop != nullptr ? loop->variable : variable("turn");
+    inner_ = variables_defined_in(body);
+    return insert(body, carried, true);
+  }
+
+  void add_range(const Stmt& stmt, Touches& pending, bool closing, Block& out) {
+    Touches touches = touches_of(stmt);
+    Touches rivals = pending;
+    if (self_ordered_) std::erase_if(rivals, [](const Touch& touch) { return touch.by_range; });
+    if (conflicts(rivals, touches)) barrier(stmt, pending, out);
+    if (closing) return out.push_back(stmt);
+    out.push_back(map_bodies_in_context(stmt, analyzer_, [&](const Block& original) {
+      Touches inside;
+      Block body = insert(original, inside, false);
+      if (state_.persistent && !repeats_safely(body, inside)) body.push_back(stmt.with(Barrier{}));
+      return body;
+    }));
+    for (Touch& touch : touches) touch.by_range = true;
+    append_touches(pending, touches);
+  }
+
+  Lowering& state_;
+  Variance variance_;
+  Analyzer analyzer_;
+  BufferSet written_;
+  ExprSet others_;       ///< The varying variables but the thread index.
+  BufferSet in_flight_;  ///< The tiles that cp.async writes.
+  BufferSet by_proxy_;   ///< The tiles that TMA or wgmma touches.
+  bool self_ordered_ = false;
+  int inserted_ = 0;
+  // The loop that is being closed.
+  Expr counter_;
+  ExprSet inner_;
+};
+
+}  // namespace
+
+void insert_barriers(Lowering& state) {
+  BarrierInserter inserter(state);
+  Touches pending;
+  // Even where the program orders its own accesses, it cannot know of those that lowering added.
+  state.kernel.body = inserter.insert(state.kernel.body, pending, false);
+  if (inserter.needs_fences()) state.kernel.body = inserter.fence(state.kernel.body);
+}
+
+}  // namespace smalti::cuda

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+
+#include "cuda/expr_source.h"
+
+namespace smalti::cuda {
+
+/// An Issue as a statement, from its entry's spelling: inline PTX with a constraint for each
+/// operand.
+std::string instruction_source(const Issue& issue, ExprSource& source);
+
+}  // namespace smalti::cuda

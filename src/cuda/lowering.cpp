@@ -1,0 +1,119 @@
+#include "cuda/lowering.h"
+
+#include <algorithm>
+
+#include "ir/walk.h"
+
+namespace smalti::cuda {
+namespace {
+
+Block rewrite_at(const Block& block, const Site& site, const Expr& thread,
+                 const SiteRewriter& rewriter) {
+  const Analyzer::Scope scope(site.analyzer);
+  Block result;
+  for (const Stmt& stmt : block) {
+    Site inside = site;
+    inside.in_loop = site.in_loop || stmt.kind() == StmtKind::For || stmt.kind() == StmtKind::While;
+    if (const auto* threads = stmt.as<Threads>()) {
+      inside.range = threads->range;
+      inside.thread = thread - threads->range.first;
+    }
+    const auto descend = [&](const Block& body) {
+      return rewrite_at(body, inside, thread, rewriter);
+    };
+    rewriter(stmt.kind() == StmtKind::Parallel
+                 ? stmt
+                 : map_bodies_in_context(stmt, site.analyzer, descend),
+             site, result);
+    if (stmt.kind() == StmtKind::Let) site.analyzer.enter(stmt);
+  }
+  return result;
+}
+
+}  // namespace
+
+Buffer Lowering::allocate(std::string name, DataType type, Scope scope, const Layout& layout,
+                          const SourceLocation& location) {
+  Buffer buffer = kernel.allocate(std::move(name), type, scope, layout.shape(), location);
+  kernel.layouts[buffer] = layout.handle();
+  return buffer;
+}
+
+Buffer Lowering::allocate_stages(const Buffer& tile, int stages) {
+  Shape shape(tile->shape.size() + 1, 1);
+  shape[0] = stages;
+  const Layout stacked = Layout::local(shape) * layout(tile);
+  return *staged.insert(allocate(tile->name, tile->type, Scope::Shared, stacked, tile->location))
+              .first;
+}
+
+int Lowering::take_named_barrier(const SourceLocation& location) {
+  constexpr int kNamedBarriers = 16;
+  if (named_barriers == kNamedBarriers) {
+    throw CompileError(location, "the kernel needs more than the GPU's 16 named barriers",
+                       "Use fewer different ranges of threads.");
+  }
+  return named_barriers++;
+}
+
+void Lowering::note(const SourceLocation& location, std::string text, bool warning) {
+  const auto repeats = [&](const Note& old) {
+    return old.location == location && old.text == text;
+  };
+  if (std::none_of(notes.begin(), notes.end(), repeats)) {
+    notes.push_back({location, std::move(text), warning});
+  }
+}
+
+void Lowering::rewrite(const SiteRewriter& rewriter) {
+  Analyzer analyzer(function, kernel);
+  analyzer.bind_range(warp, ceil_div(kernel.threads, kWarp));
+  const Block body = kernel.body;
+  kernel.body =
+      rewrite_at(body, {analyzer, {0, kernel.threads}, kernel.thread}, kernel.thread, rewriter);
+}
+
+Stmt issue(const SourceLocation& location, const std::string& name, std::vector<Expr> operands) {
+  const Handle<Instruction>& instruction = instruction_named(name);
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const Operand& operand = instruction->operands[i];
+    const bool is_number =
+        operand.kind == OperandKind::Value || operand.kind == OperandKind::Immediate;
+    if (is_number && !operand.is_descriptor) operands[i] = cast(operand.type, operands[i]);
+  }
+  return {location, Issue{instruction, std::move(operands)}};
+}
+
+const Issue* as_issue(const Stmt& stmt, Meaning meaning) {
+  const auto* op = stmt.as<Issue>();
+  return op != nullptr && op->instruction->meaning == meaning ? op : nullptr;
+}
+
+const Gemm* as_async_gemm(const Stmt& stmt) {
+  const auto* gemm = stmt.as<Gemm>();
+  const bool is_async = gemm != nullptr && gemm->instruction &&
+                        gemm->instruction->meaning == Meaning::AsyncMultiplyAccumulate;
+  return is_async ? gemm : nullptr;
+}
+
+Block unrolled(const SourceLocation& location, const std::string& name, int64_t extent,
+               const std::function<Block(const Expr&)>& body) {
+  if (extent == 1) return body(0);
+  const Expr counter = variable(name);
+  return {Stmt(location, For{counter, extent, body(counter), LoopKind::Unrolled})};
+}
+
+int consumer_registers(int consumers, int resident_blocks, int kept) {
+  constexpr int kRegisterFile = 65536;
+  constexpr int kMost = 248;
+  const int groups = consumers / kWarpgroup;
+  const int at_launch =
+      std::min(kMost, kRegisterFile / resident_blocks / (consumers + kWarpgroup) / 8 * 8);
+  return std::min(kMost, (at_launch * (groups + 1) - kept) / groups / 8 * 8);
+}
+
+int64_t registers_for(const Layout& layout, DataType type) {
+  return ceil_div(layout.slot_count() * type.bits, 32);
+}
+
+}  // namespace smalti::cuda

@@ -1,0 +1,35 @@
+// The passes of the CUDA back end, in the order that lower.cpp runs them. Each is in the file of
+// its name, which opens with what it needs and what it guarantees.
+#pragma once
+
+#include "cuda/lowering.h"
+
+namespace smalti::cuda {
+
+Function specialise_alignment(const Function& function);
+
+void expand_scans(Lowering& state);
+void normalise(Lowering& state);
+void confine_fragments(Lowering& state);
+void select_matrix_instructions(Lowering& state);
+void forward_stores(Lowering& state);
+void choose_shared_layouts(Lowering& state);
+void specialise_warps(Lowering& state);
+void pipeline_copies(Lowering& state);
+void infer_layouts(Lowering& state);
+void bind_loops(Lowering& state);
+void skip_idle_masks(Lowering& state);
+void expand_reductions(Lowering& state);
+void rotate_loops(Lowering& state);
+void plan_shared_memory(Lowering& state);
+void insert_barriers(Lowering& state);
+void place_waits(Lowering& state);
+void stage_stores(Lowering& state);
+void lower_matrix_products(Lowering& state);
+void distribute_loops(Lowering& state);
+void flatten_buffers(Lowering& state);
+void select_scalar_forms(Lowering& state);
+void schedule_blocks(Lowering& state);
+void prepare_launch(Lowering& state);
+
+}  // namespace smalti::cuda

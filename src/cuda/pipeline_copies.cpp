@@ -1,0 +1,176 @@
+// Overlaps the loads of a pipelined loop with its work, by cp.async into a buffer for each stage.
+//
+//   for k in n:                   for s in stages - 1: copy(A[s], a[s]); commit
+//     copy(A[k], a)         ->    for k in n:
+//     gemm(a)                       wait(stages - 2); barrier
+//                                   copy(A[k + stages - 1], a[...]); commit
+//                                   gemm(a[k % stages])
+//
+// A load stays where it is if an earlier iteration could change what it reads, or if what its tile
+// held before it can still be seen. Afterwards every loop that was pipelined is Rolled.
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "cuda/passes.h"
+#include "cuda/shared_tiles.h"
+#include "ir/walk.h"
+#include "passes/access.h"
+#include "passes/liveness.h"
+
+namespace smalti::cuda {
+namespace {
+
+class Pipeliner {
+ public:
+  /// `loop` is `stmt`, with the loops inside it already pipelined.
+  Pipeliner(Lowering& state, const BufferSet& exposed, const Stmt& stmt, const For& loop)
+      : state_(state),
+        exposed_(exposed),
+        stmt_(stmt),
+        loop_(loop),
+        written_(effects_of(stmt).writes),
+        inner_(variables_defined_in(loop_.body)) {
+    const auto aliases = [&](const Buffer& buffer) {
+      return state.function.may_alias.contains(buffer);
+    };
+    if (std::any_of(written_.begin(), written_.end(), aliases)) {
+      written_.insert(state.function.may_alias.begin(), state.function.may_alias.end());
+    }
+  }
+
+  void run(Block& out) {
+    const Block& body = loop_.body;
+    const Block rest =
+        loop_.stages < 2 || leaves_early(body) ? body : take_loads(body, bool_constant(true));
+    if (loads_.empty())
+      return out.push_back(
+          stmt_.with(For{loop_.variable, loop_.extent, body, LoopKind::Rolled, loop_.stages}));
+    const SourceLocation& at = stmt_.location();
+    const int ahead = loop_.stages - 1;
+    const auto prefetch = [&](const Expr& iteration) -> Block {
+      const Block loads = substitute(loads_, {{loop_.variable, iteration}});
+      return {stmt_.with(If{iteration < loop_.extent, loads}), issue(at, "cp.async.commit")};
+    };
+    const Expr first = variable("first");
+    out.push_back(stmt_.with(For{first, ahead, prefetch(first), LoopKind::Rolled}));
+    Block steady{issue(at, "cp.async.wait", {ahead - 1}), stmt_.with(Barrier{})};
+    append(steady, prefetch(loop_.variable + ahead));
+    append(steady, staged(rest));
+    out.push_back(
+        stmt_.with(For{loop_.variable, loop_.extent, steady, LoopKind::Rolled, loop_.stages}));
+  }
+
+ private:
+  Block staged(Block block) const {
+    for (const auto& [tile, stages] : stages_) {
+      block = replace_buffer(block, tile, stages, {loop_.variable % loop_.stages});
+    }
+    return block;
+  }
+
+  /// Whether an expression has the same value now as it will have in its own iteration.
+  bool is_known_ahead(const Expr& expr) const {
+    return !uses_any(expr, inner_) && !contains(expr, [&](const Expr& node) {
+      return node.op() == Op::Load && (written_.contains(storage_of(node->buffer)) ||
+                                       node->buffer->scope == Scope::Fragment);
+    });
+  }
+
+  Block take_loads(const Block& block, const Expr& condition) {
+    Block rest;
+    for (size_t i = 0; i < block.size(); ++i) {
+      const Stmt& stmt = block[i];
+      const Stmt resolved = map_exprs(stmt, [&](const Expr& e) { return substitute(e, values_); });
+      const auto* let = resolved.as<Let>();
+      const auto* branch = resolved.as<If>();
+      if (let != nullptr && is_known_ahead(let->value) && let->value->size < 256) {
+        values_[let->variable] = let->value;
+      } else if (branch != nullptr && is_known_ahead(branch->condition)) {
+        rest.push_back(stmt.with(If{
+            stmt.as<If>()->condition, take_loads(branch->then_body, condition && branch->condition),
+            take_loads(branch->else_body, condition && !branch->condition)}));
+        continue;
+      } else if (stmt.kind() == StmtKind::Copy && can_prefetch(*resolved.as<Copy>(), block, i)) {
+        add_load(resolved, condition);
+        continue;
+      }
+      rest.push_back(stmt);
+    }
+    return rest;
+  }
+
+  bool can_prefetch(const Copy& copy, const Block& block, size_t position) const {
+    const Buffer& tile = copy.destination.buffer();
+    if (copy.source.scope() != Scope::Global || tile->scope != Scope::Shared || copy.combine ||
+        copy.path == CopyPath::Async || copy.path == CopyPath::TensorMap) {
+      return false;
+    }
+    const auto mentions = [&](const Block& within) {
+      int count = 0;
+      visit_exprs(within, [&](const Expr& node) { count += node->buffer == tile ? 1 : 0; });
+      return count;
+    };
+    const char* obstacle = nullptr;
+    if (written_.contains(storage_of(copy.source.buffer())) ||
+        !is_known_ahead(copy.source.origin)) {
+      obstacle = "an earlier iteration may change what it reads";
+    } else if (!copy.destination.is_whole() || exposed_.contains(storage_of(tile))) {
+      obstacle = "it fills only a part or a view of the tile";
+    } else if (stages_.contains(tile) ||
+               mentions({block.begin() + static_cast<ptrdiff_t>(position), block.end()}) !=
+                   mentions(loop_.body) ||
+               is_live_after(state_.kernel.body, stmt_, tile)) {
+      obstacle = "the tile is also used before it or after the loop";
+    }
+    if (obstacle != nullptr) {
+      state_.note(block[position].location(),
+                  fmt::format("this copy is not pipelined: {}", obstacle));
+    }
+    return obstacle == nullptr;
+  }
+
+  void add_load(const Stmt& stmt, const Expr& condition) {
+    Copy copy = *stmt.as<Copy>();
+    const Buffer tile = copy.destination.buffer();
+    copy.path = CopyPath::Async;
+    stages_[tile] = state_.allocate_stages(tile, loop_.stages);
+    const Block load = staged({stmt.with(copy)});
+    append(loads_, condition.is_int(1) ? load : Block{stmt.with(If{condition, load})});
+    state_.note(stmt.location(),
+                fmt::format("{} is loaded ahead, in {} stages", tile->name, loop_.stages));
+  }
+
+  Lowering& state_;
+  const BufferSet& exposed_;
+  const Stmt& stmt_;
+  const For& loop_;
+  BufferSet written_;
+  ExprSet inner_;
+  ExprMap<Expr> values_;
+  BufferMap<Buffer> stages_;
+  Block loads_;
+};
+
+Block pipeline(Lowering& state, const BufferSet& exposed, const Block& block) {
+  Block out;
+  for (const Stmt& stmt : block) {
+    const Stmt inside =
+        map_bodies(stmt, [&](const Block& body) { return pipeline(state, exposed, body); });
+    const auto* loop = inside.as<For>();
+    if (loop == nullptr || loop->stages == 0) {
+      out.push_back(inside);
+    } else {
+      Pipeliner(state, exposed, stmt, *loop).run(out);
+    }
+  }
+  return out;
+}
+
+}  // namespace
+
+void pipeline_copies(Lowering& state) {
+  state.kernel.body = pipeline(state, exposed_tiles(state.kernel), state.kernel.body);
+}
+
+}  // namespace smalti::cuda

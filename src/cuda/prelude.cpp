@@ -1,0 +1,148 @@
+#include "cuda/prelude.h"
+
+#include <array>
+#include <string_view>
+
+namespace smalti::cuda {
+namespace {
+
+struct Definition {
+  std::string_view name;
+  std::string_view text;
+};
+
+/// Each may call those before it.
+constexpr std::array kDefinitions{
+    Definition{"floor_mod", R"(template <typename T> __device__ inline T floor_mod(T a, T b) {
+  const T rest = a % b;
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+})"},
+    Definition{"floor_div", R"(template <typename T> __device__ inline T floor_div(T a, T b) {
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+})"},
+    Definition{"float_mod", R"(template <typename T> __device__ inline T float_mod(T a, T b) {
+  const T rest = fmod(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+})"},
+    Definition{"fast_exp2", R"(__device__ inline float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+})"},
+    Definition{
+        "fast_exp",
+        R"(__device__ inline float fast_exp(float x) { return fast_exp2(x * 1.44269504f); })"},
+    Definition{"fast_divide", R"(__device__ inline float fast_divide(float a, float b) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));
+  return a * b;
+})"},
+    Definition{"fast_sqrt", R"(__device__ inline float fast_sqrt(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+})"},
+    Definition{"from_float16", R"(__device__ inline float from_float16(unsigned short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+})"},
+    Definition{"to_float16", R"(__device__ inline unsigned short to_float16(float x) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+})"},
+    Definition{"from_bfloat16", R"(__device__ inline float from_bfloat16(unsigned short bits) {
+  return __uint_as_float((unsigned)bits << 16);
+})"},
+    Definition{"to_bfloat16", R"(__device__ inline unsigned short to_bfloat16(float x) {
+  unsigned short bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+})"},
+    Definition{
+        "round_to_byte",
+        R"(// Rounds to a float of 8 bits with M of mantissa, whose largest finite code is TOP.
+template <int M, unsigned TOP> __device__ inline unsigned char round_to_byte(float x) {
+  if (x != x) return 0x7f;
+  const int least = 2 - (1 << (6 - M));
+  const float size = fminf(fabsf(x), 131072.0f);
+  const int exponent = max((int)(__float_as_uint(size) >> 23) - 127, least);
+  const unsigned steps = __float2uint_rn(size * __uint_as_float((127 + M - exponent) << 23));
+  return (__float_as_uint(x) >> 24 & 0x80) | min(((exponent - least) << M) + steps, TOP);
+})"},
+    Definition{"from_float8_e5m2", R"(__device__ inline float from_float8_e5m2(unsigned char bits) {
+  return from_float16(bits << 8);
+})"},
+    Definition{"from_float8_e4m3fn",
+               R"(__device__ inline float from_float8_e4m3fn(unsigned char bits) {
+#if __CUDA_ARCH__ >= 890
+  unsigned pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)bits));
+  return from_float16(pair);
+#else
+  if ((bits & 0x7f) == 0x7f) return __uint_as_float(0x7fffffff);
+  return from_float16((bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256.0f;
+#endif
+})"},
+    Definition{"to_float8_e5m2", R"(__device__ inline unsigned char to_float8_e5m2(float x) {
+#if __CUDA_ARCH__ >= 890
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
+  return pair;
+#else
+  return round_to_byte<2, 0x7b>(x);
+#endif
+})"},
+    Definition{"to_float8_e4m3fn", R"(__device__ inline unsigned char to_float8_e4m3fn(float x) {
+#if __CUDA_ARCH__ >= 890
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(x));
+  return pair;
+#else
+  return round_to_byte<3, 0x7e>(x);
+#endif
+})"},
+    Definition{"atomic_update",
+               R"(// Replaces *cell by change(*cell), by compare-and-swap on the Word around it.
+template <typename Word, typename T, typename Change>
+__device__ inline T atomic_update(T* cell, Change change) {
+  const unsigned skip = (unsigned long long)cell % sizeof(Word);
+  Word* const word = (Word*)((char*)cell - skip);
+  const Word mask = (Word)~(Word)0 >> 8 * (sizeof(Word) - sizeof(T)) << 8 * skip;
+  for (Word seen = *(volatile Word*)word;;) {
+    Word bits = (seen & mask) >> 8 * skip;
+    T before;
+    memcpy(&before, &bits, sizeof(T));
+    const T after = change(before);
+    memcpy(&bits, &after, sizeof(T));
+    const Word found = atomicCAS(word, seen, (seen & ~mask) | bits << 8 * skip);
+    if (found == seen) return before;
+    seen = found;
+  }
+})"},
+    Definition{
+        "atomic_add_float16",
+        R"(__device__ inline unsigned short atomic_add_float16(unsigned short* cell, unsigned short x) {
+  asm volatile("atom.add.noftz.f16 %0, [%1], %0;" : "+h"(x) : "l"(cell) : "memory");
+  return x;
+})"},
+    Definition{
+        "atomic_add_bfloat16",
+        R"(__device__ inline unsigned short atomic_add_bfloat16(unsigned short* cell, unsigned short x) {
+  asm volatile("atom.add.noftz.bf16 %0, [%1], %0;" : "+h"(x) : "l"(cell) : "memory");
+  return x;
+})"},
+};
+
+}  // namespace
+
+std::string prelude_for(const std::set<std::string>& names) {
+  std::string text;
+  for (auto definition = kDefinitions.rbegin(); definition != kDefinitions.rend(); ++definition) {
+    const std::string name(definition->name);
+    if (names.contains(name) || text.find(name) != std::string::npos) {
+      text.insert(0, std::string(definition->text) + "\n\n");
+    }
+  }
+  return text;
+}
+
+}  // namespace smalti::cuda

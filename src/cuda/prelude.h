@@ -1,0 +1,12 @@
+// The small device functions that generated code may call.
+#pragma once
+
+#include <set>
+#include <string>
+
+namespace smalti::cuda {
+
+/// The definitions of the named functions, and of those that they call.
+std::string prelude_for(const std::set<std::string>& names);
+
+}  // namespace smalti::cuda

@@ -1,0 +1,214 @@
+// Maps the program's grid onto the hardware's blocks, and its ranges of threads onto branches.
+// Where the order of blocks matters, the launch is one-dimensional and each block works out its
+// place: in panels that reuse L2, in pairs that form a cluster, and with the longest first. A
+// persistent block loops over every so many places, so that the producer loads one while the
+// consumers finish another.
+#include <algorithm>
+
+#include "cuda/passes.h"
+#include "ir/walk.h"
+
+namespace smalti::cuda {
+namespace {
+
+/// A grid axis along which a pipelined loop changes its length.
+struct Unevenness {
+  int axis = -1;
+  bool grows = false;
+};
+
+Unevenness find_unevenness(const Kernel& kernel) {
+  // Blocks that wait for each other may rely on the order in which they start.
+  if (contains(kernel.body, [](const Stmt& s) {
+        return s.kind() == StmtKind::Atomic || s.kind() == StmtKind::Extern;
+      }))
+    return {};
+  Unevenness found;
+  visit(kernel.body, [&](const Stmt& stmt) {
+    const auto* loop = stmt.as<For>();
+    if (loop == nullptr || loop->stages == 0) return;
+    for (int axis = 0; axis < 3; ++axis) {
+      const auto trips_at = [&](int64_t place) {
+        return rewrite(loop->extent,
+                       [&](const Expr& node) {
+                         if (node.op() != Op::Variable) return node;
+                         return int_constant(node.type(),
+                                             same(node, kernel.block[axis]) ? place : 1 << 16);
+                       })
+            .as_int();
+      };
+      if (trips_at(0) != trips_at(8)) found = {axis, trips_at(0) < trips_at(8)};
+    }
+  });
+  return found;
+}
+
+class BlockScheduler {
+ public:
+  explicit BlockScheduler(Lowering& state)
+      : state_(state),
+        kernel_(state.kernel),
+        at_(kernel_.location),
+        places_(kernel_.block),
+        uneven_(kernel_.order.panel == 0 ? find_unevenness(kernel_) : Unevenness{}),
+        cluster_(state.cluster_axis >= 0 ? 2 : 1) {
+    const Analyzer analyzer(state.function, kernel_);
+    Expr total = int_constant(kInt64, 1);
+    for (int axis = 0; axis < 3; ++axis) {
+      const Expr extent = kernel_.grid[axis] / (axis == state.cluster_axis ? 2 : 1);
+      extents_[axis] = cast(kUInt32, extent);
+      total = total * maximum(extent, 0);
+      is_flat_ = is_flat_ || (axis > 0 && analyzer.bounds(extent).high > 65535);
+    }
+    is_flat_ = is_flat_ || state.persistent || cluster_ > 1 || uneven_.axis >= 0 ||
+               kernel_.order.panel > 0;
+    if (!is_flat_) return;
+    Expr launched = total;
+    if (state.persistent) {
+      kernel_.launch.processors = variable("processors");
+      wave_ = maximum(kernel_.launch.processors * state.resident_blocks / cluster_, 1);
+      launched = minimum(total, wave_);
+    }
+    kernel_.grid = {launched * cluster_, 1, 1};
+    kernel_.block = {variable("block"), variable("block_y"), variable("block_z")};
+    kernel_.launch.cluster = cluster_;
+  }
+
+  /// `body`, for each place in the grid that this block serves.
+  Block serve(const Block& body) const {
+    if (!is_flat_) return body;
+    const Expr first = cast(kUInt32, kernel_.block[0] / cluster_);
+    const Expr turn = variable("turn");
+    Block block = decode(state_.persistent ? first + cast(kUInt32, turn * wave_) : first);
+    append(block, body);
+    if (!state_.persistent) return duplicate(block);
+    const Expr total = extents_[0] * extents_[1] * extents_[2];
+    const Expr turns = cast(kInt32, ceil_div(total - first, cast(kUInt32, wave_)));
+    return duplicate({Stmt(at_, For{turn, turns, block, LoopKind::Rolled})});
+  }
+
+ private:
+  Expr bind(const char* name, const Expr& value, Block& out) const {
+    Expr bound = variable(name, value.type());
+    out.emplace_back(at_, Let{bound, value});
+    return bound;
+  }
+
+  /// Walks a grid `height` rows at a time, down before across. Returns the column and the row.
+  std::pair<Expr, Expr> in_panels(const Expr& number, const Expr& columns, const Expr& rows,
+                                  const Expr& height, bool snakes, Block& out) const {
+    const Expr panel = bind("panel", number / (height * columns), out);
+    const Expr within = bind("within", number % (height * columns), out);
+    const Expr tall = bind("height", minimum(height, rows - panel * height), out);
+    const Expr column = within / tall;
+    return {snakes ? select(eq(panel % 2, 0), column, columns - 1 - column) : column,
+            panel * height + within % tall};
+  }
+
+  Block decode(const Expr& position) const {
+    Block out;
+    const Expr number = bind("place", position, out);
+    const Expr plane = extents_[0] * extents_[1];
+    std::array<Expr, 3> place{number % extents_[0], number / extents_[0] % extents_[1],
+                              number / plane};
+    if (uneven_.axis >= 0) {
+      // A panel holds about two waves: few enough rows for L2, and enough blocks to even out.
+      const int second = uneven_.axis == 0 ? 1 : 0;
+      const int third = uneven_.axis == 2 ? 1 : 2;
+      const Expr& columns = extents_[uneven_.axis];
+      const Expr height = maximum(2 * state_.machine.cores * state_.resident_blocks / columns, 1);
+      const auto [column, row] =
+          in_panels(number, columns, extents_[second] * extents_[third], height, false, out);
+      place[uneven_.axis] = uneven_.grows ? columns - 1 - column : column;
+      place[second] = row % extents_[second];
+      place[third] = row / extents_[second];
+    } else if (kernel_.order.panel > 0) {
+      const int across = kernel_.order.columns ? 1 : 0;
+      const int down = 1 - across;
+      const int height =
+          std::max(1, std::min(kernel_.order.panel, 256) / (down == state_.cluster_axis ? 2 : 1));
+      std::tie(place[across], place[down]) =
+          in_panels(number % plane, extents_[across], extents_[down], int_constant(kUInt32, height),
+                    true, out);
+    }
+    for (int axis = 0; axis < 3; ++axis) {
+      Expr value = cast(kInt32, place[axis]);
+      if (axis == state_.cluster_axis) value = value * 2 + kernel_.block[0] % 2;
+      out.emplace_back(at_, Let{places_[axis], cast(places_[axis].type(), value)});
+    }
+    return out;
+  }
+
+  Lowering& state_;
+  Kernel& kernel_;
+  SourceLocation at_;
+  std::array<Expr, 3> places_;   ///< The program's block indices.
+  std::array<Expr, 3> extents_;  ///< Of the program's grid, in clusters.
+  Unevenness uneven_;
+  int cluster_;
+  bool is_flat_ = false;
+  Expr wave_;  ///< The clusters that run at once.
+};
+
+Block as_branches(const Block& block, const Expr& thread) {
+  return rewrite(block, [&](const Stmt& stmt, Block& out) {
+    const auto* threads = stmt.as<Threads>();
+    if (threads == nullptr) return out.push_back(stmt);
+    const auto [first, count] = threads->range;
+    out.push_back(
+        stmt.with(If{(first == 0 ? bool_constant(true) : thread >= first) && thread < first + count,
+                     threads->body}));
+  });
+}
+
+/// The producer gives its registers to the consumers.
+Block as_roles(Lowering& state, const BlockScheduler& scheduler) {
+  Kernel& kernel = state.kernel;
+  const SourceLocation& at = kernel.location;
+  const int consumers = state.consumer_threads();
+  Block common;
+  Block producer;
+  Block consumer;
+  const int roomy = consumer_registers(consumers, state.resident_blocks, 40);
+  const int kept =
+      state.fragment_registers + 2 * kWorkingRegisters <= roomy ? 40 : kFewestRegisters;
+  if (consumers * state.resident_blocks > kWarpgroup) {
+    producer.push_back(issue(at, "registers.shrink", {kept}));
+    consumer.push_back(
+        issue(at, "registers.grow", {consumer_registers(consumers, state.resident_blocks, kept)}));
+  }
+  for (const Stmt& stmt : kernel.body) {
+    const auto* role = stmt.as<Threads>();
+    if (role == nullptr) {
+      common.push_back(stmt);
+    } else if (role->range.first == 0) {
+      append(consumer, scheduler.serve(role->body));
+    } else {
+      producer.emplace_back(at, If{eq(kernel.thread, consumers), scheduler.serve(role->body)});
+    }
+  }
+  append(consumer, state.epilogue);
+  // A block must not end while its neighbour can still signal it.
+  if (state.cluster_axis >= 0) {
+    for (Block* role : {&producer, &consumer}) role->push_back(issue(at, "cluster.sync"));
+  }
+  common.emplace_back(at, If{state.warp >= consumers / kWarp, producer, consumer});
+  kernel.launch.resident_blocks = state.resident_blocks;
+  return common;
+}
+
+}  // namespace
+
+void schedule_blocks(Lowering& state) {
+  const BlockScheduler scheduler(state);
+  Kernel& kernel = state.kernel;
+  if (state.has_producer) {
+    kernel.body = as_roles(state, scheduler);
+  } else {
+    kernel.body = scheduler.serve(as_branches(kernel.body, kernel.thread));
+    append(kernel.body, state.epilogue);
+  }
+  if (state.persistent) state.note(kernel.location, "blocks are persistent");
+}
+
+}  // namespace smalti::cuda

@@ -1,0 +1,82 @@
+// Wide accesses and TMA need rows that start on 16 bytes, which a dynamic size or stride may not
+// give. This pass splits such a kernel in two, with opposite conditions: one that may assume
+// aligned rows, and one for everything else. Both are compiled at once, so no size recompiles.
+#include <fmt/format.h>
+
+#include "cuda/passes.h"
+#include "ir/printer.h"
+#include "ir/walk.h"
+
+namespace smalti::cuda {
+namespace {
+
+/// The tensors that the kernel reads or writes along their last axis.
+BufferSet streamed_tensors(const Kernel& kernel) {
+  BufferSet tensors;
+  const auto add = [&](const Buffer& buffer) {
+    if (buffer->scope == Scope::Global) tensors.insert(buffer);
+  };
+  const auto add_rows = [&](const Block& body, const ExprSet& counters) {
+    visit_exprs(body, [&](const Expr& node) {
+      if (node->buffer && !node->args.empty() && uses_any(node->args.back(), counters)) {
+        add(node->buffer);
+      }
+    });
+  };
+  visit(kernel.body, [&](const Stmt& stmt) {
+    if (const auto* copy = stmt.as<Copy>()) {
+      for (const Region* region : {&copy->source, &copy->destination}) {
+        if (!region->extents.empty() && region->extents.back() > 1) add(region->buffer());
+      }
+    } else if (const auto* parallel = stmt.as<Parallel>()) {
+      add_rows(parallel->body, {parallel->variables.begin(), parallel->variables.end()});
+    } else if (const auto* loop = stmt.as<For>(); loop && loop->kind == LoopKind::Vectorized) {
+      add_rows(loop->body, {loop->variable});
+    }
+  });
+  return tensors;
+}
+
+Expr aligned_rows(const Kernel& kernel) {
+  ExprSet conditions;
+  for (const Buffer& tensor : streamed_tensors(kernel)) {
+    const auto require_multiple = [&](const Expr& pitch) {
+      if (pitch.op() != Op::Variable) return;
+      conditions.insert(eq(pitch % (kVectorBytes * 8 / tensor->type.bits), 0));
+    };
+    if (tensor->strides.empty()) {
+      if (tensor->rank() > 1) require_multiple(tensor->shape.back());
+      continue;
+    }
+    const Expr& last = tensor->strides.back();
+    if (last.op() != Op::Variable && !last.is_int(1)) continue;
+    conditions.insert(eq(last, 1));
+    for (int axis = 0; axis + 1 < tensor->rank(); ++axis) require_multiple(tensor->strides[axis]);
+  }
+  Expr all = bool_constant(true);
+  for (const Expr& condition : conditions) all = all && condition;
+  return all;
+}
+
+}  // namespace
+
+Function specialise_alignment(const Function& function) {
+  Function result = function;
+  result.kernels.clear();
+  for (const Kernel& kernel : function.kernels) {
+    const Expr aligned = aligned_rows(kernel);
+    result.kernels.push_back(kernel);
+    if (aligned.is_int(1)) continue;
+    result.kernels.back().condition = kernel.condition && aligned;
+    Kernel& general = result.kernels.emplace_back(kernel);
+    general.name += "_unaligned";
+    general.condition = kernel.condition && !aligned;
+    result.notes.push_back(
+        {kernel.location,
+         fmt::format("unless {}, a call runs a second version with narrower accesses",
+                     to_string(aligned))});
+  }
+  return result;
+}
+
+}  // namespace smalti::cuda

@@ -1,0 +1,271 @@
+// In a matrix instruction's layout, a thread holds only two neighbours of a row, so storing it
+// straight to a tensor wastes most of each transaction. This pass lets each warp pass its part
+// through a few 16-row chunks of shared memory that are its own. TMA empties a chunk where it can,
+// while the warp goes on; otherwise the warp reads the chunk back by rows. No other warp is
+// involved.
+//
+//   parallel: C[...] = f(c[i, j])   ->   for chunk: parallel: s[warp] = f(c[...]); tma(s[warp], C)
+#include <algorithm>
+#include <cstdlib>
+#include <numeric>
+
+#include "cuda/passes.h"
+#include "cuda/placement.h"
+#include "cuda/shared_tiles.h"
+#include "cuda/tensor_copy.h"
+#include "ir/walk.h"
+#include "passes/access.h"
+#include "passes/tile_loops.h"
+
+namespace smalti::cuda {
+namespace {
+
+constexpr int64_t kRows = 16;
+
+/// A Parallel loop that only writes, or adds to, a box of a tensor.
+struct BoxStore {
+  Region box;
+  Expr value;
+  bool adds = false;
+};
+
+std::optional<BoxStore> as_box_store(const Parallel& loop, const Expr& thread) {
+  if (loop.body.size() != 1 || loop.variables.size() != 2) return std::nullopt;
+  const auto* store = loop.body[0].as<Store>();
+  const auto* atomic = loop.body[0].as<Atomic>();
+  const bool adds = atomic != nullptr && atomic->op == AtomicOp::Add &&
+                    !atomic->variable.defined() && atomic->order == MemoryOrder::Relaxed &&
+                    atomic->value.type().is_float() && atomic->value.type() != kFloat64;
+  if (store == nullptr && !adds) return std::nullopt;
+  const Expr& target = adds ? atomic->target : store->target;
+  if (target->buffer->scope != Scope::Global || target->reads_memory || uses(target, thread))
+    return std::nullopt;
+  Shape extents(target->args.size(), 1);
+  size_t next = 0;
+  for (size_t axis = 0; axis < extents.size(); ++axis) {
+    for (size_t counter = 0; counter < 2; ++counter) {
+      const auto step = slope(target.arg(axis), loop.variables[counter]);
+      if (step == 0) continue;
+      if (step != 1 || counter != next++ || extents[axis] != 1) return std::nullopt;
+      extents[axis] = *loop.extents[counter].as_int();
+    }
+  }
+  if (next != 2 || extents.back() == 1) return std::nullopt;
+  const Expr origin = substitute(target, {{loop.variables[0], 0}, {loop.variables[1], 0}});
+  return BoxStore{{origin, extents}, adds ? atomic->value : store->value, adds};
+}
+
+class StoreStager {
+ public:
+  StoreStager(Lowering& state, const Stmt& stmt, const Site& site, BoxStore store)
+      : state_(state),
+        stmt_(stmt),
+        loop_(*stmt.as<Parallel>()),
+        site_(site),
+        store_(std::move(store)) {}
+
+  /// `is_last` says that no shared tile is used from this statement on.
+  bool stage(bool is_last, Block& out) {
+    if (!choose_chunk()) return false;
+    int64_t offset = 0;
+    int64_t slots = 0;
+    std::tie(offset, slots) = find_room(is_last);
+    if (slots == 0) return false;
+    const DataType type = store_.box.type();
+    const Layout layout = swizzled_layout({warps(), slots, kRows, columns_}, type.bits, width_);
+    staging_ = state_.allocate(store_.box.buffer()->name + "_staging", type, Scope::Shared, layout,
+                               stmt_.location());
+    const bool by_tma = is_only_access() && plan(variable("chunk"), variable("slot"));
+    if (store_.adds && !by_tma) return false;
+    Launch& launch = state_.kernel.launch;
+    if (offset < launch.shared_bytes) out.push_back(stmt_.with(Barrier{}));
+    launch.shared_offsets[staging_] = offset;
+    launch.shared_bytes = std::max(launch.shared_bytes, offset + shared_bytes(state_, staging_));
+
+    const SourceLocation& at = stmt_.location();
+    if (by_tma && site_.in_loop && !store_.adds) {
+      // An earlier turn's store may overlap this one, and must land first.
+      append(out, {by_first_lane({issue(at, "tma.wait", {0})}), stmt_.with(Barrier{})});
+    }
+    append(out, unrolled(at, "chunk", outer_->slot_count(), [&](const Expr& chunk) {
+             return by_tma ? store_by_tma(chunk, slots) : store_by_rows(chunk, slots);
+           }));
+    if (by_tma && state_.epilogue.empty()) state_.epilogue = {issue(at, "tma.wait_read", {0})};
+    state_.note(at,
+                by_tma ? "each warp stores its part by TMA" : "each warp stores its part by rows");
+    return true;
+  }
+
+ private:
+  int64_t warps() const { return site_.range.count / kWarp; }
+  int64_t chunk_bytes() const { return warps() * kRows * width_; }
+
+  bool choose_chunk() {
+    const Layout& sums = *instruction_named("mma.m16n8k16.f32.f16.f16")->operands[0].layout;
+    const int bits = store_.box.type().bits;
+    if (!site_.has_whole(kWarp) || loop_.layout->is_replicated() || loop_.layout->is_ragged() ||
+        bits > 32)
+      return false;
+    for (width_ = 128; width_ >= 32; width_ /= 2) {
+      columns_ = width_ * 8 / bits;
+      chunk_ = Layout::local({1, columns_ / 8}) * sums;
+      outer_ = loop_.layout->divide(*chunk_);
+      if (outer_) return true;
+    }
+    return false;
+  }
+
+  /// Where the staging tile goes, and how many chunks it holds for each warp.
+  std::pair<int64_t, int64_t> find_room(bool is_last) const {
+    const Launch& launch = state_.kernel.launch;
+    const auto slots_in = [&](int64_t bytes) {
+      int64_t slots = std::clamp<int64_t>(bytes / chunk_bytes(), 0, outer_->slot_count());
+      while (slots > 0 && outer_->slot_count() % slots != 0) --slots;
+      return slots;
+    };
+    const int64_t limit = std::min(
+        state_.machine.shared_bytes_per_block,
+        state_.machine.memory("shared").bytes / state_.resident_blocks - kReservedSharedBytes);
+    const int64_t end = round_up(launch.shared_bytes, 1024);
+    int64_t tiles_end = 0;
+    for (const auto& [tile, offset] : launch.shared_offsets) {
+      if (tile->arrivals.empty() && state_.kernel.layouts.contains(tile) && !is_staging(tile)) {
+        tiles_end = std::max(tiles_end, offset + shared_bytes(state_, tile));
+      }
+    }
+    const int64_t over = is_last && !state_.persistent ? slots_in(tiles_end) : 0;
+    return over > slots_in(limit - end) ? std::pair{int64_t{0}, over}
+                                        : std::pair{end, slots_in(limit - end)};
+  }
+
+  bool is_staging(const Buffer& tile) const {
+    return !effects_of(state_.kernel.body).touches(tile);
+  }
+
+  /// TMA's writes are not ordered with the threads' own accesses.
+  bool is_only_access() const {
+    const Buffer& tensor = storage_of(store_.box.buffer());
+    int mentions = 0;
+    visit_exprs(state_.kernel.body, [&](const Expr& node) {
+      mentions += node->buffer && storage_of(node->buffer) == tensor ? 1 : 0;
+    });
+    const bool signals = contains(state_.kernel.body, [](const Stmt& stmt) {
+      const auto* atomic = stmt.as<Atomic>();
+      return stmt.kind() == StmtKind::Extern ||
+             (atomic != nullptr &&
+              (atomic->order != MemoryOrder::Relaxed || atomic->variable.defined()));
+    });
+    return mentions == 1 && !signals && !state_.function.may_alias.contains(tensor);
+  }
+
+  /// Where a warp's chunk starts in the loop's points.
+  std::vector<Expr> corner(const Expr& warp, const Expr& chunk) const {
+    const std::vector<Expr> block = outer_->index(warp, chunk);
+    return {block[0] * kRows, block[1] * columns_};
+  }
+
+  std::optional<TensorCopy> plan(const Expr& chunk, const Expr& slot) const {
+    const Expr warp = site_.thread / kWarp;
+    const std::vector<Expr> start = corner(warp, chunk);
+    const std::vector<int> axes = store_.box.long_axes();
+    return plan_tensor_copy(
+        state_, store_.box.slice(axes[0], start[0], kRows).slice(axes[1], start[1], columns_),
+        {address(staging_, {warp, slot, 0, 0}), {1, 1, kRows, columns_}}, site_.analyzer);
+  }
+
+  /// A loop over the chunk of every warp; `body` gets the staged element and the loop's own point.
+  Stmt over_chunks(const Layout& in_warp, const Expr& chunk, const Expr& slot,
+                   const std::function<Store(const Expr&, const std::vector<Expr>&)>& body) const {
+    const Layout layout = Layout::spatial({warps(), 1, 1}) * in_warp;
+    Parallel loop =
+        *parallel_loop(stmt_.location(), layout.shape(), [&](const std::vector<Expr>& point) {
+           const std::vector<Expr> start = corner(point[0], chunk);
+           return Block{stmt_.with(body(address(staging_, {point[0], slot, point[1], point[2]}),
+                                        {start[0] + point[1], start[1] + point[2]}))};
+         }).as<Parallel>();
+    loop.layout = layout.handle();
+    return stmt_.with(loop);
+  }
+
+  Stmt fill(const Expr& chunk, const Expr& slot) const {
+    return over_chunks(
+        *chunk_, chunk, slot, [&](const Expr& staged, const std::vector<Expr>& point) {
+          return Store{staged, substitute(store_.value, {{loop_.variables[0], point[0]},
+                                                         {loop_.variables[1], point[1]}})};
+        });
+  }
+
+  Stmt by_first_lane(const Block& body) const {
+    return stmt_.with(If{eq(site_.thread % kWarp, 0), body});
+  }
+
+  Block store_by_tma(const Expr& chunk, int64_t slots) const {
+    const SourceLocation& at = stmt_.location();
+    Block send = issue_tensor_copy(state_, *plan(chunk, chunk % slots),
+                                   store_.adds ? "add" : "store", {}, at);
+    send.push_back(issue(at, "tma.commit"));
+    return {by_first_lane({issue(at, "tma.wait_read", {slots - 1})}),
+            issue(at, "warp.sync"),
+            fill(chunk, chunk % slots),
+            issue(at, "fence.proxy"),
+            issue(at, "warp.sync"),
+            by_first_lane(send)};
+  }
+
+  Block store_by_rows(const Expr& chunk, int64_t slots) const {
+    // Where the tensor's rows are not aligned, neighbouring lanes should take neighbouring
+    // elements.
+    const int64_t run = std::gcd(int64_t{128} / store_.box.type().bits,
+                                 site_.analyzer.divisor(site_.analyzer.simplify(memory_offset(
+                                     state_, store_.box.at_long({variable("row"), 0})))));
+    const Layout by_rows = coalesced_layout({kRows, columns_}, kWarp, 1, run);
+    const Stmt sync = issue(stmt_.location(), "warp.sync");
+    return {sync, fill(chunk, chunk % slots), sync,
+            over_chunks(by_rows, chunk, chunk % slots,
+                        [&](const Expr& staged, const std::vector<Expr>& point) {
+                          return Store{store_.box.at_long(point), load(staged)};
+                        })};
+  }
+
+  Lowering& state_;
+  const Stmt& stmt_;
+  const Parallel& loop_;
+  const Site& site_;
+  BoxStore store_;
+  int width_ = 0;  ///< Of a chunk, in bytes.
+  int64_t columns_ = 0;
+  std::optional<Layout> chunk_;
+  std::optional<Layout> outer_;  ///< Which warp holds which chunks.
+  Buffer staging_;
+};
+
+/// The last store of the consumers' own body, if nothing from there on uses shared memory.
+const void* final_store(const Lowering& state) {
+  const Block& root = state.kernel.body;
+  const Block& body = state.has_producer ? root.back().as<Threads>()->body : root;
+  for (auto stmt = body.rbegin(); stmt != body.rend(); ++stmt) {
+    Effects effects = effects_of(*stmt);
+    effects.reads.merge(effects.writes);
+    if (std::ranges::any_of(effects.reads,
+                            [](const Buffer& b) { return b->scope == Scope::Shared; }))
+      break;
+    const auto* loop = stmt->as<Parallel>();
+    if (loop != nullptr && as_box_store(*loop, state.kernel.thread)) return stmt->identity();
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+void stage_stores(Lowering& state) {
+  if (std::getenv("X_NO_STAGE")) return;
+  const void* last = final_store(state);
+  state.rewrite([&](const Stmt& stmt, const Site& site, Block& out) {
+    const auto* loop = stmt.as<Parallel>();
+    const auto store = loop != nullptr ? as_box_store(*loop, state.kernel.thread) : std::nullopt;
+    if (!store || !StoreStager(state, stmt, site, *store).stage(stmt.identity() == last, out))
+      out.push_back(stmt);
+  });
+}
+
+}  // namespace smalti::cuda
