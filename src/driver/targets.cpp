@@ -67,7 +67,8 @@ std::unique_ptr<Executable> run_backend(const Function& function, const Target& 
   if (target.backend == Backend::Reference) return interpret::compile(function);
   if (target.backend == Backend::Cpu) return cpu::compile(function, target.machine, options);
   const Function lowered = cuda::lower(function, target.machine, options);
-  if (target.backend == Backend::Emulator) return emulate::compile(lowered, target.machine);
+  if (target.backend == Backend::Emulator)
+    return emulate::compile(lowered, target.machine, function);
   return load_cuda(lowered, cuda::print_source(lowered, target.machine, options),
                    target.machine.architecture);
 }
