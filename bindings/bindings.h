@@ -26,6 +26,7 @@ struct LocationHandle {
 };
 
 void bind_expressions(nb::module_& module);
+void bind_layouts(nb::module_& module);
 void bind_builder(nb::module_& module);
 void bind_kernels(nb::module_& module);
 void bind_operators(nb::module_& module);

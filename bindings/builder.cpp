@@ -26,6 +26,30 @@ Op combiner_named(Name name) {
   return *op;
 }
 
+/// Casts each value to the type that the entry takes.
+void issue(Builder& builder, Name name, Indices operands) {
+  const Handle<Instruction>& entry = instruction_named(name);
+  if (operands.size() != entry->operands.size()) internal_error(name + " has other operands");
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const Operand& wanted = entry->operands[i];
+    if (wanted.kind <= OperandKind::Immediate) operands[i] = cast(wanted.type, operands[i]);
+  }
+  builder.issue(entry, std::move(operands));
+}
+
+/// The name of the warp-wide 16×8×k matrix instruction for those types.
+std::optional<std::string> matrix_instruction(Name a, Name b, Name sum, int64_t k) {
+  for (const Handle<Instruction>& entry : instruction_table()) {
+    if (entry->meaning != Meaning::MultiplyAccumulate || !entry->is_ptx) continue;
+    const std::vector<Operand>& operands = entry->operands;
+    if (entry->space == Shape{16, 8, k} && operands[0].type == type_named(sum) &&
+        operands[1].type == type_named(a) && operands[2].type == type_named(b)) {
+      return entry->name;
+    }
+  }
+  return std::nullopt;
+}
+
 void bind_declarations(BuilderClass& builder) {
   builder
       .def("__init__", [](Builder* self, Name name,
@@ -53,6 +77,10 @@ void bind_declarations(BuilderClass& builder) {
            [](Builder& b, Name name, Name type, Name scope, const Indices& shape) {
              const auto where = enumerator<Scope>(scope, {"global", "shared", "fragment", "local"});
              return BufferHandle{b.allocate(name, type_named(type), where, shape)};
+           })
+      .def("reducer",
+           [](Builder& b, Name name, Name type, const Indices& shape, Name op) {
+             return BufferHandle{b.reducer(name, type_named(type), shape, combiner_named(op))};
            })
       .def("barriers",
            [](Builder& b, Name name, const std::vector<int>& arrivals) {
@@ -103,6 +131,15 @@ void bind_blocks(BuilderClass& builder) {
            [](Builder& b, int count) { b.kernel().launch.resident_blocks = count; })
       .def("import_source",
            [](Builder& b, Name text) { b.kernel().imported_source += text + "\n"; })
+      .def(
+          "store_as",
+          [](Builder& b, const BufferHandle& tensor, const Indices& variables, const Indices& place,
+             const Indices& shape) { b.store_as(tensor.buffer, variables, place, shape); })
+      .def("suggest_layout",
+           [](Builder& b, const BufferHandle& tile, const Layout& layout) {
+             b.suggest_layout(tile.buffer, layout.handle());
+           })
+      .def("active_threads", &Builder::active_threads)
       .def("note", &Builder::note);
 }
 
@@ -124,6 +161,8 @@ void bind_statements(BuilderClass& builder) {
                                value, lane, width, members);
            })
       .def("barrier", &Builder::barrier)
+      .def("grid_barrier", &Builder::grid_barrier)
+      .def("issue", issue)
       .def("break_loop", &Builder::break_loop)
       .def("continue_loop", &Builder::continue_loop)
       .def("print", &Builder::print)
@@ -187,6 +226,7 @@ void bind_builder(nb::module_& module) {
           })
       .def("__str__", [](const Function& function) { return to_string(function); });
 
+  module.def("matrix_instruction", matrix_instruction);
   BuilderClass builder(module, "Builder");
   bind_declarations(builder);
   bind_blocks(builder);

@@ -77,7 +77,7 @@ void bind_buffers(nb::module_& module) {
 }  // namespace
 
 DataType type_named(const std::string& name) {
-  if (const auto type = DataType::parse(name)) return *type;
+  if (const auto type = DataType::parse(name == "tfloat32" ? "float32" : name)) return *type;
   throw CompileError(
       {}, "the type " + name + " is not supported",
       "The types are bool, the integers of 8 to 64 bits, float16, bfloat16, float32, "
@@ -102,6 +102,14 @@ void bind_expressions(nb::module_& module) {
                if (node.op() != Op::Variable) return node;
                return cast(node.type(), value_of(node).value_or(node));
              });
+           })
+      .def("bounds",
+           [](const Expr& self, const Indices& variables, const Indices& extents) {
+             Analyzer analyzer;
+             for (size_t i = 0; i < variables.size(); ++i)
+               analyzer.bind_range(variables[i], extents.at(i));
+             const Interval range = analyzer.bounds(analyzer.simplify(self));
+             return range.is_finite() ? nb::make_tuple(range.low, range.high) : nb::tuple();
            })
       .def("simplified", [](const Expr& self) { return Analyzer().simplify(self); })
       .def("__str__", [](const Expr& self) { return to_string(self); });

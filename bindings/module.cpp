@@ -62,6 +62,7 @@ NB_MODULE(_core, module) {
   module.def("cache_folder", smalti::cache_folder);
   smalti::set_package_folders(python::python_path());
   python::bind_expressions(module);
+  python::bind_layouts(module);
   python::bind_builder(module);
   python::bind_kernels(module);
   python::bind_operators(module);

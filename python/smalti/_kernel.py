@@ -14,7 +14,6 @@ from smalti._errors import ArgumentError, CompileWarning, Error, refusal
 from smalti._options import compile_options, flag_list
 from smalti._traffic import LineTraffic, Traffic
 from smalti.language._functions import PrimFunc
-
 from smalti.profiler import Profiler, TensorSupplyType
 
 Machine = _core.Machine
@@ -162,4 +161,5 @@ def compile_for(
         fast_math,
         mix,
     )
+    options.fast_math |= func._uses_tfloat32
     return Kernel(func, outputs or func._outputs, target, options)

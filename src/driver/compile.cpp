@@ -3,6 +3,7 @@
 #include "ir/verifier.h"
 #include "passes/access.h"
 #include "passes/check_program.h"
+#include "passes/split_kernels.h"
 
 namespace smalti {
 
@@ -14,7 +15,8 @@ CompiledFunction compile(const Function& function, const Target& target,
   Signature signature(function, outputs, written, target.device());
 
   std::vector<Pass> passes = canonical_passes();
-  passes.insert(passes.begin(), {"check_program", check_program});
+  passes.insert(passes.begin(),
+                {{"check_program", check_program}, {"split_kernels", split_kernels}});
   return {std::move(signature), run_backend(run_passes(function, passes), target, options)};
 }
 

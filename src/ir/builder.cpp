@@ -216,6 +216,13 @@ Expr Builder::mutable_variable(std::string name, DataType type, const Expr& init
   return element;
 }
 
+Buffer Builder::reducer(std::string name, DataType type, const Indices& shape, Op op) {
+  if (op >= Op::BitAnd && type.is_float()) fail("a bitwise reducer needs an integer type");
+  Buffer tile = fragment(std::move(name), type, shape);
+  reducers_[tile] = {op};
+  return tile;
+}
+
 Buffer Builder::barriers(std::string name, const std::vector<int>& arrivals) {
   constexpr int kMaxArrivals = (1 << 20) - 1;
   const auto valid = [](int count) { return count >= 1 && count <= kMaxArrivals; };
@@ -267,6 +274,21 @@ void Builder::safe_value(const Buffer& tensor, const Expr& value) {
   }
   if (value.op() != Op::Constant) fail("a safe value must be a constant");
   kernel().safe_values[tensor] = cast(tensor->type, value);
+}
+
+void Builder::store_as(const Buffer& tensor, Indices variables, Indices place, Indices shape) {
+  kernel();
+  if (place.empty() || std::ssize(variables) != tensor->rank() || place.size() != shape.size()) {
+    fail(fmt::format("the layout of {} does not have its {} axes", tensor->name, tensor->rank()));
+  }
+  for (Expr& index : place) index = as_index(index, "an index of a layout");
+  orders_[tensor] = {tensor, view(tensor, tensor->type, std::move(shape)), std::move(variables),
+                     std::move(place)};
+}
+
+void Builder::suggest_layout(const Buffer& tile, Handle<Layout> layout) {
+  check(Slice(tile).origin);
+  kernel().layouts[tile] = std::move(layout);
 }
 
 void Builder::note(std::string text, bool warning) {
@@ -369,6 +391,14 @@ Expr Builder::exchange(Exchange mode, const Expr& value, const Expr& lane, int w
 void Builder::barrier(bool warp_only) {
   if (!warp_only) check_collective("T.sync_threads");
   emit(Barrier{warp_only});
+}
+
+void Builder::grid_barrier() {
+  if (in_kernel() && blocks_.back().kind != BlockKind::Kernel) {
+    fail("T.sync_grid stands inside a loop or a condition",
+         "Put it directly in the kernel; to repeat it, loop over a Python list.");
+  }
+  emit(Extern{kGridBarrier});
 }
 
 void Builder::print(std::string text, Indices values) {

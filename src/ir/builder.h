@@ -22,6 +22,7 @@
 
 #include "ir/function.h"
 #include "ir/slice.h"
+#include "ir/tensor_order.h"
 
 namespace smalti {
 
@@ -55,6 +56,10 @@ struct ReduceOptions {
   bool propagate_nan = false;
 };
 
+/// The function of the Extern statement that stands for a barrier of the whole grid, until the
+/// driver splits the kernel there. No C++ function has this name.
+inline constexpr const char* kGridBarrier = "grid.sync";
+
 /// Refuses an expression that is too large or too deep to compile.
 void check_size(const Expr& expr);
 
@@ -81,6 +86,8 @@ class Builder {
   Buffer fragment(std::string name, DataType type, const Indices& shape);
   /// A variable of each thread: a Local buffer of one element. Returns its Load.
   Expr mutable_variable(std::string name, DataType type, const Expr& initial = 0);
+  /// A fragment into which the iterations of a parallel loop may merge: `r[i] = r[i] op x`.
+  Buffer reducer(std::string name, DataType type, const Indices& shape, Op op);
   Buffer barriers(std::string name, const std::vector<int>& arrivals);
   /// The same bytes with another shape or type.
   Buffer view(const Buffer& buffer, DataType type, Indices shape) const;
@@ -127,6 +134,13 @@ class Builder {
   /// The threads that run the statements being added.
   ThreadRange threads();
   void safe_value(const Buffer& tensor, const Expr& value);
+  /// Throughout the kernel, the tensor's element at `variables` is stored at `place` in a dense
+  /// array of that shape.
+  void store_as(const Buffer& tensor, Indices variables, Indices place, Indices shape);
+  /// A layout for a tile. That of a shared operand of a gemm is the back end's to choose.
+  void suggest_layout(const Buffer& tile, Handle<Layout> layout);
+  /// How many threads run the statements being added, if their index alone decides it.
+  std::optional<int> active_threads();
   void note(std::string text, bool warning = false);
 
   // ---- Statements of one thread. Values are cast to the type of what they are stored in.
@@ -144,6 +158,8 @@ class Builder {
   Expr exchange(Exchange mode, const Expr& value, const Expr& lane = {}, int width = 32,
                 const Expr& members = {});
   void barrier(bool warp_only = false);
+  /// Waits for every block. It may stand only directly in the kernel.
+  void grid_barrier();
   void break_loop();
   void continue_loop();
   void print(std::string text, Indices values);
@@ -199,6 +215,7 @@ class Builder {
   }
   void check(const Stmt& stmt) const;
   void end_kernel(Open& block);
+  void apply_layouts();
   void end_parallel(Open& block);
   void check_collective(const std::string& operation) const;
   void check_atomic(AtomicOp op, const Buffer& buffer) const;
@@ -216,6 +233,8 @@ class Builder {
   std::unordered_set<uint64_t> ended_;
   std::unordered_set<uint64_t> buffers_;
   ExprMap<Expr> expansions_;
+  BufferMap<Combiner> reducers_;   ///< Of the open kernel.
+  BufferMap<TensorOrder> orders_;  ///< Of the open kernel.
   int64_t statements_ = 0;
 };
 

@@ -6,6 +6,7 @@
 
 #include "ir/builder.h"
 #include "ir/limits.h"
+#include "ir/reducers.h"
 #include "ir/walk.h"
 
 namespace smalti {
@@ -54,6 +55,22 @@ Block without_parallel_loops(const Block& block) {
       nest = {stmt.with(For{loop->variables[axis], loop->extents[axis], nest})};
     }
     append(out, nest);
+  });
+}
+
+/// A function that is called for its effect may return nothing, whatever type the call names.
+Block without_unused_results(const Block& block) {
+  if (!contains(block, [](const Stmt& stmt) { return stmt.kind() == StmtKind::Extern; }))
+    return block;
+  ExprSet used;
+  visit_exprs(block, [&](const Expr& node) {
+    if (node.op() == Op::Variable) used.insert(node);
+  });
+  return rewrite(block, [&](const Stmt& stmt, Block& out) {
+    const auto* call = stmt.as<Extern>();
+    const bool is_unused =
+        call != nullptr && call->variable.defined() && !used.contains(call->variable);
+    out.push_back(is_unused ? stmt.with(Extern{call->function, call->arguments}) : stmt);
   });
 }
 
@@ -127,10 +144,28 @@ Indices Builder::begin_kernel(const Indices& grid, int64_t threads) {
   return place;
 }
 
+void Builder::apply_layouts() {
+  Kernel& ended = kernel();
+  for (const auto& [tensor, order] : std::exchange(orders_, {})) {
+    ended.body = apply_order(ended.body, order);
+    if (ended.safe_values.contains(tensor))
+      ended.safe_values[order.stored] = ended.safe_value(tensor);
+  }
+  visit(ended.body, [&](const Stmt& stmt) {
+    if (const auto* gemm = stmt.as<Gemm>()) {
+      for (const Region* operand : {&gemm->a, &gemm->b}) {
+        if (operand->scope() == Scope::Shared) ended.layouts.erase(operand->buffer());
+      }
+    }
+  });
+}
+
 void Builder::end_kernel(Open& block) {
-  Kernel& ended = function_.kernels.emplace_back(std::move(kernel()));
+  kernel().body = without_unused_results(block.body);
+  apply_layouts();
+  reducers_.clear();
+  const Kernel& ended = function_.kernels.emplace_back(std::move(kernel()));
   kernel_.reset();
-  ended.body = std::move(block.body);
   for (const Buffer& tile : ended.buffers) buffers_.erase(tile->id);
 }
 
@@ -191,7 +226,11 @@ void Builder::end_parallel(Open& block) {
   }
   const auto is_zero = [](const Expr& extent) { return extent.is_int(0); };
   if (std::any_of(loop.extents.begin(), loop.extents.end(), is_zero)) return;
-  add(Stmt(block.location, loop), block.weight);
+  const Stmt stmt(block.location, loop);
+  if (innermost({BlockKind::Parallel}) != nullptr) return add(stmt, block.weight);
+  for (const Stmt& part : separate_contributions(stmt, reducers_, kernel())) {
+    add(part, std::exchange(block.weight, 1));
+  }
 }
 
 void Builder::begin_if(const Expr& condition) {
@@ -233,6 +272,24 @@ void Builder::begin_threads(ThreadRange range) {
 ThreadRange Builder::threads() {
   const Open* block = innermost({BlockKind::Threads});
   return block != nullptr ? block->range : ThreadRange{0, kernel().threads};
+}
+
+std::optional<int> Builder::active_threads() {
+  const Expr& thread = kernel().thread;
+  Expr runs = bool_constant(true);
+  for (const Open& block : blocks_) {
+    if (block.kind != BlockKind::If) continue;
+    const Expr condition = expand(block.then_body ? !block.condition : block.condition);
+    if (uses(condition, thread)) runs = runs && condition;
+  }
+  const ThreadRange range = threads();
+  int count = 0;
+  for (int index = range.first; index < range.first + range.count; ++index) {
+    const auto known = substitute(runs, {{thread, index}}).as_int();
+    if (!known) return std::nullopt;
+    count += static_cast<int>(*known);
+  }
+  return count;
 }
 
 void Builder::end() {

@@ -13,8 +13,9 @@ import smalti
 import smalti.language as T
 from smalti import _core
 from smalti._errors import refusal
-from smalti.compat import _device, _testing
+from smalti.compat import _device, _emitters, _testing
 from smalti.language._buffers import Buffer
+from smalti.language._layouts import swizzled
 from smalti.language._values import node_of
 
 TILELANG_VERSION = "0.1.13"
@@ -128,6 +129,35 @@ def _alias_tilelang() -> None:
     _module("tilelang.engine.callback", register_cuda_postproc_callback=callback)
 
 
+def _alias_layouts() -> None:
+    def swizzle(*widths: int) -> Callable[..., T.Layout]:
+        return lambda buffer, *args, **kwargs: swizzled(buffer, widths)
+
+    widest = swizzle(128, 64, 32)
+    _module(
+        "tilelang.layout",
+        Layout=T.Layout,
+        Fragment=T.Fragment,
+        make_linear_layout=swizzle(),
+        make_swizzled_layout=widest,
+        make_wgmma_swizzled_layout=widest,
+        make_full_bank_swizzled_layout=swizzle(128),
+        make_half_bank_swizzled_layout=swizzle(64),
+        make_quarter_bank_swizzled_layout=swizzle(32),
+    )
+    _module("tilelang", Layout=T.Layout, Fragment=T.Fragment)
+    names = "TensorCoreIntrinEmitter get_mma_micro_size get_swizzle_layout"
+    intrinsics = {name: getattr(_emitters, name) for name in names.split()}
+    intrinsics["make_mma_swizzle_layout"] = widest
+    intrinsics["INT4TensorCoreIntrinEmitter"] = _refused("the emitter for int4", "Unpack to int8.")
+    for module in ("", ".layout.mma_layout", ".layout.utils", ".macro.mma_macro_generator"):
+        _module(f"tilelang.cuda.intrinsics{module}", **intrinsics)
+    for module in ("", ".mma_layout", ".utils", ".mma_macro_generator"):
+        _module(f"tilelang.intrinsics{module}", **intrinsics)
+    ALIASES["tilelang.cuda.language"] = T
+    _module("tilelang.cuda", language=T)
+
+
 def _alias_testing() -> None:
     names = "main requires_cuda requires_cuda_compute_version requires_package set_random_seed"
     _module("tilelang.testing", **{name: getattr(_testing, name) for name in names.split()})
@@ -165,5 +195,6 @@ def _alias_device() -> None:
 
 _alias_tvm()
 _alias_tilelang()
+_alias_layouts()
 _alias_testing()
 _alias_device()

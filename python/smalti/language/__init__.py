@@ -19,8 +19,30 @@ from smalti.language._annotations import (
     import_source,
     use_swizzle,
 )
+from smalti.language._annotations import without_effect as _without_effect
+from smalti.language._asynchronous import (
+    alloc_barrier,
+    async_copy,
+    cp_async_barrier_noinc,
+    dec_max_nreg,
+    fence_proxy_async,
+    inc_max_nreg,
+    mbarrier_arrive,
+    mbarrier_arrive_expect_tx,
+    mbarrier_expect_tx,
+    mbarrier_wait_parity,
+    ptx_commit_group,
+    ptx_cp_async,
+    ptx_wait_group,
+    set_max_nreg,
+    tma_copy,
+    wait_wgmma,
+    wgmma_gemm,
+)
 from smalti.language._atomics import (
     atomic_add,
+    atomic_addx2,
+    atomic_addx4,
     atomic_load,
     atomic_max,
     atomic_min,
@@ -39,6 +61,7 @@ from smalti.language._functions import (
     macro,
     prim_func,
 )
+from smalti.language._gathers import all_of, any_of, dp4a, im2col, transpose
 from smalti.language._launch import (
     Kernel,
     get_block_binding,
@@ -53,8 +76,10 @@ from smalti.language._launch import (
     get_warp_group_idx,
     get_warp_idx,
     shuffle_elect,
+    thread_binding,
     ws,
 )
+from smalti.language._layouts import Fragment, Layout, annotate_layout
 from smalti.language._loops import (
     Parallel,
     Persistent,
@@ -72,10 +97,13 @@ from smalti.language._math import (
     Or,
     abs,
     acos,
+    acosh,
     align_up,
     asin,
+    asinh,
     atan,
     atan2,
+    atanh,
     bitwise_and,
     bitwise_not,
     bitwise_or,
@@ -99,12 +127,22 @@ from smalti.language._math import (
     floormod,
     fma,
     hypot,
+    ieee_add,
+    ieee_fdiv,
+    ieee_fmaf,
+    ieee_frcp,
+    ieee_frsqrt,
+    ieee_fsqrt,
+    ieee_mul,
+    ieee_sub,
     if_then_else,
     index_to_coordinates,
     infinity,
     isfinite,
     isinf,
     isnan,
+    ldexp,
+    likely,
     log,
     log1p,
     log2,
@@ -131,6 +169,18 @@ from smalti.language._math import (
     truncdiv,
     truncmod,
 )
+from smalti.language._pointers import access_ptr, address_of, call_extern
+from smalti.language._reducers import (
+    alloc_reducer,
+    attr,
+    comm_reducer,
+    finalize_reducer,
+    reducer_init,
+    reducer_update,
+    tvm_thread_allreduce,
+)
+from smalti.language._refused import missing_name as _missing_name
+from smalti.language._scheduler import PersistentTileScheduler
 from smalti.language._tiles import (
     GemmWarpPolicy,
     clear,
@@ -155,12 +205,20 @@ from smalti.language._warps import (
     any_sync,
     ballot,
     ballot_sync,
+    named_barrier_arrive,
     shfl_down,
     shfl_sync,
     shfl_up,
     shfl_xor,
+    sync_grid,
     sync_threads,
     sync_warp,
+    syncthreads_and,
+    syncthreads_count,
+    syncthreads_or,
+    tvm_warp_shuffle,
+    tvm_warp_shuffle_down,
+    tvm_warp_shuffle_up,
     warp_reduce_bitand,
     warp_reduce_bitor,
     warp_reduce_max,
@@ -182,3 +240,26 @@ PrimExpr, Var = Value, Ref
 Serial, Unroll, Vectorized, parallel = serial, unroll, vectorized, Parallel
 Select, Min, Max, cdiv, fmod = if_then_else, min, max, ceildiv, truncmod
 symbolic, get_warp_idx_sync = dynamic, get_warp_idx
+barrier_arrive, barrier_wait, warpgroup_wait = mbarrier_arrive, mbarrier_wait_parity, wait_wgmma
+c2d_im2col, call_pure_extern, fast_rcp, inline = im2col, call_extern, ieee_frcp, macro
+sync_global, meta_class, meta_var = sync_grid, likely, likely
+__exp, __exp2, __exp10, __log, __log2, __log10 = exp, exp2, exp10, log, log2, log10
+__sin, __cos, __tan = sin, cos, tan
+
+#: A float32 that allows the function's matrix products to round their operands to 10 bits.
+tfloat32 = dtype("tfloat32")
+# These can be named and measured. A buffer or a value of one is refused.
+int4, uint4, float4_e2m1fn, float8_e8m0fnu = map(
+    dtype, ("int4", "uint4", "float4_e2m1fn", "float8_e8m0fnu")
+)
+float8_e4m3fnuz, float8_e5m2fnuz, handle = map(
+    dtype, ("float8_e4m3fnuz", "float8_e5m2fnuz", "handle")
+)
+
+annotate_consumer_reg_alloc = annotate_producer_reg_dealloc = _without_effect
+annotate_l2_hit_ratio = disable_warp_group_reg_alloc = no_set_max_nreg = _without_effect
+func_attr = pdl_sync = pdl_trigger = tma_store_arrive = tma_store_wait = _without_effect
+
+
+def __getattr__(name: str) -> object:
+    raise _missing_name(name, globals())

@@ -25,6 +25,7 @@ _SCOPES = {
 def alloc_buffer(shape: Any, dtype: Any = "float32", scope: str = "global") -> Buffer:
     """A buffer in the memory that `scope` names."""
     trace, sizes = current(), nodes_of(shape_tuple(shape))
+    trace.uses_tfloat32 |= dtype_of(dtype) == "tfloat32"
     if scope == "global":
         return Buffer(trace.builder.workspace(trace.name("workspace"), dtype_of(dtype), sizes))
     if scope not in _SCOPES:

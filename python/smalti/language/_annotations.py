@@ -55,3 +55,7 @@ def import_source(source: str | None = None) -> None:
         trace.builder.import_source(source)
     elif source:
         trace.sources.append(source)
+
+
+def without_effect(*args: Any, **kwargs: Any) -> None:
+    """A hint to TileLang's own passes, or a wait for something that has already happened here."""

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from smalti import _core
 from smalti._errors import refusal
 from smalti.language._buffers import Buffer, Region, element_of, first_element, slice_of
 from smalti.language._loops import Annotations
 from smalti.language._trace import builder
-from smalti.language._values import Value, node_of
+from smalti.language._values import Value, node_of, nodes_of
 
 _ORDERS = ("relaxed", "acquire", "release", "acq_rel", "seq_cst")
 
@@ -99,3 +100,24 @@ def atomic_load(src: Any, memory_order: str = "seq_cst") -> Value:
 def atomic_store(dst: Any, src: Any, memory_order: str = "seq_cst") -> None:
     element = first_element(dst, "T.atomic_store")
     builder().atomic("exchange", element, node_of(src, "float64"), _order(memory_order), False)
+
+
+def _vector_add(width: int, dst: Any, value: Any, return_prev: bool) -> None:
+    if return_prev:
+        raise refusal("a vector atomic returns nothing", "Use T.atomic_add on each element.")
+
+    def run(operand: Any) -> _core.Slice:
+        box = slice_of(operand, f"T.atomic_addx{width}")
+        extents = nodes_of([1] * (len(box.origin) - 1) + [width])
+        return _core.Slice.box(box.buffer, box.origin, extents)
+
+    builder().merge("add", run(value), run(dst))
+
+
+def atomic_addx2(dst: Any, value: Any, return_prev: bool = False) -> None:
+    """Adds the two elements that start at `value` to the two that start at `dst`."""
+    _vector_add(2, dst, value, return_prev)
+
+
+def atomic_addx4(dst: Any, value: Any, return_prev: bool = False) -> None:
+    _vector_add(4, dst, value, return_prev)

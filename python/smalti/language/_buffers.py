@@ -48,6 +48,16 @@ class Buffer(_NoScalar):
     def strides(self) -> list[Any]:
         return [simplest(stride) for stride in self._handle.strides]
 
+    @property
+    def data(self) -> _core.Buffer:
+        """The buffer's memory, for T.Tensor to make a view of."""
+        return self._handle
+
+    def access_ptr(self, access_mask: str | int = "r", offset: Any = 0, extent: Any = None) -> Any:
+        from smalti.language._pointers import access_ptr
+
+        return access_ptr(self, offset=offset)
+
     def scope(self) -> str:
         return _SCOPES.get(self._handle.scope, self._handle.scope)
 

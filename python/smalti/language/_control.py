@@ -10,7 +10,7 @@ from smalti._errors import refusal
 from smalti.language._buffers import Buffer, Region
 from smalti.language._loops import LoopRange
 from smalti.language._trace import Trace
-from smalti.language._values import Value, node_of, not_a_scalar
+from smalti.language._values import BoundIndex, Value, node_of, not_a_scalar
 
 MAX_PYTHON_ITERATIONS = 20_000
 
@@ -105,7 +105,7 @@ class ForLoop(Loop):
             if turns is None:
                 return self._traced_turn(*over._begin(self._names))
             over = turns
-        if isinstance(over, (Value, Buffer, Region)):
+        if isinstance(over, (Value, Buffer, Region)) and not isinstance(over, BoundIndex):
             raise refusal(f"{over} cannot be looped over", "Loop over indices, with `range`.")
         return self._python_turns(over)
 

@@ -50,13 +50,24 @@ class _Subscriptable(type):
 
 
 class Tensor(metaclass=_Subscriptable):
-    """The annotation of a dense, row-major tensor."""
+    """The annotation of a dense, row-major tensor; with `data=buffer.data`, a view of a buffer."""
 
-    def __new__(  # type: ignore[misc]
-        cls, shape: Any, dtype: Any = "float32", *, strides: Any = None, scope: str | None = None
-    ) -> TensorType:
-        given = None if strides is None else shape_tuple(strides)
-        return TensorType(shape_tuple(shape), dtype_of(dtype), given)
+    def __new__(
+        cls,
+        shape: Any,
+        dtype: Any = "float32",
+        data: Any = None,
+        strides: Any = None,
+        scope: str | None = None,
+    ) -> Any:
+        if data is None:
+            given = None if strides is None else shape_tuple(strides)
+            return TensorType(shape_tuple(shape), dtype_of(dtype), given)
+        if not isinstance(data, _core.Buffer) or strides is not None:
+            raise unsupported(
+                "a tensor over anything but the `.data` of a buffer, without strides,"
+            )
+        return Buffer(current().builder.view(data, dtype_of(dtype), nodes_of(shape_tuple(shape))))
 
 
 class StridedTensor(metaclass=_Subscriptable):
@@ -113,6 +124,7 @@ class FunctionTrace(Trace):
         parameter: Buffer | Value
         if isinstance(annotation, TensorType):
             shape, strides = nodes_of(annotation.shape), nodes_of(annotation.strides or ())
+            self.uses_tfloat32 |= annotation.dtype == "tfloat32"
             parameter = Buffer(self.builder.tensor(name, annotation.dtype, shape, strides))
         elif isinstance(annotation, dtype_of) or annotation in (int, float, bool):
             parameter = Value(self.builder.scalar(name, dtype_of(annotation)))
@@ -152,6 +164,7 @@ class PrimFunc:
         self.params = params
         self._function = function
         self._outputs = outputs
+        self._uses_tfloat32 = trace.uses_tfloat32
         self._pass_configs = trace.pass_configs
         self._compile_flags = trace.compile_flags
 

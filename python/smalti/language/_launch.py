@@ -9,7 +9,7 @@ from typing import Any
 from smalti._errors import refusal
 from smalti.language._functions import shape_tuple
 from smalti.language._trace import builder, current
-from smalti.language._values import Index, Value, constant_int, nodes_of
+from smalti.language._values import BoundIndex, Index, Value, constant_int, node_of, nodes_of
 
 _DEFAULT_THREADS = 128
 _WARP = 32
@@ -84,6 +84,24 @@ def get_thread_binding(dim: int = 0) -> Value:
 
 def get_thread_bindings() -> list[Value]:
     return [get_thread_binding(axis) for axis in range(3)]
+
+
+def thread_binding(
+    start: int, stop: int | None = None, thread: str | None = None, *, annotations: Any = None
+) -> Value:
+    """The index of the thread or block that `thread` names. A `for` over it has that one turn."""
+    if isinstance(stop, str):
+        stop, thread = None, stop
+    kind, _, letter = str(thread).partition(".")
+    if kind not in ("threadIdx", "blockIdx") or letter not in ("x", "y", "z"):
+        raise refusal(f"T.thread_binding cannot bind {thread!r}", 'Name one such as "threadIdx.x".')
+    axis, is_thread = "xyz".index(letter), kind == "threadIdx"
+    extent = get_thread_extent(axis) if is_thread else get_block_extent(axis)
+    start, stop = (0, start) if stop is None else (start, stop)
+    if not node_of(stop - start).same(node_of(extent)):
+        raise refusal(f"{thread} has {extent} values in this kernel, and not {stop - start}")
+    index = get_thread_binding(axis) if is_thread else get_block_binding(axis)
+    return BoundIndex((index + start)._node)
 
 
 def get_thread_extent(dim: int = 0) -> int:

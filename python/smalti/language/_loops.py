@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from smalti._errors import refusal
 from smalti.language import _math
-from smalti.language._trace import builder, unsupported
+from smalti.language._trace import builder
 from smalti.language._values import Index, Value, constant_int, node_of, nodes_of, simplest
 
 Annotations = Mapping[str, Any] | None
@@ -164,7 +164,9 @@ def Parallel(
 ) -> LoopRange:
     """A loop whose iterations are independent, and are shared among the block's threads."""
     if loop_layout is not None:
-        raise unsupported("loop_layout")
+        builder().note(
+            "the loop_layout is not used: the threads follow the loop's fragments", False
+        )
     return _Parallel(extents)
 
 

@@ -170,6 +170,8 @@ def reinterpret(value: Any, dtype: Any) -> Value:
     """The same bits as another type of the same width. The type may also come first."""
     if isinstance(value, str):
         value, dtype = dtype, value
+    if dtype == "handle":  # The null pointer that T.attr takes and ignores.
+        return Value(node_of(value))
     return Value(_core.reinterpret(dtype_of(dtype), node_of(value)))
 
 
@@ -201,3 +203,42 @@ def index_to_coordinates(index: Any, shape: Sequence[Any]) -> list[Any]:
         coordinates.append(index % size)
         index = index // size
     return coordinates[::-1]
+
+
+def _nearest(name: str, function: Callable[..., Any], arity: int) -> Callable[..., Any]:
+    def rounded(*operands: Any, rounding_mode: str = "rn") -> Any:
+        mode = operands[arity] if len(operands) > arity else rounding_mode
+        if mode != "rn":
+            raise unsupported(f"the rounding mode {mode!r}", 'Arithmetic rounds to nearest: "rn".')
+        return function(*(Value(node_of(each)) for each in operands[:arity]))
+
+    rounded.__name__ = rounded.__qualname__ = name
+    return rounded
+
+
+ieee_add = _nearest("ieee_add", operator.add, 2)
+ieee_sub = _nearest("ieee_sub", operator.sub, 2)
+ieee_mul = _nearest("ieee_mul", operator.mul, 2)
+ieee_fdiv = _nearest("ieee_fdiv", operator.truediv, 2)
+ieee_fmaf = _nearest("ieee_fmaf", fma, 3)
+ieee_frcp = _nearest("ieee_frcp", lambda x: 1 / x, 1)
+ieee_fsqrt = _nearest("ieee_fsqrt", sqrt, 1)
+ieee_frsqrt = _nearest("ieee_frsqrt", lambda x: _cast(rsqrt(_cast(x, "float64")), x.dtype), 1)
+
+
+def _in_float64(function: Callable[[Value], Value]) -> Callable[[Any], Value]:
+    """For a formula that would lose digits in the argument's own type."""
+    return lambda x: _cast(function(_cast(x, "float64")), sqrt(x).dtype)
+
+
+asinh = _in_float64(lambda x: copysign(log1p(abs(x) + x * (x / (1 + hypot(x, 1)))), x))
+acosh = _in_float64(lambda x: log(x + sqrt(x - 1) * sqrt(x + 1)))
+atanh = _in_float64(lambda x: (log1p(x) - log1p(-x)) / 2)
+
+
+def ldexp(x: Any, exponent: Any) -> Value:
+    return _in_float64(lambda wide: wide * exp2(_cast(exponent, "float64")))(x)
+
+
+def likely(condition: Any) -> Any:
+    return condition

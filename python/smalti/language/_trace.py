@@ -6,7 +6,7 @@ import contextlib
 import dis
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +51,13 @@ class Trace:
         self.compile_flags: list[str] = []
         #: Source that was imported outside a kernel, for every kernel that follows.
         self.sources: list[str] = []
+        #: Whether a buffer is a tfloat32, which allows the instructions for that type.
+        self.uses_tfloat32 = False
+        #: By buffer: each reducer's operator, and the tiles whose layouts are annotated.
+        self.reducers: dict[int, str] = {}
+        self.laid_out: set[int] = set()
+        #: The function of the enclosing T.comm_reducer.
+        self.thread_merge: Callable[..., Any] | None = None
 
     def at(self, site: Site) -> None:
         self.site = site

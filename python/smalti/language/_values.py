@@ -155,6 +155,12 @@ class Index(Value):
         yield self
 
 
+class BoundIndex(Index):
+    """What T.thread_binding gives: an index that a `for` statement may also take."""
+
+    __slots__ = ()
+
+
 class Ref(Value):
     """A place that an assignment stores to: a T.alloc_var, or a macro's `T.Ref` parameter."""
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from smalti.language._trace import builder, unsupported
+from smalti.language._allocate import alloc_shared
+from smalti.language._asynchronous import issue
+from smalti.language._trace import builder
 from smalti.language._values import Value, apply, cast, constant_int, node_of
 
 _WARP = 32
@@ -13,10 +15,42 @@ _ALL_LANES = 0xFFFFFFFF
 
 
 def sync_threads(barrier_id: Any = None, arrive_count: Any = None) -> None:
-    """Waits for every thread of the block, or of the enclosing T.ws."""
-    if barrier_id is not None:
-        raise unsupported("a named barrier")
-    builder().barrier(False)
+    """Waits for the threads that run this statement; or at a named barrier, for `arrive_count`."""
+    if arrive_count is None or node_of(arrive_count).value == builder().active_threads():
+        builder().barrier(False)
+    else:
+        issue("bar.sync", barrier_id, arrive_count)
+
+
+def named_barrier_arrive(barrier_id: Any, thread_count: Any) -> None:
+    """Counts towards a named barrier without waiting."""
+    issue("bar.arrive", barrier_id, thread_count)
+
+
+def sync_grid() -> None:
+    """Waits for every block. Only tensors keep their values across it."""
+    builder().grid_barrier()
+
+
+def syncthreads_count(predicate: Any) -> Value:
+    """Waits for the block's threads, and counts those in which the predicate holds."""
+    count = alloc_shared(1, "int32")
+    builder().fill(count._as_slice(), node_of(0))
+    sync_threads()
+    vote = cast(cast(predicate, "bool"), "int32")
+    builder().atomic("add", count[0]._node, vote._node, "relaxed", False)
+    sync_threads()
+    total = Value(builder().let("count", count[0]._node))
+    sync_threads()
+    return total
+
+
+def syncthreads_or(predicate: Any) -> Value:
+    return cast(syncthreads_count(predicate) != 0, "int32")
+
+
+def syncthreads_and(predicate: Any) -> Value:
+    return cast(syncthreads_count(apply("not", predicate)) == 0, "int32")
 
 
 def sync_warp(mask: Any = None) -> None:
@@ -43,6 +77,18 @@ def shfl_up(value: Any, delta: Any, width: int = _WARP, mask: Any = _ALL_LANES) 
 
 def shfl_down(value: Any, delta: Any, width: int = _WARP, mask: Any = _ALL_LANES) -> Value:
     return _exchange("down", value, delta, width, mask)
+
+
+def _in_tvm_order(mode: str) -> Callable[..., Value]:
+    def shuffle(mask: Any, value: Any, lane: Any, width: int, warp_size: int) -> Value:
+        return _exchange(mode, value, lane, width, mask)
+
+    return shuffle
+
+
+tvm_warp_shuffle, tvm_warp_shuffle_up, tvm_warp_shuffle_down = map(
+    _in_tvm_order, ("index", "up", "down")
+)
 
 
 def ballot_sync(predicate: Any, mask: Any = _ALL_LANES) -> Value:

@@ -1,0 +1,32 @@
+// Layouts, as far as a program can state them.
+#include <nanobind/stl/tuple.h>
+
+#include "bindings.h"
+#include "layout/layout.h"
+
+namespace smalti::python {
+namespace {
+
+/// (extent, axis, stride), with an axis of -1 for a replicated digit.
+using PlainDigits = std::vector<std::tuple<int64_t, int, int64_t>>;
+
+Digits digits_of(const PlainDigits& plain) {
+  Digits digits;
+  for (const auto& [extent, axis, stride] : plain) digits.push_back({extent, axis, stride});
+  return digits;
+}
+
+}  // namespace
+
+void bind_layouts(nb::module_& module) {
+  nb::class_<Layout>(module, "Layout")
+      .def_static("of_digits",
+                  [](const Shape& shape, const PlainDigits& threads, const PlainDigits& slots) {
+                    return Layout::make(shape, digits_of(threads), digits_of(slots));
+                  })
+      .def_static("swizzled", swizzled_layout)
+      .def_prop_ro("thread_count", &Layout::thread_count)
+      .def("__str__", &Layout::to_string);
+}
+
+}  // namespace smalti::python

@@ -1,0 +1,184 @@
+"""What a kernel uses to schedule itself on a GPU: mbarriers, and copies and products that it awaits.
+
+These are single instructions of the machine, so they run on CUDA and in the emulator only.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from smalti import _core
+from smalti._errors import refusal
+from smalti.language import _tiles
+from smalti.language._buffers import Buffer, first_element, slice_of
+from smalti.language._functions import shape_tuple
+from smalti.language._loops import Annotations
+from smalti.language._pointers import Pointer, access_ptr
+from smalti.language._trace import builder, current, unsupported
+from smalti.language._values import Value, apply, constant_int, node_of
+
+_REGISTER_COUNTS = range(24, 257, 8)
+
+
+def issue(instruction: str, *operands: Any) -> None:
+    nodes = [each if isinstance(each, _core.Expr) else node_of(each) for each in operands]
+    builder().issue(instruction, nodes)
+
+
+def alloc_barrier(arrive_count: int | Sequence[int]) -> Buffer:
+    """An mbarrier for each count. A phase of one ends when that many threads have arrived."""
+    counts = [constant_int(each, "arrive_count") for each in shape_tuple(arrive_count)]
+    return Buffer(builder().barriers(current().name("barrier"), counts))
+
+
+def _mbarrier(given: Any) -> _core.Expr:
+    if not slice_of(given, "a barrier operation").buffer.is_barrier:
+        raise refusal(f"{given} is not a barrier", "Allocate one with T.alloc_barrier.")
+    return first_element(given, "a barrier operation").address()
+
+
+def mbarrier_wait_parity(mbarrier: Any, parity: Any) -> None:
+    """Waits until the phase with that parity has ended."""
+    issue("mbarrier.wait", _mbarrier(mbarrier), parity)
+
+
+def mbarrier_arrive(mbarrier: Any, cta_id: Any = None) -> None:
+    if cta_id is not None:
+        raise unsupported("arriving at another block's barrier")
+    issue("mbarrier.arrive", _mbarrier(mbarrier))
+
+
+def mbarrier_expect_tx(mbarrier: Any, tx: Any) -> None:
+    """Makes the phase wait for `tx` more bytes."""
+    issue("mbarrier.expect", _mbarrier(mbarrier), tx)
+
+
+def mbarrier_arrive_expect_tx(mbarrier: Any, tx: Any) -> None:
+    issue("mbarrier.arrive_expect", _mbarrier(mbarrier), tx)
+
+
+def fence_proxy_async() -> None:
+    """Orders the thread's accesses to shared memory before later TMA and wgmma."""
+    issue("fence.proxy")
+
+
+def tma_copy(
+    src: Any,
+    dst: Any,
+    *,
+    barrier: Any = None,
+    cluster_mask: Any = None,
+    leader_scope_threads: int | None = None,
+    eviction_policy: str | None = None,
+    annotations: Annotations = None,
+) -> None:
+    """A load adds its bytes to the phase of `barrier`, and does not wait. A store is a T.copy."""
+    if cluster_mask is not None:
+        raise unsupported("a multicast that the program arranges")
+    source, destination = slice_of(src, "T.tma_copy"), slice_of(dst, "T.tma_copy")
+    scopes = source.buffer.scope, destination.buffer.scope
+    if scopes == ("shared", "global"):
+        builder().copy(source, destination, "any", None)
+    elif scopes != ("global", "shared") or source.buffer.dtype != destination.buffer.dtype:
+        raise refusal("T.tma_copy moves one type between a tensor and a shared tile", "Use T.copy.")
+    elif barrier is None:
+        raise refusal("a T.tma_copy into shared memory needs a barrier", "Pass one, or use T.copy.")
+    else:
+        builder().copy(source, destination, "tma", _mbarrier(barrier))
+
+
+def async_copy(
+    src: Any,
+    dst: Any,
+    *,
+    coalesced_width: int | None = None,
+    annotations: Annotations = None,
+    loop_layout: Any = None,
+) -> None:
+    """Starts a group of cp.async copies, which T.ptx_wait_group waits for."""
+    source, destination = slice_of(src, "T.async_copy"), slice_of(dst, "T.async_copy")
+    scopes = source.buffer.scope, destination.buffer.scope
+    if scopes != ("global", "shared") or source.buffer.dtype != destination.buffer.dtype:
+        raise refusal("T.async_copy moves one type from a tensor to a shared tile", "Use T.copy.")
+    builder().copy(source, destination, "async", None)
+    ptx_commit_group()
+
+
+def ptx_cp_async(
+    dst_access_ptr: Any, src_access_ptr: Any, num_elems: Any, predicate: Any = None
+) -> None:
+    """Copies 4, 8 or 16 bytes; zeros where the predicate is false or the source is outside."""
+    target, source = (
+        each if isinstance(each, Pointer) else access_ptr(each)
+        for each in (dst_access_ptr, src_access_ptr)
+    )
+    tensor, count = source.buffer, constant_int(num_elems, "num_elems")
+    size = count * tensor.dtype.bytes
+    if size not in (4, 8, 16) or (tensor.scope(), target.buffer.scope()) != (
+        "global",
+        "shared.dyn",
+    ):
+        raise refusal("T.ptx_cp_async moves 4, 8 or 16 bytes from a tensor to a shared tile")
+    valid = Value(node_of(True if predicate is None else predicate))
+    indices = [Value(builder().let("index", each)) for each in source.element.args]
+    for index, extent in zip(indices, tensor.shape, strict=True):
+        valid = apply("and", valid, (index >= 0) & (index < extent))
+    elements = apply("select", valid, apply("min", tensor.shape[-1] - indices[-1], count), 0)
+    operands = target.element.address(), tensor[indices]._node.address()
+    issue(f"cp.async.{size}", *operands, elements * tensor.dtype.bytes)
+
+
+def ptx_commit_group() -> None:
+    issue("cp.async.commit")
+
+
+def ptx_wait_group(num: Any) -> None:
+    """Waits until at most `num` of the thread's groups of copies are pending."""
+    issue("cp.async.wait", constant_int(num, "the number of groups"))
+
+
+def cp_async_barrier_noinc(barrier: Any) -> None:
+    """Arrives at the barrier once the thread's copies are complete."""
+    builder().note("the thread waits for its copies here, and then arrives", False)
+    ptx_commit_group()
+    ptx_wait_group(0)
+    fence_proxy_async()
+    mbarrier_arrive(barrier)
+
+
+def wgmma_gemm(
+    A: Any,
+    B: Any,
+    C: Any,
+    transpose_A: bool = False,
+    transpose_B: bool = False,
+    policy: _tiles.GemmWarpPolicy = _tiles.GemmWarpPolicy.Square,
+    clear_accum: Any = False,
+    annotations: Annotations = None,
+) -> None:
+    """A T.gemm that only T.wait_wgmma waits for."""
+    _tiles.multiply((A, B, C), (transpose_A, transpose_B), policy, clear_accum, self_timed=True)
+
+
+def wait_wgmma(id: Any) -> None:
+    """Waits until at most `id` of the warpgroup's products are pending."""
+    issue("wgmma.wait", constant_int(id, "the number of products"))
+
+
+def set_max_nreg(reg_count: int, is_inc: int) -> None:
+    """Moves registers to or from the warpgroup, so that each of its threads has `reg_count`."""
+    if constant_int(reg_count, "reg_count") not in _REGISTER_COUNTS:
+        raise refusal(
+            f"a thread cannot have {reg_count} registers", "Give a multiple of 8 from 24 to 256."
+        )
+    builder().resident_blocks(1)
+    issue("registers.grow" if is_inc else "registers.shrink", reg_count)
+
+
+def inc_max_nreg(reg_count: int) -> None:
+    set_max_nreg(reg_count, 1)
+
+
+def dec_max_nreg(reg_count: int) -> None:
+    set_max_nreg(reg_count, 0)

@@ -1,0 +1,55 @@
+"""TileLang's names that Smalti refuses, each with its way out."""
+
+import difflib
+from collections.abc import Iterable
+
+from smalti._errors import CompileError
+
+_REASONS = {
+    "Blackwell's tensor memory and its instructions have no path yet: use T.gemm.": """
+        alloc_tmem deallocate_tmem make_blockscaled_gemm_layout mma_gemm_blockscaled
+        tcgen05_after_thread_sync tcgen05_before_thread_sync tcgen05_cp_warpx4 tcgen05_gemm
+        tcgen05_gemm_blockscaled tcgen05_mma_arrive tcgen05_sf_warp_transpose tma_gather4
+        tma_scatter4""",
+    "The compiler forms clusters itself: use T.Kernel and T.copy.": """
+        ClusterKernel alloc_cluster_barrier block_rank_in_cluster clc_get_first_ctaid_x
+        clc_is_canceled clc_try_cancel_multicast cluster_sync copy_cluster
+        ptx_arrive_cluster_barrier""",
+    "The compiler derives warp roles from T.Pipelined; T.ws states them by hand.": """
+        WSID WSPipeline WSRole WSSchedule WSScope WSSync annotate_ws_schedule ws_op""",
+    "The compiler makes descriptors and picks instructions: use T.gemm, T.copy or T.tma_copy.": """
+        alloc_descriptor alloc_wgmma_desc create_tma_descriptor increase_descriptor_offset
+        initialize_wgmma_descriptor ptx_cp_async_barrier ptx_cp_async_bulk ptx_ldmatrix ptx_mma
+        ptx_wgmma_rs ptx_wgmma_ss tma_load warpgroup_arrive warpgroup_commit_batch
+        warpgroup_fence_operand""",
+    "There are no vector types: write a T.vectorized loop.": """
+        Broadcast Ramp Shuffle abs2 add2 fma2 ldg32 ldg64 ldg128 ldg256 lds32 lds64 lds128 max2 min2
+        mul2 stg32 stg64 stg128 stg256 sts32 sts64 sts128 sub2""",
+    "Sparse tensor cores have no path yet: expand the matrix and use T.gemm.": "gemm_sp",
+    "A kernel reaches only the tensors that it is passed: pass them, or one that holds them all.": """
+        make_tensor make_tensor_from_addr""",
+    "Pass random numbers in a tensor, or hash the element's index.": """
+        rng_init rng_rand rng_rand_float""",
+    "Which lanes run together is not defined: use T.ballot_sync with a mask.": """
+        activemask match_all_sync match_any_sync""",
+    "Put device functions in T.import_source, and call them with T.call_extern.": """
+        CUDASourceCodeKernel call_intrin call_packed""",
+}
+#: The way out, by name.
+REFUSED = {name: reason for reason, names in _REASONS.items() for name in names.split()}
+
+
+class MissingNameError(CompileError, AttributeError):
+    """Also an AttributeError, so that `hasattr(T, name)` works."""
+
+
+def missing_name(name: str, known: Iterable[str]) -> MissingNameError:
+    if name in REFUSED:
+        cause, way_out = f"T.{name} is not supported", REFUSED[name]
+    else:
+        similar = difflib.get_close_matches(name, [each for each in known if each[0] != "_"], 1)
+        cause = f"the language has no T.{name}"
+        way_out = (
+            f"Did you mean T.{similar[0]}?" if similar else "docs/compatibility.md lists its names."
+        )
+    return MissingNameError(f"{cause}\n  {way_out}", cause, way_out)
