@@ -78,7 +78,7 @@ _known: dict[str, dtype] = {}
 def _name_of(given: Any) -> str:
     if isinstance(given, str):
         name = given
-    elif given in (bool, int, float):
+    elif given is bool or given is int or given is float:
         name = given.__name__
     elif isinstance(given, type) and issubclass(given, np.generic):
         name = np.dtype(given).name

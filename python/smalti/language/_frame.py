@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -150,7 +151,7 @@ class Frame:
         return self.bind(name, self._named(name, value))
 
     def _named(self, name: str, value: Any) -> Any:
-        return Ref(value._node) if _is_new_variable(value) else snapshot(name, value)
+        return Ref(value._node) if _is_new_variable(value) else self.hold_scalars(value, name)
 
     def _check_carry(self, name: str, bound_in: Block) -> None:
         read = self._last_read.get(name, -1)
@@ -162,20 +163,26 @@ class Frame:
                 "one. To carry it from one to the next, make it with T.alloc_var."
             )
 
-    def hold(self, value: Any) -> Any:
+    def hold(self, value: Any, name: str | None = None) -> Any:
         """Reads now what a value, or the items of a new list, tuple or dict, would read later."""
         if type(value) in (list, tuple):
-            return type(value)(self.hold(each) for each in value)
+            return type(value)(self.hold(each, name) for each in value)
         if type(value) is dict:
-            return {key: self.hold(each) for key, each in value.items()}
-        return value if _is_new_variable(value) else snapshot(self.trace.name("value"), value)
+            return {key: self.hold(each, name) for key, each in value.items()}
+        if _is_new_variable(value):
+            return value
+        return snapshot(name or self.trace.name("value"), value)
+
+    def hold_scalars(self, value: Any, name: str | None = None) -> Any:
+        """As `hold`, but a list or dict stays the same object, since other names may share it."""
+        if type(value) is tuple:
+            return tuple(self.hold_scalars(each, name) for each in value)
+        return value if type(value) in (list, dict) else self.hold(value, name)
 
     def unpack(self, values: Any, names: tuple[str, ...]) -> list[Any]:
-        items = list(values)
-        names = names if len(names) == len(items) else ("value",) * len(items)
-        return [
-            v if _is_new_variable(v) else snapshot(n, v) for n, v in zip(names, items, strict=True)
-        ]
+        """Reads every item before any is assigned."""
+        named = zip(values, itertools.chain(names, itertools.repeat("value")), strict=False)
+        return [self.hold_scalars(each, name) for each, name in named]
 
     @staticmethod
     def typed(value: Any, annotation: Thunk) -> Any:

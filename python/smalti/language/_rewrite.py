@@ -247,16 +247,22 @@ class _Rewriter(ast.NodeTransformer):
     def key(self, index: ast.expr) -> ast.expr:
         return ast.Subscript(_name(_FRAME), self.visit(index), ast.Load())
 
+    def held(self, node: ast.expr) -> ast.expr:
+        """The value of an assignment. The items that a list or dict is written with are read now."""
+        if isinstance(node, (ast.List, ast.ListComp, ast.Dict, ast.DictComp)):
+            return _call(_FRAME, "hold", self.visit(node))
+        if isinstance(node, ast.Tuple):
+            return ast.Tuple([self.held(each) for each in node.elts], ast.Load())
+        value: ast.expr = self.visit(node)
+        return value
+
     def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
-        is_display = isinstance(node.value, (ast.Tuple, ast.List, ast.ListComp, ast.Dict))
-        value = self.visit(node.value)
+        value = self.held(node.value)
         if len(node.targets) == 1:
-            if is_display and isinstance(node.targets[0], ast.Name):
-                value = _call(_FRAME, "hold", value)
             return self.assign(node.targets[0], value)
         name = self.temporary()
         stores = [each for target in node.targets for each in self.assign(target, _name(name))]
-        return [_set(name, _call(_FRAME, "hold", value)), *stores]
+        return [_set(name, _call(_FRAME, "hold_scalars", value)), *stores]
 
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
         target, op, value = node.target, type(node.op).__name__, self.visit(node.value)

@@ -1,0 +1,32 @@
+# The C++ libraries: the system's where it has them, else a pinned release.
+include(FetchContent)
+
+macro(smalti_fetch name repository tag)
+  FetchContent_Declare(${name} GIT_REPOSITORY https://github.com/${repository} GIT_TAG ${tag}
+                       GIT_SHALLOW ON)
+  FetchContent_MakeAvailable(${name})
+endmacro()
+
+find_package(fmt 9 QUIET)
+if(NOT fmt_FOUND)
+  set(FMT_INSTALL OFF)
+  smalti_fetch(fmt fmtlib/fmt 9.1.0)
+endif()
+
+# Only the headers: distributions' own target would link a shared library.
+add_library(tomlplusplus_headers INTERFACE)
+find_path(TOMLPLUSPLUS_INCLUDE_DIR toml++/toml.h)
+if(TOMLPLUSPLUS_INCLUDE_DIR)
+  target_include_directories(tomlplusplus_headers SYSTEM INTERFACE ${TOMLPLUSPLUS_INCLUDE_DIR})
+else()
+  smalti_fetch(tomlplusplus marzer/tomlplusplus v3.3.0)
+  target_link_libraries(tomlplusplus_headers INTERFACE tomlplusplus::tomlplusplus)
+endif()
+
+if(SMALTI_TESTS)
+  find_package(GTest QUIET)
+  if(NOT GTest_FOUND)
+    set(INSTALL_GTEST OFF)
+    smalti_fetch(googletest google/googletest release-1.12.1)
+  endif()
+endif()

@@ -1,0 +1,114 @@
+"""The profiler and the autotuner. No test depends on how long anything takes."""
+
+import numpy as np
+import pytest
+import torch
+
+import smalti
+import smalti.language as T
+from smalti.autotuner import AutoTuner, set_autotune_inputs
+from smalti.profiler import Profiler, do_bench
+from targets import Target
+
+
+def adder(amount=1, block=8, size=32):
+    @T.prim_func
+    def add(X: T.Tensor((size,), T.float32), Y: T.Tensor((size,), T.float32)):
+        with T.Kernel(T.ceildiv(size, block)) as bx:
+            tile = T.alloc_shared(block, T.float32)
+            T.copy(X[bx * block], tile)
+            for i in T.Parallel(block):
+                Y[bx * block + i] = tile[i] + amount
+
+    return add
+
+
+@pytest.fixture
+def blocks_are_times(monkeypatch):
+    """Makes a kernel's time the size of its tile."""
+
+    def time_of(profiler, *args, **options):
+        return float(
+            profiler.func.prim_func.script().split("tile: shared float32[")[1].split("]")[0]
+        )
+
+    monkeypatch.setattr(Profiler, "do_bench", time_of)
+
+
+def test_the_profiler_accepts_the_right_reference_and_no_other(target: Target):
+    profiler = smalti.compile(adder(), -1, target).get_profiler(smalti.TensorSupplyType.Normal)
+    profiler.assert_allclose(lambda x: x + 1, max_mismatched_ratio=0)
+    profiler.assert_consistent(2)
+    with pytest.raises(AssertionError, match="32 of 32 elements differ"):
+        profiler.assert_allclose(lambda x: x + 2)
+
+
+def test_a_kernel_without_outputs_is_judged_by_what_it_writes():
+    profiler = smalti.compile(adder(), target="reference").get_profiler()
+    profiler.assert_allclose(lambda x, y: x + 1)
+    profiler.assert_allclose(lambda x, y: y.copy_(x + 1))
+    with pytest.raises(AssertionError):
+        profiler.assert_allclose(lambda x, y: None)
+
+
+def test_random_inputs_need_the_dynamic_sizes():
+    profiler = smalti.compile(adder(size=T.dynamic("n")), -1, "reference").get_profiler()
+    with pytest.raises(smalti.ArgumentError, match="n is not known"):
+        profiler.do_bench()
+    sizes = []
+    profiler.do_bench(lambda x: sizes.append(len(x)), 0, 0, dynamic_symbolic_constraints={"n": 5})
+    assert set(sizes) == {5}
+
+
+@pytest.mark.parametrize("backend", ["event", "cupti", "cudagraph", "wall"])
+def test_every_backend_gives_ordered_quantiles(target: Target, backend):
+    kernel = smalti.compile(adder(), -1, target)
+    x = torch.zeros(32, device=target.device)
+    low, high = do_bench(
+        lambda: kernel(x), 0, 0, _n_repeat=3, quantiles=[0.1, 0.9], backend=backend
+    )
+    assert 0 < low <= high
+
+
+def test_the_fastest_configuration_that_compiles_and_is_right_wins(blocks_are_times):
+    configs = [{"block": 16}, {"block": 0}, {"block": 4}, {"block": 2, "amount": 5}]
+    tuner = AutoTuner.from_kernel(adder, configs).set_compile_args(out_idx=-1, target="reference")
+    with pytest.warns(smalti.CompileWarning, match="'amount': 5} is wrong"):
+        result = tuner.set_profile_args(ref_prog=lambda x: x + 1).run(warmup=1, rep=1)
+    assert (result.config, result.latency) == ({"block": 4}, 4)
+    assert result.kernel(np.zeros(32, np.float32))[0] == 1
+
+
+def test_a_decorated_factory_is_tuned_once_unless_the_call_chooses(blocks_are_times):
+    def configs(size):
+        asked.append(size)
+        return [
+            {"block": size, "pass_configs": {}},
+            {"block": 2, "pass_configs": {"tl.disable_wgmma": 1}},
+        ]
+
+    asked = []
+    tuned = smalti.autotune(configs=configs)(smalti.jit(adder, out_idx=-1, target="reference"))
+    with set_autotune_inputs(np.zeros(16, np.float32), np.zeros(16, np.float32)):
+        kernel = tuned(size=16)
+    assert kernel.config["block"] == 2 and tuned(size=16) is kernel and asked == [16]
+    assert tuned(size=16, block=8).config is None
+
+
+def test_tuning_an_in_place_kernel_applies_it_once():
+    @smalti.autotune(configs=[{"threads": 32}, {"threads": 64}], warmup=0, rep=0)
+    @smalti.jit(target="reference")
+    def increment(X, threads):
+        X: T.Tensor((8,), T.float32)
+        with T.Kernel(1, threads=threads):
+            for i in T.Parallel(8):
+                X[i] += 1
+
+    x = np.zeros(8, np.float32)
+    increment(x)
+    assert (x == 1).all()
+
+
+def test_the_first_failure_is_raised_if_no_configuration_works():
+    with pytest.raises(smalti.CompileError, match="limit for a tile"):
+        AutoTuner(adder, [{"block": 1 << 30}]).run()

@@ -1,0 +1,160 @@
+"""Reducers, and what threads and blocks do together."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import smalti
+import smalti.language as T
+from snippets import counting, ints, refused, run
+
+VALUES = np.random.default_rng(0).integers(-50, 50, (8, 48)).astype(np.int32)
+
+
+@pytest.mark.parametrize(
+    ("op", "merge"), [("sum", np.add), ("max", np.maximum), ("bitxor", np.bitwise_xor)]
+)
+def test_a_reducer_counts_each_contribution_once(target, op, merge):
+    rows, bins = ints(8), ints(5)
+
+    @run(VALUES, rows, bins, on=target)
+    def _(X, Rows, Bins):
+        by_row = T.alloc_reducer(8, T.int32, op)
+        by_bin = T.alloc_reducer(5, T.int32, op)
+        T.reducer_init(by_row, 7)
+        T.reducer_init(by_bin)
+        for k in range(2):
+            for i, j, half in T.Parallel(8, 12, 2):
+                column = k * 24 + j * 2 + half
+                T.reducer_update(by_row[i], X[i, column])
+                T.reducer_update(by_bin[column % 5], X[i, column])
+        result = T.alloc_fragment(8, T.int32)
+        T.finalize_reducer(by_row, result)
+        T.finalize_reducer(by_bin)
+        T.copy(result, Rows)
+        T.copy(by_bin, Bins)
+
+    assert_array_equal(rows, merge.reduce(VALUES, 1, initial=7))
+    assert_array_equal(bins, [merge.reduce(VALUES[:, k::5], None) for k in range(5)])
+
+
+def test_a_reducer_takes_augmented_assignment(target):
+    columns = ints(48)
+
+    @run(VALUES, columns, on=target)
+    def _(X, Columns):
+        total = T.alloc_reducer(48, T.int32, replication="all")
+        T.clear(total)
+        for i, j in T.Parallel(8, 48):
+            if X[i, j] > 0:
+                total[j] += X[i, j]
+        T.finalize_reducer(total)
+        T.copy(total, Columns)
+
+    assert_array_equal(columns, VALUES.clip(0).sum(0))
+
+
+def test_a_reducer_cannot_be_read_while_it_is_updated():
+    with refused("is used while this loop updates it"):
+
+        @run(VALUES)
+        def _(X):
+            total = T.alloc_reducer(8, T.int32)
+            for i, j in T.Parallel(8, 48):
+                total[i] = total[i] * 2 + X[i, j]  # <-
+
+
+@pytest.mark.parametrize("threads", [(32, 4), (2, 32), (6, 16), (64, 2)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_allreduce_merges_along_one_thread_index(target, threads, axis):
+    x = np.resize(VALUES, threads)
+    y = np.zeros_like(x)
+
+    @run(x, y, on=target, threads=threads)
+    def _(X, Y):
+        place = T.get_thread_binding(0), T.thread_binding(0, threads[1], thread="threadIdx.y")
+        total = T.alloc_local(1, T.int32)
+        with T.attr(T.comm_reducer(lambda a, b: a + b, [0]), "reduce_scope", 0):
+            T.tvm_thread_allreduce(1, X[place], True, total[0], place[axis])
+        Y[place] = total[0]
+
+    assert_array_equal(y, np.broadcast_to(x.sum(axis, keepdims=True), threads))
+
+
+def test_warp_and_block_votes_match_numpy(target):
+    x, y = VALUES.ravel()[:64].copy(), ints(6, 64)
+
+    @run(x, y, on=target, threads=64)
+    def _(X, Y):
+        thread = T.get_thread_binding()
+        value = X[thread]
+        Y[0, thread] = T.warp_reduce_max(value)
+        Y[1, thread] = T.shfl_xor(value, 1)
+        Y[2, thread] = T.popcount(T.ballot(value > 0))
+        Y[3, thread] = T.all_sync(thread < 40) + 2 * T.any_sync(thread == 40)
+        Y[4, thread] = T.syncthreads_count(value > 0)
+        Y[5, thread] = T.syncthreads_and(thread < 63) + 2 * T.syncthreads_or(thread == 63)
+
+    warps = x.reshape(2, 32)
+    assert_array_equal(y[0], warps.max(1).repeat(32))
+    assert_array_equal(y[1], x[np.arange(64) ^ 1])
+    assert_array_equal(y[2], (warps > 0).sum(1).repeat(32))
+    assert_array_equal(y[3], np.repeat([1, 2], 32))
+    assert (y[4] == (x > 0).sum()).all() and (y[5] == 2).all()
+
+
+def test_a_named_barrier_of_the_running_threads_works_on_every_target(target):
+    x = counting(64)
+
+    @run(x, on=target)
+    def _(X):
+        thread, tile = T.get_thread_binding(), T.alloc_shared(64, T.int32)
+        if thread < 64:
+            tile[thread] = X[thread]
+            T.sync_threads(3, 64)
+            X[thread] = tile[63 - thread]
+
+    assert_array_equal(x, counting(64)[::-1])
+
+
+def test_every_block_sees_what_all_wrote_before_sync_grid(target):
+    @T.prim_func
+    def rotate(X: T.Tensor((300,), T.int32), Y: T.Tensor((300,), T.int32)):
+        middle = T.alloc_global(300, T.int32)
+        with T.Kernel(300, threads=1) as block:
+            own, bias = X[block], T.alloc_var(T.int32, 1000)
+            middle[block] = own * 2
+            T.sync_grid()
+            Y[block] = middle[(block + 1) % 300] + own + bias
+
+    x, y = counting(300), ints(300)
+    target.run(rotate, x, y)
+    assert_array_equal(y, np.roll(x, -1) * 2 + x + 1000)
+
+
+def test_a_tile_cannot_be_carried_across_sync_grid():
+    with refused("tile is set at"):
+
+        @run(ints(8))
+        def _(X):
+            tile = T.alloc_shared(8, T.int32)
+            T.copy(X, tile)
+            T.sync_grid()  # <-
+            T.copy(tile, X)
+
+
+def test_a_failed_assertion_stops_the_call():
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def checked(X: T.Tensor((n,), T.int32)):
+        assert n % 2 == 0, "n must be even"
+        with T.Kernel(1):
+            assert X[0] == 0, "X must start at zero"
+
+    kernel = smalti.compile(checked, target="reference")
+    kernel(ints(2))
+    with pytest.raises(smalti.ArgumentError, match="n must be even"):
+        kernel(ints(3))
+    with pytest.raises(smalti.CheckError, match="X must start at zero"):
+        kernel(ints(2) + 1)
