@@ -131,7 +131,8 @@ class Expander {
       steps.push_back(absorb(chains[start / lanes], lanes,
                              [&](const Expr& lane) { return line(step * stride + start + lane); }));
     }
-    out.push_back(at.with(For{step, length / stride, std::move(steps)}));
+    const LoopKind kind = length / stride <= 2 ? LoopKind::Unrolled : LoopKind::Serial;
+    out.push_back(at.with(For{step, length / stride, std::move(steps), kind}));
     for (int64_t start = length / stride * stride; start < length; start += lanes) {
       out.push_back(absorb(chains[start % stride / lanes], length - start,
                            [&](const Expr& lane) { return line(lane + start); }));

@@ -50,8 +50,9 @@ std::string vector_body(const Microkernel& kernel) {
 
   std::string text = fmt::format("  using V = sm::vec<{}, {}>;\n", sum_type, lanes);
   for (int64_t i = 0; i < kernel.m; ++i) {
-    for (int64_t j = 0; j < vectors; ++j) text += declare_sum(instruction, sum(i, j), i * vectors + j);
-text += " ";
+    for (int64_t j = 0; j < vectors; ++j)
+      text += declare_sum(instruction, sum(i, j), i * vectors + j);
+    text += " ";
     for (int64_t j = 0; j < kernel.n; j += line) {
       text += fmt::format(" __builtin_prefetch(c + {});", i * kernel.c_pitch + j);
     }

@@ -195,6 +195,8 @@ class KernelPrinter {
   void print(const If& branch) {
     const std::string condition = text_.value(branch.condition);
     if (!text_.varies(branch.condition)) {
+      if (branch.then_body.empty())
+        return nest(fmt::format("if (!{})", condition), branch.else_body);
       nest(fmt::format("if ({})", condition), branch.then_body);
       if (!branch.else_body.empty()) nest("else", branch.else_body);
       return;

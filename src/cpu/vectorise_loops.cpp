@@ -155,7 +155,9 @@ class Vectoriser {
     const Expr step = variable(counter->name, counter.type());
     const bool is_short = size && *size <= kMostUnrolled * lanes && body.size() == 1 &&
                           body[0].as<Store>() != nullptr;
-    if (!count.is_int(0)) {
+    if (count.is_int(1)) {
+      append(out, one_vector(stmt, body, counter, 0, lanes, lanes));
+    } else if (!count.is_int(0)) {
       out.push_back(
           stmt.with(For{step, count, one_vector(stmt, body, counter, step * lanes, lanes, lanes),
                         is_short ? LoopKind::Unrolled : LoopKind::Serial}));

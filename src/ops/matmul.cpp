@@ -52,12 +52,20 @@ Function cpu_matmul(const MatmulKind& kind, const MatmulTiles& tiles) {
   Builder& b = p.builder;
   const Expr height = b.scalar("height", kInt32);
   const Expr width = b.scalar("width", kInt32);
+  const auto in_panel = [&](const Expr& panel, const Expr& row, const Expr& column) {
+    return kind.transpose_b ? Indices{panel, column, row} : Indices{panel, row, column};
+  };
+  // Covers what is `needed` of a length with one whole piece, or with fewer small ones.
+  const auto cover = [&](const Expr& needed, int64_t whole, int64_t small,
+                         const std::function<void(const Expr&, int64_t)>& piece) {
+    b.when(
+        needed > whole - small, [&] { piece(0, whole); },
+        [&] { b.loop(ceil_div(needed, small), [&](const Expr& i) { piece(i * small, small); }); });
+  };
   b.launch({ceil_div(p.n, width), ceil_div(p.m, height)}, 1, [&](const Indices& block) {
     const int64_t most_panels = tiles.n / tiles.panel;
     const Buffer left = b.shared("a", kind.type, oriented(tiles.strip, tiles.k, kind.transpose_a));
-    Indices right_shape = oriented(tiles.k, tiles.panel, kind.transpose_b);
-    right_shape.insert(right_shape.begin(), most_panels);
-    const Buffer right = b.shared("b", kind.type, right_shape);
+    const Buffer right = b.shared("b", kind.type, in_panel(most_panels, tiles.k, tiles.panel));
     const Buffer sums = b.fragment("c", sum_type(kind.type),
                                    {tiles.m / tiles.strip, most_panels, tiles.strip, tiles.panel});
     const Expr row = block[1] * height;
@@ -68,15 +76,13 @@ Function cpu_matmul(const MatmulKind& kind, const MatmulTiles& tiles) {
 
     b.pipelined(rounds, 2, [&](const Expr& round) {
       const Expr start = round * tiles.k;
-      const Expr steps = ceil_div(minimum(tiles.k, maximum(p.k - start, 1)), tiles.step);
-      const Expr depth = steps * tiles.step;
+      const Expr depth =
+          ceil_div(minimum(tiles.k, maximum(p.k - start, 1)), tiles.step) * tiles.step;
       b.parallel(kind.transpose_b ? Indices{panels, tiles.panel, depth}
                                   : Indices{depth, panels, tiles.panel},
                  [&](const Indices& i) {
                    const Indices at = kind.transpose_b ? Indices{i[2], i[0], i[1]} : i;
-                   Indices place = oriented(at[0], at[2], kind.transpose_b);
-                   place.insert(place.begin(), at[1]);
-                   b.store(right, place,
+                   b.store(right, in_panel(at[1], at[0], at[2]),
                            load(p.b, oriented(start + at[0], column + at[1] * tiles.panel + at[2],
                                               kind.transpose_b)));
                  });
@@ -86,21 +92,18 @@ Function cpu_matmul(const MatmulKind& kind, const MatmulTiles& tiles) {
                Slice(left, {0, 0}, oriented(tiles.strip, depth, kind.transpose_a)));
         b.loop(panels, [&](const Expr& panel) {
           const Slice out(sums, {strip, panel, 0, 0}, {1, 1, tiles.strip, tiles.panel});
-          const auto multiply = [&](const Expr& from, int64_t length) {
-            Indices origin = oriented(from, 0, kind.transpose_b);
-            Indices extents = oriented(length, tiles.panel, kind.transpose_b);
-            origin.insert(origin.begin(), panel);
-            extents.insert(extents.begin(), 1);
-            b.gemm({left, oriented(0, from, kind.transpose_a),
-                    oriented(tiles.strip, length, kind.transpose_a)},
-                   {right, origin, extents}, out,
+          const auto multiply = [&](const Expr& first, int64_t rows, const Expr& from,
+                                    int64_t length) {
+            b.gemm({left, oriented(first, from, kind.transpose_a),
+                    oriented(rows, length, kind.transpose_a)},
+                   {right, in_panel(panel, from, 0), in_panel(1, length, tiles.panel)},
+                   {sums, {strip, panel, first, 0}, {1, 1, rows, tiles.panel}},
                    {kind.transpose_a, kind.transpose_b, eq(start + from, 0)});
           };
-          b.when(
-              eq(depth, tiles.k), [&] { multiply(0, tiles.k); },
-              [&] {
-                b.loop(steps, [&](const Expr& step) { multiply(step * tiles.step, tiles.step); });
-              });
+          cover(p.m - top, tiles.strip, tiles.sliver, [&](const Expr& first, int64_t rows) {
+            cover(depth, tiles.k, tiles.step,
+                  [&](const Expr& from, int64_t length) { multiply(first, rows, from, length); });
+          });
           b.when(eq(round, rounds - 1), [&] {
             b.copy(out,
                    Slice(p.c, {top, column + panel * tiles.panel}, {tiles.strip, tiles.panel}));

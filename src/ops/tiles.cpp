@@ -45,6 +45,7 @@ MatmulTiles matmul_tiles(const Machine& machine, DataType type) {
   MatmulTiles tiles{.k = 1024 / bytes,
                     .strip = amx ? 32 : 12,
                     .panel = amx ? 32 : (machine.has("avx512") ? 64 : 16),
+                    .sliver = amx ? 16 : 4,
                     .step = amx ? 64 : 32};
   tiles.n = std::clamp<int64_t>(power_below(machine.memory("l2").bytes / 2 / (tiles.k * bytes)),
                                 256, 512);

@@ -16,9 +16,11 @@ struct MatmulTiles {
   int64_t k = 0;
   int threads = 1;
   int stages = 1;
-  // A CPU's block is covered with products of strip × panel × k, and of `step` at the end of k.
+  // A CPU's block is covered with products of strip × panel × k. At the tensor's ends they have
+  // `sliver` rows, or `step` of k.
   int64_t strip = 0;
   int64_t panel = 0;
+  int64_t sliver = 0;
   int64_t step = 0;
 };
 
