@@ -50,6 +50,7 @@ Opened open_driver() {
   bind(driver.exchange_capture_mode, "cuThreadExchangeStreamCaptureMode");
   bind(driver.load_module, "cuModuleLoadData");
   bind(driver.get_function, "cuModuleGetFunction");
+  bind(driver.get_global, "cuModuleGetGlobal_v2");
   bind(driver.set_function_attribute, "cuFuncSetAttribute");
   bind(driver.launch, "cuLaunchKernelEx");
   bind(driver.encode_tensor_map, "cuTensorMapEncodeTiled");

@@ -66,6 +66,7 @@ struct CudaDriver {
   Result (*exchange_capture_mode)(int*) = nullptr;
   Result (*load_module)(Handle*, const void*) = nullptr;
   Result (*get_function)(Handle*, Handle, const char*) = nullptr;
+  Result (*get_global)(void**, size_t*, Handle, const char*) = nullptr;
   Result (*set_function_attribute)(Handle, int, int) = nullptr;
   Result (*launch)(const LaunchConfig*, Handle, void**, void**) = nullptr;
   Result (*encode_tensor_map)(EncodedMap*, int type, uint32_t rank, void* data,

@@ -7,6 +7,8 @@
 #include <bit>
 #include <mutex>
 
+#include "arch/instruction.h"
+#include "ir/walk.h"
 #include "runtime/cuda_driver.h"
 #include "runtime/gpu_launch.h"
 #include "runtime/nvrtc.h"
@@ -18,6 +20,31 @@ namespace {
 using DriverHandle = CudaDriver::Handle;
 
 constexpr int kMaxDevices = 64;
+
+/// TMA cannot describe an empty tensor, so its map points here: loads at the first half, which
+/// stays zero, and stores at the second.
+constexpr const char* kStandInName = "smalti_stand_in";
+constexpr int kStandInBytes = 256;
+
+bool has_maps(const Function& function) {
+  return std::ranges::any_of(
+      function.kernels, [](const Kernel& kernel) { return !kernel.launch.tensor_maps.empty(); });
+}
+
+TensorMapValue stand_in_for(const TensorMap& map, const Kernel& kernel, void* stand_in) {
+  const bool stores = contains(kernel.body, [&](const Stmt& stmt) {
+    const auto* issue = stmt.as<Issue>();
+    if (issue == nullptr) return false;
+    const Meaning meaning = issue->instruction->meaning;
+    return (meaning == Meaning::TensorStore || meaning == Meaning::TensorAdd) &&
+           storage_of(issue->operands[1]->buffer) == map.handle;
+  });
+  TensorMapValue value{static_cast<std::byte*>(stand_in) + (stores ? kStandInBytes / 2 : 0)};
+  value.sizes.fill(1);
+  value.sizes[0] = 16 / map.tensor->type.bytes();
+  value.stride_bytes.fill(16);
+  return value;
+}
 
 /// 90 for "sm_90a".
 int capability_of(const std::string& architecture) { return std::stoi(architecture.substr(3)); }
@@ -52,6 +79,7 @@ void encode(const CudaDriver& driver, const TensorMap& map, const TensorMapValue
 struct Module {
   DriverHandle context = nullptr;
   int processors = 0;
+  void* stand_in = nullptr;
   std::vector<DriverHandle> kernels;
 };
 
@@ -87,8 +115,13 @@ class CudaExecutable final : public Executable {
   CudaBinary compile(const std::string& architecture) const {
     const bool imports = std::ranges::any_of(
         function_.kernels, [](const Kernel& kernel) { return !kernel.imported_source.empty(); });
+    std::string source = source_;
+    if (has_maps(function_)) {
+      source += fmt::format("\nextern \"C\" {{ __device__ __align__(128) char {}[{}] = {{}}; }}\n",
+                            kStandInName, kStandInBytes);
+    }
     try {
-      return compile_cuda(source_, architecture, imports);
+      return compile_cuda(source, architecture, imports);
     } catch (const CompileError& error) {
       if (!imports) internal_error(error.cause(), function_.location);
       throw CompileError(function_.location, error.cause(),
@@ -110,7 +143,10 @@ class CudaExecutable final : public Executable {
       arguments.push_back(static_cast<const void*>(&call.tensors[plan.tensor_index(tensor)]));
     }
     for (size_t i = 0; i < maps.size(); ++i) {
-      encode(driver, kernel.launch.tensor_maps[i], plan.tensor_map(i, call), maps[i]);
+      const TensorMap& map = kernel.launch.tensor_maps[i];
+      TensorMapValue value = plan.tensor_map(i, call);
+      if (value.data == nullptr) value = stand_in_for(map, kernel, module.stand_in);
+      encode(driver, map, value, maps[i]);
       arguments.push_back(&maps[i]);
     }
     // A scalar of any width is the low bytes of its 64 bits.
@@ -152,6 +188,10 @@ class CudaExecutable final : public Executable {
                  "opening the CUDA context");
     const CudaContextScope scope(module.context);
     const DriverHandle code = load_code(driver, cuda_device_architecture(device));
+    if (has_maps(function_)) {
+      driver.check(driver.get_global(&module.stand_in, nullptr, code, kStandInName),
+                   "loading " + function_.name);
+    }
     for (const Kernel& kernel : function_.kernels) {
       DriverHandle& handle = module.kernels.emplace_back();
       driver.check(driver.get_function(&handle, code, kernel.name.c_str()),

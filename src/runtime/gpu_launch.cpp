@@ -118,9 +118,8 @@ TensorMapValue GpuLaunch::tensor_map(size_t index, const Call& call) const {
   TensorMapValue result{.data = call.tensors[tensor_index(map.tensor)]};
   for (size_t axis = 0; axis < map.sizes.size(); ++axis) {
     const int64_t size = value(map.sizes[axis], call).as_int();
-    if (size < 1 || size > int64_t{1} << 32) {
-      refuse(fmt::format("needs sizes from 1 to 2^32, and one is {}", size));
-    }
+    if (size <= 0) return {};
+    if (size > int64_t{1} << 32) refuse(fmt::format("takes sizes up to 2^32, and one is {}", size));
     result.sizes[axis] = size;
     if (axis == 0) continue;
     // The stride of an axis of size 1 is never used, and frameworks report any number for it.

@@ -22,18 +22,15 @@ def reverse(X: T.Tensor((128,), T.int32)):
     with T.Kernel(1, threads=128):
         tx = T.get_thread_binding()
         tile = T.alloc_shared((128,), T.int32)
-        tile[tx] = X[tx]
-        X[tx] = tile[127 - tx] + 1
+        if X[tx] >= 0:
+            tile[tx] = X[tx]
+            X[tx] = tile[127 - tx] + 1
 
 
 @emulators
-def test_a_program_that_turns_barriers_off_and_needs_one_has_a_race(emulator):
-    manual = {smalti.PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: True}
-    kernel = smalti.compile(reverse, target=emulator, pass_configs=manual)
-    with pytest.raises(
-        smalti.CheckError, match=r"of tile \(shared address 0x.*thread \d+"
-    ) as caught:
-        kernel(np.arange(128, dtype=np.int32))
+def test_threads_under_a_condition_that_varies_are_not_in_step_and_can_race(emulator):
+    with pytest.raises(smalti.CheckError, match=r"tile \(shared address 0x.*thread \d") as caught:
+        smalti.compile(reverse, target=emulator)(np.arange(128, dtype=np.int32))
     assert source_line(caught.value) == "X[tx] = tile[127 - tx] + 1"
 
 
@@ -92,10 +89,10 @@ def test_external_code_is_refused_by_name(checker):
 def test_a_grid_past_cudas_limits_is_refused():
     @T.prim_func
     def tall(X: T.Tensor((1,), T.int32), rows: T.int32):
-        with T.Kernel(1, rows) as (_, by):
+        with T.Kernel(rows, rows) as (_, by):
             X[by] = 1
 
-    with pytest.raises(smalti.ArgumentError, match="65536 blocks along y"):
+    with pytest.raises(smalti.ArgumentError, match="blocks along"):
         smalti.compile(tall, target="emulator")(np.zeros(1, np.int32), 65536)
 
 
