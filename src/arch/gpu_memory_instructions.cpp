@@ -162,6 +162,8 @@ void add_barriers(Table& table) {
   table.add("bar.arrive", Meaning::BarrierArrive, "sm_80", {value("id"), value("threads")},
             "bar.arrive $id, $threads;");
   table.add("warp.sync", Meaning::WarpSync, "sm_80", {}, "bar.warp.sync 0xffffffff;");
+  table.add("elect", Meaning::Elect, "sm_90", {output("chosen", OperandKind::Registers)},
+            "{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 $chosen, 1, 0, p; }");
   table.add("cluster.sync", Meaning::ClusterSync, "sm_90", {},
             "barrier.cluster.arrive; barrier.cluster.wait;");
   table.add("mbarrier.init", Meaning::MbarrierInit, "sm_90", {mbarrier(), value("arrivals")},

@@ -51,6 +51,7 @@ enum class Meaning : uint8_t {
   BarrierSync,    ///< (id, threads): a named barrier.
   BarrierArrive,  ///< (id, threads): counts towards it without waiting.
   WarpSync,       ///< ()
+  Elect,          ///< (chosen): by a whole warp; 1 in one lane, and 0 in the others.
   ClusterSync,    ///< (): every thread of the cluster that has not exited.
 
   MbarrierInit,          ///< (barrier, arrivals)

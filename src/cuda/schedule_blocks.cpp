@@ -184,7 +184,11 @@ Block as_roles(Lowering& state, const BlockScheduler& scheduler) {
     } else if (role->range.first == 0) {
       append(consumer, scheduler.serve(role->body));
     } else {
-      producer.emplace_back(at, If{eq(kernel.thread, consumers), scheduler.serve(role->body)});
+      // Only after `elect` does the assembler know that one lane issues each TMA instruction.
+      const Expr chosen = address(kernel.allocate("chosen", kUInt32, Scope::Local, {1}), {0});
+      const Stmt loads(at, If{ne(load(chosen), 0), scheduler.serve(role->body)});
+      producer.emplace_back(
+          at, If{eq(state.warp, consumers / kWarp), {issue(at, "elect", {chosen}), loads}});
     }
   }
   append(consumer, state.epilogue);

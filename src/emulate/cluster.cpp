@@ -289,6 +289,9 @@ bool Cluster::issue() {
     case Meaning::WarpSync:
       warp_barrier();
       break;
+    case Meaning::Elect:
+      elect();
+      break;
     case Meaning::ClusterSync:
       return cluster_barrier();
     case Meaning::MbarrierInit:

@@ -203,6 +203,7 @@ class Cluster {
   // ---- copies.cpp: instructions that move data.
   void move();
   void convert_pair();
+  void elect();
   void vector_add();
   void move_matrices(bool loads);
   void async_copy();

@@ -72,6 +72,15 @@ void Cluster::convert_pair() {
   }
 }
 
+void Cluster::elect() {
+  require_whole_warp();
+  const Place chosen = place_operand(0);
+  check_bounds(chosen, warp_->active, 4, 4);
+  Vectors values{};
+  interpret::write_element(values.data(), Scalar::from_int(kUInt32, 1));
+  write(chosen, warp_->active, 4, values.data(), kPiece, 0);
+}
+
 void Cluster::vector_add() {
   const int bytes = step().instruction->bytes;
   const DataType type = step().instruction->operands[0].type;
