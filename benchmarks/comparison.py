@@ -23,7 +23,7 @@ class Contest:
     peers: dict[str, Work]
     expected: torch.Tensor
     tolerance: float
-    operations: float
+    operations: float | None = None
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Result:
     ratio: float
     """The peer's time over Smalti's: above 1, Smalti is faster."""
     seconds: dict[str, float]
-    operations: float
+    operations: float | None
     error: float
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch.nn import functional
@@ -12,31 +13,41 @@ import smalti
 from benchmarks.comparison import Contest, Work
 from examples import flash_attention, gemm
 
-TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2}
+TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2, "int8": 0}
+Shape = tuple[int, ...]
 
 
 def random(device: str, dtype: str, *shape: int) -> torch.Tensor:
+    if dtype == "int8":
+        return torch.randint(-128, 128, shape, dtype=torch.int8, device=device)
     return torch.randn(shape, device=device).to(getattr(torch, dtype))
 
 
-def matmul(device: str, dtype: str, m: int, n: int, k: int) -> Contest:
+def matmul(device: str, dtype: str, shape: Shape, example: bool) -> Contest:
+    m, n, k = shape
     a, b = random(device, dtype, m, k), random(device, dtype, k, n)
-    tiles = gemm.GPU_TILES if device == "cuda" else gemm.CPU_TILES
-    kernel = smalti.compile(gemm.gemm(m, n, k, dtype=dtype, **tiles), out_idx=[2], target=device)
-    peers: dict[str, Work] = {"cuBLAS" if device == "cuda" else "PyTorch": lambda: a @ b}
-    expected = a.float() @ b.float()
+    multiply = smalti.ops.matmul
+    if example:
+        tiles = gemm.GPU_TILES if device == "cuda" else gemm.CPU_TILES
+        program = gemm.gemm(m, n, k, dtype=dtype, **tiles)
+        multiply = smalti.compile(program, out_idx=[2], target=device)
+    vendor = partial(torch._int_mm if dtype == "int8" else torch.matmul, a, b)
+    peers: dict[str, Work] = {"cuBLAS" if device == "cuda" else "PyTorch": vendor}
+    expected = a.double() @ b.double()
     if device == "cpu" and dtype == "float32":
         a, b = a.numpy(), b.numpy()
-        peers = {"NumPy": lambda: a @ b}
-    return Contest(lambda: kernel(a, b), peers, expected, TOLERANCES[dtype], 2 * m * n * k)
+        peers = {"NumPy": lambda: a @ b} | ({} if example else peers)
+    return Contest(lambda: multiply(a, b), peers, expected, TOLERANCES[dtype], 2 * m * n * k)
 
 
-def attention(device: str, dtype: str, shape: tuple[int, int, int, int], causal: bool) -> Contest:
+def attention(device: str, dtype: str, shape: Shape, example: bool, causal: bool) -> Contest:
     q, k, v = (random(device, dtype, *shape) for _ in range(3))
-    tiles = flash_attention.GPU_TILES if device == "cuda" else flash_attention.CPU_TILES
-    program = flash_attention.flash_attention(*shape, dtype=dtype, causal=causal, **tiles)
-    options = flash_attention.APPROXIMATE_EXP
-    kernel = smalti.compile(program, out_idx=[3], target=device, pass_configs=options)
+    kernel = partial(smalti.ops.attention, causal=causal)
+    if example:
+        tiles = flash_attention.GPU_TILES if device == "cuda" else flash_attention.CPU_TILES
+        program = flash_attention.flash_attention(*shape, dtype=dtype, causal=causal, **tiles)
+        options = flash_attention.APPROXIMATE_EXP
+        kernel = smalti.compile(program, out_idx=[3], target=device, pass_configs=options)
     attend = partial(functional.scaled_dot_product_attention, is_causal=causal)
 
     def cudnn() -> torch.Tensor:
@@ -51,14 +62,47 @@ def attention(device: str, dtype: str, shape: tuple[int, int, int, int], causal:
     return Contest(lambda: kernel(q, k, v), peers, expected, TOLERANCES[dtype], operations)
 
 
+def softmax(device: str, dtype: str, shape: Shape) -> Contest:
+    x = random(device, dtype, *shape)
+    peers: dict[str, Work] = {"PyTorch": lambda: x.softmax(-1)}
+    expected = x.double().softmax(-1)
+    return Contest(lambda: smalti.ops.softmax(x), peers, expected, TOLERANCES[dtype])
+
+
+def rms_norm(device: str, dtype: str, shape: Shape) -> Contest:
+    x, weight = random(device, dtype, *shape), random(device, dtype, shape[-1])
+    peers: dict[str, Work] = {"PyTorch": lambda: functional.rms_norm(x, shape[-1:], weight, 1e-6)}
+    expected = functional.rms_norm(x.double(), shape[-1:], weight.double(), 1e-6)
+    return Contest(lambda: smalti.ops.rms_norm(x, weight), peers, expected, TOLERANCES[dtype])
+
+
 def contests(device: str) -> dict[str, Callable[[], Contest]]:
     """By name. Each is made only when its turn comes, since the tensors are large."""
-    dtype = "bfloat16" if device == "cuda" else "float32"
     found: dict[str, Callable[[], Contest]] = {}
-    for size in (4096, 8192) if device == "cuda" else (2048,):
-        found[f"example gemm {dtype} {size}^3"] = partial(matmul, device, dtype, size, size, size)
-    shape = (4, 16, 4096, 128) if device == "cuda" else (1, 16, 2048, 128)
-    for causal in (False, True):
-        name = f"example attention {dtype} {shape}{' causal' if causal else ''}"
-        found[name] = partial(attention, device, dtype, shape, causal)
+
+    def add(make: Callable[..., Contest], dtype: str, shape: Shape, **flags: bool) -> None:
+        source = "example" if flags.get("example") else "ops"
+        name = f"{source} {make.__name__} {dtype} {'x'.join(map(str, shape))}"
+        name += " causal" if flags.get("causal") else ""
+        found[name] = partial(make, device, dtype, shape, **flags)
+
+    on_gpu = device == "cuda"
+    dtype = "bfloat16" if on_gpu else "float32"
+    heads = (4, 16, 4096, 128) if on_gpu else (1, 16, 2048, 128)
+    for example in (True, False):
+        for size in (4096, 8192) if on_gpu else (2048,):
+            add(matmul, dtype, (size,) * 3, example=example)
+        for causal in (False, True):
+            add(attention, dtype, heads, example=example, causal=causal)
+    for shape in [(16384, 4096)] if on_gpu else [(512, 4096), (8192, 128)]:
+        add(softmax, dtype, shape)
+        add(rms_norm, dtype, shape)
+    if on_gpu:
+        return found
+    for shape in [(256,) * 3, (1000,) * 3, (4096,) * 3, (1, 4096, 4096), (16, 4096, 4096)]:
+        add(matmul, dtype, shape, example=False)
+    if "amx_bf16" in Path("/proc/cpuinfo").read_text():
+        add(matmul, "bfloat16", (2048,) * 3, example=False)
+        add(matmul, "int8", (2048,) * 3, example=False)
+        add(attention, "bfloat16", heads, example=False, causal=False)
     return found

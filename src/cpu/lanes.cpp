@@ -42,6 +42,7 @@ void Lanes::survey(const Expr& expr) {
     widest_ = std::max(widest_, expr->buffer->type.is_bool() ? 4 : expr->buffer->type.bytes());
     const bool is_whole = step(expr) == (temporaries_.contains(storage_of(expr->buffer)) ? 0 : 1);
     ++(is_whole ? whole_accesses_ : scattered_accesses_);
+    if (!is_whole) widest_ = std::max(widest_, 4);  // For the offsets.
     return;
   }
   constexpr int kFunctionCost = 12;

@@ -13,6 +13,7 @@ namespace {
 
 /// A lane's sum takes this many bytes of each factor, if the factors are narrower.
 constexpr int kGroupBytes = 4;
+constexpr int kLinesAhead = 8;
 
 std::string spell(const Instruction& instruction, const std::string& d, const std::string& a,
                   const std::string& b) {
@@ -71,6 +72,11 @@ std::string vector_body(const Microkernel& kernel) {
                                               fmt::format("b{}", j)));
     }
   }
+  // At a cache line or more for each vector, the hardware's prefetcher falls behind.
+  for (int64_t j = 0; lanes == line && j < vectors; ++j) {
+    step += fmt::format("      __builtin_prefetch((const char*)b + {});\n",
+                        (kLinesAhead + j) * Target::kLineBytes);
+  }
   constexpr int64_t kStepsBetweenPrefetches = 16;
   const int64_t steps = kernel.k / group;
   const int64_t run = std::gcd(steps, kStepsBetweenPrefetches) >= 8
@@ -119,6 +125,15 @@ std::string tile_body(const Microkernel& kernel) {
   std::string zero;
   std::string fetch;
   std::string step = "    sm::prefetch_some(ahead);\n";
+  // Loading the sums stalls the unit, so each step fetches some rows of the block that comes next.
+  const int64_t next = kernel.c_pitch == kernel.n ? kernel.m * kernel.n : kernel.n;
+  const int64_t rows_a_step = std::min<int64_t>(ceil_div(kernel.m, kernel.k / space[2]), 4);
+  for (int64_t i = 0; i < rows_a_step; ++i) {
+    for (int64_t j = 0; j < columns; ++j) {
+      step += fmt::format("    __builtin_prefetch(c + step * {} + {});\n",
+                          rows_a_step * kernel.c_pitch, next + i * kernel.c_pitch + j * space[1]);
+    }
+  }
   std::string store;
   for (int64_t i = 0; i < rows; ++i) {
     step += load("tileloadd", 4 + i, fmt::format("a + {}", i * space[0] * kernel.a_pitch),
@@ -140,8 +155,8 @@ std::string tile_body(const Microkernel& kernel) {
   }
   return fmt::format(
       "  if (clear) {{\n{}  }} else {{\n{}  }}\n"
-      "  for (const auto* end = a + {}; a != end; a += {}, b += {}) {{\n{}  }}\n{}",
-      zero, fetch, kernel.k, space[2], space[2] * kernel.panel_width, step, store);
+      "  for (int step = 0; step < {}; ++step, a += {}, b += {}) {{\n{}  }}\n{}",
+      zero, fetch, kernel.k / space[2], space[2], space[2] * kernel.panel_width, step, store);
 }
 
 }  // namespace

@@ -5,26 +5,26 @@
 
 namespace smalti::ops {
 
-Function attention(DataType type, int64_t key_size, int64_t value_size, bool causal,
-                   const AttentionTiles& tiles) {
+Function attention(const AttentionKind& kind, const AttentionTiles& tiles) {
   Builder b("attention");
+  const DataType type = kind.type;
   const Expr batch = variable("batch");
   const Expr heads = variable("heads");
   const Expr key_heads = variable("key_heads");
   const Expr queries = variable("queries");
   const Expr keys = variable("keys");
-  const Buffer all_q = strided_tensor(b, "Q", type, {batch, heads, queries, key_size});
-  const Buffer all_k = strided_tensor(b, "K", type, {batch, key_heads, keys, key_size});
-  const Buffer all_v = strided_tensor(b, "V", type, {batch, key_heads, keys, value_size});
-  const Buffer result = b.tensor("Out", type, {batch, heads, queries, value_size});
+  const Buffer all_q = strided_tensor(b, "Q", type, {batch, heads, queries, kind.key_size});
+  const Buffer all_k = strided_tensor(b, "K", type, {batch, key_heads, keys, kind.key_size});
+  const Buffer all_v = strided_tensor(b, "V", type, {batch, key_heads, keys, kind.value_size});
+  const Buffer result = b.tensor("Out", type, {batch, heads, queries, kind.value_size});
 
   const DataType sum = sum_type(type);
   const Expr scale =
-      float_constant(sum, std::numbers::log2e / std::sqrt(static_cast<double>(key_size)));
+      float_constant(sum, std::numbers::log2e / std::sqrt(static_cast<double>(kind.key_size)));
   const Expr nothing = constant(lowest_value(sum));
   const auto exp2 = [](const Expr& x) { return apply(Op::Exp2, {x}); };
   const Expr row_blocks = ceil_div(queries, tiles.queries);
-  const int64_t value_blocks = ceil_div(value_size, tiles.width);
+  const int64_t value_blocks = ceil_div(kind.value_size, tiles.width);
 
   // One axis, since a GPU limits the others to 65535.
   b.launch({row_blocks * value_blocks * heads * batch}, tiles.threads, [&](const Indices& block) {
@@ -54,8 +54,8 @@ Function attention(DataType type, int64_t key_size, int64_t value_size, bool cau
     const Expr item = rest / value_blocks / heads;
     const Expr key_head = head / (heads / key_heads);
     const Expr lead = keys - queries;  // Query i sees the keys up to i + lead.
-    const Expr seen = causal ? maximum(minimum(row + tiles.queries + lead, keys), 0) : keys;
-    const bool holds_head = key_size <= tiles.depth;
+    const Expr seen = kind.causal ? maximum(minimum(row + tiles.queries + lead, keys), 0) : keys;
+    const bool holds_head = kind.key_size <= tiles.depth;
 
     if (holds_head) b.copy(load(all_q, {item, head, row, 0}), q);
     b.fill(out, 0);
@@ -72,10 +72,10 @@ Function attention(DataType type, int64_t key_size, int64_t value_size, bool cau
       if (holds_head) {
         score(0);
       } else {
-        b.loop(ceil_div(key_size, tiles.depth), score);
+        b.loop(ceil_div(kind.key_size, tiles.depth), score);
       }
       update(scores, [&](const Expr& value, const Indices& i) {
-        return select(causal ? first + i[1] <= row + i[0] + lead : first + i[1] < keys, value,
+        return select(kind.causal ? first + i[1] <= row + i[0] + lead : first + i[1] < keys, value,
                       nothing);
       });
 

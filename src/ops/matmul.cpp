@@ -88,16 +88,18 @@ Function cpu_matmul(const MatmulKind& kind, const MatmulTiles& tiles) {
                  });
       b.pipelined(strips, 2, [&](const Expr& strip) {
         const Expr top = row + strip * tiles.strip;
+        // Sums that are written out at once need no place of their own.
+        const Expr place = select(rounds > 1, strip, 0);
         b.copy(load(p.a, oriented(top, start, kind.transpose_a)),
                Slice(left, {0, 0}, oriented(tiles.strip, depth, kind.transpose_a)));
         b.loop(panels, [&](const Expr& panel) {
-          const Slice out(sums, {strip, panel, 0, 0}, {1, 1, tiles.strip, tiles.panel});
+          const Slice out(sums, {place, panel, 0, 0}, {1, 1, tiles.strip, tiles.panel});
           const auto multiply = [&](const Expr& first, int64_t rows, const Expr& from,
                                     int64_t length) {
             b.gemm({left, oriented(first, from, kind.transpose_a),
                     oriented(rows, length, kind.transpose_a)},
                    {right, in_panel(panel, from, 0), in_panel(1, length, tiles.panel)},
-                   {sums, {strip, panel, first, 0}, {1, 1, rows, tiles.panel}},
+                   {sums, {place, panel, first, 0}, {1, 1, rows, tiles.panel}},
                    {kind.transpose_a, kind.transpose_b, eq(start + from, 0)});
           };
           cover(p.m - top, tiles.strip, tiles.sliver, [&](const Expr& first, int64_t rows) {

@@ -282,12 +282,13 @@ TensorView Operators::attention(const Context& context, const TensorView& q, con
   const TensorView result =
       context.allocate({q.shape[0], q.shape[1], q.shape[2], v.shape[3]}, q.type);
   if (result.is_empty()) return result;
-  const AttentionTiles tiles = attention_tiles(machine_, q.type, q.shape[0] * q.shape[1],
-                                               q.shape[2], q.shape[3], v.shape[3]);
+  const AttentionKind kind{q.type, q.shape[3], v.shape[3], causal};
+  const AttentionTiles tiles =
+      attention_tiles(machine_, kind, q.shape[0] * q.shape[1], q.shape[2], k.shape[2]);
   const Key key{"attention",
-                {code_of(q.type), q.shape[3], v.shape[3], code_of(causal), tiles.queries}};
-  launch(context,
-         kernel(key, [&] { return ops::attention(q.type, q.shape[3], v.shape[3], causal, tiles); }),
+                {code_of(q.type), kind.key_size, kind.value_size, code_of(causal), tiles.queries,
+                 tiles.keys}};
+  launch(context, kernel(key, [&] { return ops::attention(kind, tiles); }),
          {queries, keys, values, result});
   return result;
 }

@@ -29,8 +29,7 @@ Function cpu_matmul(const MatmulKind& kind, const MatmulTiles& tiles);
 Function cpu_thin_matmul(const MatmulKind& kind);
 
 /// (q, k, v, out)
-Function attention(DataType type, int64_t key_size, int64_t value_size, bool causal,
-                   const AttentionTiles& tiles);
+Function attention(const AttentionKind& kind, const AttentionTiles& tiles);
 
 /// (x, y). A CPU takes long rows one at a time.
 Function softmax_by_tiles(DataType type, const RowTiles& tiles);

@@ -35,6 +35,26 @@ MatmulTiles gpu_matmul_tiles(const Machine& machine, DataType type) {
   return tiles;
 }
 
+AttentionTiles cpu_attention_tiles(const Machine& machine, const AttentionKind& kind, int64_t heads,
+                                   int64_t queries, int64_t keys) {
+  const bool amx = uses_amx(machine, kind.type);
+  AttentionTiles tiles{.queries = 256,
+                       .keys = 128,
+                       .depth = std::min<int64_t>(round_up(kind.key_size, amx ? 32 : 2), 512),
+                       .width = std::min<int64_t>(round_up(kind.value_size, 16), 512)};
+  // Fewer queries where many of a block's rows would be empty, or cores idle.
+  const auto is_wasteful = [&] { return 4 * round_up(queries, tiles.queries) > 5 * queries; };
+  const auto is_scarce = [&] { return heads * ceil_div(queries, tiles.queries) < machine.cores; };
+  while (tiles.queries > 16 && (is_wasteful() || is_scarce())) tiles.queries /= 4;
+  if (!amx && queries <= 8) tiles.queries = 4;
+  // More keys spread the work that is done once for each row. The scores take a quarter of the
+  // second cache, less where the operands are wide or a diagonal cuts through them.
+  const int64_t most =
+      power_below(machine.memory("l2").bytes / (amx && !kind.causal ? 4 : 8) / (4 * tiles.queries));
+  if (tiles.queries == 256 && keys >= 1024) tiles.keys = std::clamp<int64_t>(most, 128, 512);
+  return tiles;
+}
+
 }  // namespace
 
 MatmulTiles matmul_tiles(const Machine& machine, DataType type) {
@@ -44,11 +64,11 @@ MatmulTiles matmul_tiles(const Machine& machine, DataType type) {
   const int64_t bytes = packed_bytes(machine, type);
   MatmulTiles tiles{.k = 1024 / bytes,
                     .strip = amx ? 32 : 12,
-                    .panel = amx ? 32 : (machine.has("avx512") ? 64 : 16),
+                    .panel = machine.has("avx512") ? 32 : 16,
                     .sliver = amx ? 16 : 4,
                     .step = amx ? 64 : 32};
   tiles.n = std::clamp<int64_t>(power_below(machine.memory("l2").bytes / 2 / (tiles.k * bytes)),
-                                256, 512);
+                                256, 1024);
   tiles.m = round_up(1024, tiles.strip);
   return tiles;
 }
@@ -84,27 +104,16 @@ int64_t thin_matmul_block(int64_t n, int64_t k, int threads) {
   return round_up(ceil_div(n, round_up(ceil_div(n, kThinColumns), blocks)), 16);
 }
 
-AttentionTiles attention_tiles(const Machine& machine, DataType type, int64_t heads, int64_t length,
-                               int64_t key_size, int64_t value_size) {
-  if (machine.kind == MachineKind::Cpu) {
-    const bool amx = uses_amx(machine, type);
-    AttentionTiles tiles{.queries = 256,
-                         .keys = 128,
-                         .depth = std::min<int64_t>(round_up(key_size, amx ? 32 : 2), 512),
-                         .width = std::min<int64_t>(round_up(value_size, 16), 512)};
-    // Smaller where many of a block's rows would be empty, or cores idle.
-    while (tiles.queries > (amx ? 16 : 4) &&
-           (4 * round_up(length, tiles.queries) > 5 * length ||
-            (tiles.queries > 16 && heads * ceil_div(length, tiles.queries) < machine.cores))) {
-      tiles.queries /= 4;
-    }
-    return tiles;
-  }
+AttentionTiles attention_tiles(const Machine& machine, const AttentionKind& kind, int64_t heads,
+                               int64_t queries, int64_t keys) {
+  const DataType type = kind.type;
+  if (machine.kind == MachineKind::Cpu)
+    return cpu_attention_tiles(machine, kind, heads, queries, keys);
   const auto padded = [](int64_t size) { return size > 256 ? 128 : round_up(size, 64); };
   AttentionTiles tiles{.queries = 128,
                        .keys = 128,
-                       .depth = padded(key_size),
-                       .width = padded(value_size),
+                       .depth = padded(kind.key_size),
+                       .width = padded(kind.value_size),
                        .threads = 256,
                        .stages = 2};
   if (!machine.has("sm_90a") || tiles.width > 128) tiles.keys = 64;

@@ -24,6 +24,13 @@ struct MatmulTiles {
   int64_t step = 0;
 };
 
+struct AttentionKind {
+  DataType type;
+  int64_t key_size = 0;
+  int64_t value_size = 0;
+  bool causal = false;
+};
+
 struct AttentionTiles {
   int64_t queries = 0;
   int64_t keys = 0;
@@ -47,8 +54,8 @@ std::pair<int64_t, int64_t> matmul_block(const MatmulTiles& tiles, int64_t m, in
 /// The columns of a thin product's blocks.
 int64_t thin_matmul_block(int64_t n, int64_t k, int threads);
 /// `heads` counts those of the whole batch.
-AttentionTiles attention_tiles(const Machine& machine, DataType type, int64_t heads, int64_t length,
-                               int64_t key_size, int64_t value_size);
+AttentionTiles attention_tiles(const Machine& machine, const AttentionKind& kind, int64_t heads,
+                               int64_t queries, int64_t keys);
 RowTiles row_tiles(const Machine& machine, int64_t length);
 
 }  // namespace smalti::ops

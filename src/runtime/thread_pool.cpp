@@ -21,16 +21,19 @@
 namespace smalti {
 namespace {
 
-/// A number that threads wait on. A waiter spins first, since calls tend to come in runs and waking
-/// a sleeping thread takes longer than a small kernel.
+/// A number that threads wait on. A waiter spins, then yields, before it sleeps, since calls tend
+/// to come in runs and waking a sleeping thread takes longer than a small kernel.
 class alignas(64) Signal {
  public:
   std::atomic<uint32_t> value{0};
 
   void wait_while(uint32_t old) {
-    constexpr std::chrono::microseconds kSpin{100};
-    const auto deadline = std::chrono::steady_clock::now() + kSpin;
-    while (value == old && std::chrono::steady_clock::now() < deadline) relax();
+    constexpr std::chrono::microseconds kSpin{50};
+    constexpr std::chrono::microseconds kAwake{2000};
+    const auto start = std::chrono::steady_clock::now();
+    while (value == old && std::chrono::steady_clock::now() < start + kSpin) relax();
+    while (value == old && std::chrono::steady_clock::now() < start + kAwake)
+      std::this_thread::yield();
     while (value == old) {
       ++sleepers_;
       syscall(SYS_futex, &value, FUTEX_WAIT_PRIVATE, old, nullptr);

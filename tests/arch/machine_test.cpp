@@ -37,15 +37,15 @@ TEST(MachineFile, ReportsEachMistakeAtItsLine) {
     int line;
     std::string_view cause;
   };
-  for (const Mistake& mistake : std::vector<Mistake>{
-           {"format = 1", "format = 2", 1, "format 1 only"},
-           {"cores", "kernels", 5, "unknown key 'kernels'"},
-           {"4\nfeatures", "0\nfeatures", 5, "positive"},
-           {"avx2", "avx3", 6, "unknown feature"},
-           {"1.5 MiB", "1.5 GHz", 9, "its unit"},
-           {"\"8 MiB\"", "8", 10, "its unit"},
-           {"size = \"1 GiB\", ", "", 11, "'size' is missing"},
-           {"\"small\"", "\"small", 2, ""}}) {
+  for (const Mistake& mistake :
+       std::vector<Mistake>{{"format = 1", "format = 2", 1, "format 1 only"},
+                            {"cores", "kernels", 5, "unknown key 'kernels'"},
+                            {"4\nfeatures", "0\nfeatures", 5, "positive"},
+                            {"avx2", "avx3", 6, "unknown feature"},
+                            {"1.5 MiB", "1.5 GHz", 9, "its unit"},
+                            {"\"8 MiB\"", "8", 10, "its unit"},
+                            {"size = \"1 GiB\", ", "", 11, "'size' is missing"},
+                            {"\"small\"", "\"small", 2, ""}}) {
     try {
       edited(mistake.from, mistake.to);
       ADD_FAILURE() << mistake.to << " was accepted";

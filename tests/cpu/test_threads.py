@@ -111,7 +111,11 @@ def test_a_local_buffer_is_seen_through_a_view() -> None:
 
 def test_atomics_from_many_blocks_all_count() -> None:
     @T.prim_func
-    def main(Counts: T.Tensor((4,), "float32"), Next: T.Tensor((1,), "int32"), Seen: T.Tensor((64000,), "int32")):
+    def main(
+        Counts: T.Tensor((4,), "float32"),
+        Next: T.Tensor((1,), "int32"),
+        Seen: T.Tensor((64000,), "int32"),
+    ):
         with T.Kernel(2000, threads=32):
             T.atomic_add(Counts[T.get_thread_binding() % 4], 1)
             Seen[T.atomic_add(Next[0], 1, return_prev=True)] = 1

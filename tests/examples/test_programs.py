@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from examples import flash_attention, gemm
 
 import smalti
+from examples import flash_attention, gemm
 from targets import Target
 
 

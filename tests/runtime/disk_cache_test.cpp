@@ -77,7 +77,8 @@ TEST_F(DiskCache, DoesWithoutAFolderThatCannotBeMade) {
 TEST_F(DiskCache, RacingWritersLeaveOneWholeEntryForEachKey) {
   constexpr int kKeys = 50;
   const auto get_all = [&] {
-    for (int key = 0; key < kKeys; ++key) EXPECT_EQ(get(std::to_string(key)), contents(std::to_string(key)));
+    for (int key = 0; key < kKeys; ++key)
+      EXPECT_EQ(get(std::to_string(key)), contents(std::to_string(key)));
   };
   std::vector<std::thread> threads(4);
   for (std::thread& thread : threads) thread = std::thread(get_all);
