@@ -27,9 +27,9 @@ __all__ = [
     "autotuner",
     "cdiv",
     "compile",
-    "next_power_of_2",
-    "profiler",
     "jit",
     "language",
+    "next_power_of_2",
     "ops",
+    "profiler",
 ]

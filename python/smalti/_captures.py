@@ -1,4 +1,4 @@
-"""Cache keys for everything that tracing a function can see: its arguments, and what it captures."""
+"""Cache keys for all that tracing a function can see: its arguments, and what it captures."""
 
 import sys
 import types
@@ -44,7 +44,7 @@ def _cell_value(cell: types.CellType) -> object:
 
 def freeze(value: Any, depth: int = 0) -> Hashable:
     """A snapshot that equals another only if the two values trace alike."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in PLAIN_TYPES:
         return kind, value
     if kind is float:

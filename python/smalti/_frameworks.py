@@ -49,7 +49,7 @@ def strides_of(tensor: Any) -> tuple[Any, ...]:
 @functools.cache
 def numpy_type(name: str) -> np.dtype[Any]:
     if name == "bfloat16" or name.startswith("float8"):
-        return np.dtype(getattr(require("ml_dtypes", f"a NumPy array of {name}"), name))
+        require("ml_dtypes", f"a NumPy array of {name}")  # It registers the names.
     return np.dtype(name)
 
 

@@ -79,7 +79,7 @@ class JitFunction:
         return self if instance is None else functools.partial(self, instance)
 
     def compile(self, *args: Any, **kwargs: Any) -> Kernel:
-        """The kernel for these arguments. Tensors may be left out, if each T.const is given by name."""
+        """The kernel for these arguments. Tensors may be left out if each T.const is named."""
         return self._entry(*self._bind(args, kwargs)).kernel
 
     def par_compile(
@@ -88,7 +88,7 @@ class JitFunction:
         num_workers: int | None = None,
         ignore_error: bool = False,
     ) -> list[Kernel | None]:
-        """Compiles for several sets of arguments at once. `ignore_error` gives None for a failure."""
+        """Compiles several sets of arguments at once. `ignore_error` gives None for a failure."""
 
         def one(config: Mapping[str, Any] | Sequence[Any]) -> Kernel | None:
             try:
@@ -148,7 +148,7 @@ class JitFunction:
         return values, extra
 
     def _static_key(self, values: Values, extra: dict[str, Any]) -> Hashable:
-        key: list[Hashable] = [freeze(sorted(extra.items()))] if extra else []
+        key: list[Any] = [freeze(sorted(extra.items()))] if extra else []
         for position in self._static:
             value = values[position]
             key.append((type(value), value) if type(value) in PLAIN_TYPES else freeze(value))
@@ -208,7 +208,7 @@ class JitFunction:
     def _call_factory(self, values: Values, extra: dict[str, Any]) -> PrimFunc:
         if extra and self._is_factory:
             raise ArgumentError(f"{self._func.__name__} has no parameter {next(iter(extra))}")
-        bound = inspect.BoundArguments(self._signature, dict(zip(self._names, values, strict=True)))  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self._signature, dict(zip(self._names, values, strict=True)))
         made = self._func(*bound.args, **bound.kwargs)
         if not isinstance(made, PrimFunc):
             raise refusal(

@@ -146,7 +146,7 @@ def compile_for(
     if not isinstance(func, PrimFunc):
         raise refusal(
             f"only a @T.prim_func can be compiled, and this is a {type(func).__name__}",
-            "Decorate the function with @T.prim_func; a @smalti.jit function has its own .compile().",
+            "Decorate it with @T.prim_func; a @smalti.jit function has its own .compile().",
         )
     outputs = [out_idx] if isinstance(out_idx, int) else list(out_idx or [])
     if not all(isinstance(index, int) and abs(index) < 1 << 31 for index in outputs):

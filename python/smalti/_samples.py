@@ -122,6 +122,6 @@ def assert_close(
         first = int(library.where(wrong)[0][0])
         index = tuple(int(each) for each in np.unravel_index(first, tuple(actual.shape)))
         raise AssertionError(
-            f"{count} of {len(got)} elements differ by more than atol={atol} and rtol={rtol} allow; "
+            f"{count} of {len(got)} elements differ beyond atol={atol} and rtol={rtol}; "
             f"the first is at {index}: {float(got[first])}, not {float(wanted[first])}"
         )

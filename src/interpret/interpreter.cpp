@@ -212,7 +212,8 @@ class KernelRun {
     if (place == nullptr) return;
     const Scalar old = read_element(value.type, place);
     check_conflicts(array, place, use, old.bits != value.bits);
-    if (old.bits == value.bits) return;
+    // Any byte but zero reads as true, so even an unchanged bool is written.
+    if (old.bits == value.bits) return write_element(place, value);
     ++changes_;
     if (rehearsal_ != nullptr && array.buffer->scope == Scope::Global)
       rehearsal_->remember(place, old);

@@ -1,4 +1,4 @@
-"""`python -m smalti.compat script.py [arguments]`, or `-m module`: runs it with TileLang aliased."""
+"""`python -m smalti.compat`: runs a script or a module with TileLang aliased."""
 
 import os
 import runpy

@@ -67,7 +67,7 @@ def alloc_var(dtype: Any, *args: Any, scope: str = "local.var", init: Any = None
 
 
 def view(src: Any, shape: Any = None, dtype: Any = None) -> Buffer:
-    """The same bytes with another shape or type. Without a shape, the last axis makes up the size."""
+    """The same bytes with another shape or type. By default the last axis makes up the size."""
     buffer = buffer_of(src, "a view")
     element = buffer.dtype if dtype is None else dtype_of(dtype)
     if shape is None:

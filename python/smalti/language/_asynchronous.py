@@ -1,4 +1,4 @@
-"""What a kernel uses to schedule itself on a GPU: mbarriers, and copies and products that it awaits.
+"""For kernels that schedule themselves: mbarriers, and copies and products that they await.
 
 These are single instructions of the machine, so they run on CUDA and in the emulator only.
 """

@@ -124,7 +124,7 @@ class Region(_NoScalar):
 
 
 def _is_negative(value: Any) -> bool:
-    known = value._node.value if isinstance(value, Value) else value
+    known: Any = value._node.value if isinstance(value, Value) else value
     return is_integer(known) and known < 0
 
 

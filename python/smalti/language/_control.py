@@ -87,8 +87,8 @@ class Loop(abc.ABC):
         self._trace.python_iterations += 1
         if self._trace.python_iterations > MAX_PYTHON_ITERATIONS:
             raise refusal(
-                f"loops that Python runs while tracing pass the limit of {MAX_PYTHON_ITERATIONS} turns",
-                "Inside a kernel, `range`, T.serial and a `while` on a T.alloc_var run on the device.",
+                f"loops that Python runs pass the limit of {MAX_PYTHON_ITERATIONS} turns",
+                "In a kernel, `range` and a `while` on a T.alloc_var run on the device.",
             )
 
 

@@ -80,6 +80,8 @@ def _name_of(given: Any) -> str:
         name = given
     elif given is bool or given is int or given is float:
         name = given.__name__
+    elif getattr(given, "__name__", None) == "ptr":
+        name = "handle"
     elif isinstance(given, type) and issubclass(given, np.generic):
         name = np.dtype(given).name
     else:

@@ -114,10 +114,8 @@ class _EagerTrace(FunctionTrace):
             )
         for is_stride, sizes in ((False, annotation.shape), (True, annotation.strides or ())):
             for axis, size in enumerate(sizes):
-                if (
-                    size is self.unknown.get(getattr(size, "name", ""))
-                    and size.name not in self._constants
-                ):
+                is_unknown = any(size is each for each in self.unknown.values())
+                if is_unknown and size.name not in self._constants:
                     seen = (strides_of(given) if is_stride else given.shape)[axis]
                     self._constants[size.name] = constant_int(seen, f"a size of {name}")
                     position = list(self._arguments).index(name)
@@ -252,6 +250,6 @@ class EagerFunction:
             arguments[name] = (
                 _Undeclared(name) if is_later else trace.declare_input(name, annotation)
             )
-        bound = inspect.BoundArguments(self._signature, arguments)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self._signature, arguments)
         body = self._rewritten.bound_to(_EagerFrame(trace, self._rewritten.sites))
         return body(*bound.args, **bound.kwargs)

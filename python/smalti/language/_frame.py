@@ -129,7 +129,7 @@ class Frame:
         if binding is not None and binding.replaces and not binding.block.is_open:
             raise refusal(
                 f"{name} is used after the block that assigns it has ended",
-                "To carry a value out of a loop or an `if`, make it with T.alloc_var before the block.",
+                "To carry a value out of a block, make it with T.alloc_var before the block.",
             )
         self._last_read[name] = self.trace.blocks_opened
         return value

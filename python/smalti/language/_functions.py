@@ -199,7 +199,7 @@ def prim_func(func: Callable[..., Any] | None = None) -> Any:
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 raise unsupported(f"`{parameter}`", "Name each of the function's parameters.")
             arguments[name] = trace.declare(name, annotations.get(name))
-        bound = inspect.BoundArguments(signature, arguments)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(signature, arguments)
         body = rewritten.bound_to(Frame(trace, rewritten.sites))
         return trace.finish(list(arguments.values()), body(*bound.args, **bound.kwargs))
 

@@ -1,4 +1,4 @@
-"""Tile operations that are stated in terms of the others: transposes, im2col and tests of a tile."""
+"""Operations that gather elements: transposes, im2col, dot products and tests of a tile."""
 
 from __future__ import annotations
 

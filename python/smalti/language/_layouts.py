@@ -28,7 +28,7 @@ _MAX_CHECKED = 1 << 16
 
 
 class Layout:
-    """Stores the element at an index at `forward_fn(*index)`, in a row-major array just that large."""
+    """Stores each element at `forward_fn(*index)`, in a row-major array just large enough."""
 
     __module__ = "smalti.language"
 
@@ -83,7 +83,7 @@ class Layout:
 
 
 class _Swizzled(Layout):
-    """XORs the 16-byte pieces of each row with the row's number, as far as the row's width allows."""
+    """XORs the 16-byte pieces of each row with the row's number, as far as its width allows."""
 
     def __init__(self, shape: Any, bits: int, widths: Sequence[int]) -> None:
         shape = shape_tuple(shape)

@@ -102,7 +102,7 @@ def _merge_in_shared(merge: Callable[..., Any], value: Value, step: int, count: 
     builder().barrier(False)
     first = thread - thread // step % count * step
     total = Value(alloc_var(value.dtype, values[first])._node)
-    peer = Value(builder().begin_loop("peer", *nodes_of((1, count, 1)), "serial", 0))
+    peer = Value(builder().begin_loop("peer", node_of(1), node_of(count), node_of(1), "serial", 0))
     store(total, merge(total, values[first + peer * step]))
     builder().end()
     builder().barrier(False)

@@ -7,6 +7,8 @@ from smalti._errors import CompileError
 
 _REASONS = {
     "Blackwell's tensor memory and its instructions have no path yet: use T.gemm.": """
+        alloc_tcgen05_instr_desc alloc_tcgen05_instruction_desc alloc_tcgen05_smem_desc
+        float4_e2m1_unpacked initialize_tcgen05_descriptor tma_gather4_bytes tma_load_2sm
         alloc_tmem deallocate_tmem make_blockscaled_gemm_layout mma_gemm_blockscaled
         tcgen05_after_thread_sync tcgen05_before_thread_sync tcgen05_cp_warpx4 tcgen05_gemm
         tcgen05_gemm_blockscaled tcgen05_mma_arrive tcgen05_sf_warp_transpose tma_gather4
@@ -14,26 +16,32 @@ _REASONS = {
     "The compiler forms clusters itself: use T.Kernel and T.copy.": """
         ClusterKernel alloc_cluster_barrier block_rank_in_cluster clc_get_first_ctaid_x
         clc_is_canceled clc_try_cancel_multicast cluster_sync copy_cluster
-        ptx_arrive_cluster_barrier""",
+        cluster_arrive cluster_arrive_relaxed cluster_wait ptx_arrive_cluster_barrier""",
     "The compiler derives warp roles from T.Pipelined; T.ws states them by hand.": """
-        WSID WSPipeline WSRole WSSchedule WSScope WSSync annotate_ws_schedule ws_op""",
+        WSID WSPipeline WSRole WSSchedule WSScope WSSync annotate_ws_schedule ws_op
+        WSInstr WSOpRef WSSyncKind""",
     "The compiler makes descriptors and picks instructions: use T.gemm, T.copy or T.tma_copy.": """
         alloc_descriptor alloc_wgmma_desc create_tma_descriptor increase_descriptor_offset
         initialize_wgmma_descriptor ptx_cp_async_barrier ptx_cp_async_bulk ptx_ldmatrix ptx_mma
         ptx_wgmma_rs ptx_wgmma_ss tma_load warpgroup_arrive warpgroup_commit_batch
-        warpgroup_fence_operand""",
+        warpgroup_fence_operand create_barriers ptx_arrive_barrier ptx_arrive_barrier_expect_tx
+        ptx_init_barrier_thread_count ptx_mma_sm70""",
     "There are no vector types: write a T.vectorized loop.": """
         Broadcast Ramp Shuffle abs2 add2 fma2 ldg32 ldg64 ldg128 ldg256 lds32 lds64 lds128 max2 min2
-        mul2 stg32 stg64 stg128 stg256 sts32 sts64 sts128 sub2""",
+        mul2 stg32 stg64 stg128 stg256 sts32 sts64 sts128 sub2 extract_lane vectorcombine
+        vectorhigh vectorlow""",
     "Sparse tensor cores have no path yet: expand the matrix and use T.gemm.": "gemm_sp",
-    "A kernel reaches only the tensors that it is passed: pass them, or one that holds them all.": """
+    "A kernel reaches only the tensors that it is passed: pass one that holds them all.": """
         make_tensor make_tensor_from_addr""",
     "Pass random numbers in a tensor, or hash the element's index.": """
         rng_init rng_rand rng_rand_float""",
     "Which lanes run together is not defined: use T.ballot_sync with a mask.": """
         activemask match_all_sync match_any_sync""",
     "Put device functions in T.import_source, and call them with T.call_extern.": """
-        CUDASourceCodeKernel call_intrin call_packed""",
+        CUDASourceCodeKernel call_intrin call_packed nextafter q_multiply_shift""",
+    "It is a part of TileLang's own workings, and has no counterpart.": """
+        BaseTileScheduler KernelLaunchFrame allocate decl_buffer get_let_value has_let_value
+        tvm_access_ptr tvm_storage_sync""",
 }
 #: The way out, by name.
 REFUSED = {name: reason for reason, names in _REASONS.items() for name in names.split()}

@@ -248,7 +248,7 @@ class _Rewriter(ast.NodeTransformer):
         return ast.Subscript(_name(_FRAME), self.visit(index), ast.Load())
 
     def held(self, node: ast.expr) -> ast.expr:
-        """The value of an assignment. The items that a list or dict is written with are read now."""
+        """The value of an assignment. The items of a new list or dict are read now."""
         if isinstance(node, (ast.List, ast.ListComp, ast.Dict, ast.DictComp)):
             return _call(_FRAME, "hold", self.visit(node))
         if isinstance(node, ast.Tuple):

@@ -75,7 +75,7 @@ class PersistentTileScheduler:
         store(self.linear_idx, worker_id)
         store(self.current_iter, 0)
 
-    def valid(self) -> Value:
+    def valid(self) -> Any:
         return self.linear_idx < self._rows * self._columns
 
     def next_tile(self) -> None:

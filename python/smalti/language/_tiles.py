@@ -31,7 +31,7 @@ def copy(
     annotations: Annotations = None,
     loop_layout: Any = None,
 ) -> None:
-    """Copies and casts. An element stands for a tile of the other side's shape that starts there."""
+    """Copies and casts. An element stands for the tile of the other side's shape from there."""
     path = "no_tma" if disable_tma or (annotations or {}).get("disable_tma") else "any"
     builder().copy(slice_of(src, "T.copy"), slice_of(dst, "T.copy"), path, None)
 

@@ -229,7 +229,7 @@ def simplest(node: _core.Expr) -> Any:
 
 
 def constant_int(value: Any, what: str) -> int:
-    known = value._node.simplified().value if isinstance(value, Value) else value
+    known: Any = value._node.simplified().value if isinstance(value, Value) else value
     if not is_integer(known):
         raise refusal(f"{what} must be a constant integer, and is {value!r}")
     return int(known)
@@ -292,10 +292,10 @@ def _floor_divide(dividend: Any, divisor: Any) -> Value:
 
 def power(base: Any, exponent: Any) -> Value:
     """Small whole powers are products, and keep an integer an integer."""
-    if isinstance(base, Value) and is_integer(exponent) and exponent >= 0:
-        if exponent <= _MAX_EXPANDED_POWER or not base.dtype.is_float():
-            if exponent <= 1:
-                return base if exponent else cast(1, base.dtype)
-            half = power(base, exponent // 2)
-            return half * half * base if exponent % 2 else half * half
-    return apply("pow", base, exponent)
+    is_whole = isinstance(base, Value) and is_integer(exponent) and exponent >= 0
+    if not is_whole or (exponent > _MAX_EXPANDED_POWER and base.dtype.is_float()):
+        return apply("pow", base, exponent)
+    if exponent <= 1:
+        return Value(base._node) if exponent else cast(1, base.dtype)
+    half = power(base, exponent // 2)
+    return half * half * base if exponent % 2 else half * half

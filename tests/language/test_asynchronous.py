@@ -1,0 +1,125 @@
+"""Kernels that schedule themselves, and TileLang's emitter of matrix instructions."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import smalti
+import smalti.language as T
+from smalti.compat._emitters import TensorCoreIntrinEmitter
+from snippets import counting, run
+from targets import Target, gpu_targets
+
+HOPPER = [Target("emulator:sm_90a")] + [Target("cuda")] * ("cuda:sm_89" in gpu_targets())
+
+
+def small_integers(*shape, dtype=np.float16):
+    return np.random.default_rng(len(shape) + shape[0]).integers(-3, 4, shape).astype(dtype)
+
+
+@pytest.mark.parametrize("target", HOPPER)
+def test_a_producer_feeds_a_consumer_through_mbarriers(target):
+    a, b, c = small_integers(64, 256), small_integers(256, 64), np.zeros((64, 64), np.float32)
+
+    @run(a, b, c, on=target, threads=256)
+    def _(A, B, C):
+        left, right = (T.alloc_shared((2, 64, 64), T.float16) for _ in range(2))
+        total = T.alloc_fragment((64, 64), T.float32)
+        full, empty = T.alloc_barrier([128, 128]), T.alloc_barrier([128, 128])
+        with T.ws(1):
+            for k in range(4):
+                T.barrier_wait(empty[k % 2], k // 2 ^ 1)
+                T.tma_copy(A[0, k * 64], left[k % 2, :, :], barrier=full[k % 2])
+                T.tma_copy(B[k * 64, 0], right[k % 2, :, :], barrier=full[k % 2])
+                T.barrier_arrive(full[k % 2])
+        with T.ws(0):
+            T.clear(total)
+            for k in range(4):
+                T.barrier_wait(full[k % 2], k // 2)
+                T.wgmma_gemm(left[k % 2, :, :], right[k % 2, :, :], total)
+                T.wait_wgmma(0)
+                T.barrier_arrive(empty[k % 2])
+            T.copy(total, C)
+
+    assert_array_equal(c, a.astype(np.float32) @ b.astype(np.float32))
+
+
+@pytest.mark.parametrize("target", HOPPER)
+def test_cp_async_fills_with_zeros_past_the_edge_or_the_predicate(target):
+    x, y = counting(30, 8) + 1, np.full((2, 32, 8), -1, np.int32)
+
+    @run(x, y, on=target, threads=64)
+    def _(X, Y):
+        by_hand, whole = T.alloc_shared((32, 8), T.int32), T.alloc_shared((32, 8), T.int32)
+        landed = T.alloc_barrier(64)
+        row, column = T.get_thread_binding() // 2, T.get_thread_binding() % 2 * 4
+        T.ptx_cp_async(
+            T.access_ptr(by_hand[row, column]), T.access_ptr(X[row, column]), 4, row != 3
+        )
+        T.cp_async_barrier_noinc(landed)
+        T.barrier_wait(landed, 0)
+        T.async_copy(X[0, 0], whole)
+        T.ptx_wait_group(0)
+        T.sync_threads()
+        T.copy(by_hand, Y[0, 0, 0])
+        T.copy(whole, Y[1, 0, 0])
+
+    expected = np.stack([np.pad(x, [(0, 2), (0, 0)])] * 2)
+    expected[0, 3] = 0
+    assert_array_equal(y, expected)
+
+
+@pytest.mark.parametrize(
+    "target", [Target(name) for name in ("emulator:sm_80", *gpu_targets()[:1])]
+)
+@pytest.mark.parametrize(
+    ("dtype", "a_transposed", "b_transposed"),
+    [("float16", False, True), ("float16", True, False), ("int8", False, True)],
+)
+def test_the_emitter_multiplies_matrices(target, dtype, a_transposed, b_transposed):
+    sums = "int32" if dtype == "int8" else "float32"
+    a, b = small_integers(64, 64, dtype=dtype), small_integers(64, 32, dtype=dtype)
+    stored_a, stored_b = (a.T if a_transposed else a).copy(), (b.T if b_transposed else b).copy()
+    c = np.zeros((64, 32), sums)
+    emitter = TensorCoreIntrinEmitter(
+        dtype, dtype, sums, a_transposed, b_transposed, 2, 2, 32, 16, 64
+    )
+
+    @run(stored_a, stored_b, c, on=target)
+    def _(A, B, C):
+        left, right = T.alloc_shared(A.shape, dtype), T.alloc_shared(B.shape, dtype)
+        a_part = T.alloc_local(2 * emitter.local_size_a, dtype)
+        b_part = T.alloc_local(emitter.local_size_b, dtype)
+        c_part = T.alloc_local(2 * emitter.local_size_out, sums)
+        T.copy(A, left)
+        T.copy(B, right)
+        T.clear(c_part)
+        for step in range(64 // emitter.micro_size_k):
+            emitter.ldmatrix_a(a_part, left, step)
+            emitter.ldmatrix_b(b_part, right, step)
+            emitter.mma(a_part, b_part, c_part)
+        emitter.stmatrix(c_part, C)
+
+    assert_array_equal(c, a.astype(sums) @ b.astype(sums))
+
+
+@T.prim_func
+def imported(X: T.Tensor((32,), T.int32)):
+    with T.Kernel(1, threads=32, prelude="__device__ int twice(int x) { return 2 * x; }"):
+        T.import_source("__device__ void bump(int* x) { *x += 1; }")
+        own = T.alloc_local(1, T.int32)
+        own[0] = T.call_extern(T.int32, "twice", X[T.get_thread_binding()])
+        T.call_extern("bump", T.access_ptr(own, "rw"), dtype=T.int32)
+        X[T.get_thread_binding()] = own[0]
+
+
+def test_imported_source_compiles_for_cuda_and_is_refused_elsewhere():
+    assert "bump(" in smalti.compile(imported, target="cuda:sm_80").get_kernel_source()
+    with pytest.raises(smalti.CompileError, match="twice"):
+        smalti.compile(imported, target="reference")
+
+
+def test_imported_source_runs_on_a_gpu(gpu_target):
+    x = counting(32)
+    gpu_target.run(imported, x)
+    assert_array_equal(x, 2 * counting(32) + 1)
