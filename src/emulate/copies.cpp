@@ -112,27 +112,30 @@ void Cluster::move_matrices(bool loads) {
   const Place& rows = loads ? second : first;
   check_bounds(registers, kAllLanes, bytes, 4);
   use_registers(registers, kAllLanes, bytes, loads ? Use::Write : Use::Read);
-  Vectors stored;
-  std::array<std::byte*, kWarp> row_bytes{};
+  check_bounds(rows, givers, kPiece, kPiece);
+  const Use use = loads ? Use::Read : Use::Write;
+  count_traffic(rows, givers, kPiece, use);
   if (loads) {
-    row_bytes = read(rows, givers, kPiece);
     set_defined(registers, kAllLanes, bytes, 0);
   } else {
     require_defined(undefined_lanes(registers, kAllLanes, bytes), rows.storage->buffer->name);
-    for (int lane = 0; lane < kWarp; ++lane) row_bytes[lane] = &stored[lane * kPiece];
   }
+  // An element is accessed by the lane that holds it, not by the one that names its row.
+  const bool transposed = step().instruction->transposed;
+  const int run = transposed ? 2 : 4;
   for (int lane = 0; lane < kWarp; ++lane) {
     std::byte* held =
         warp_->registers_of(lane) + registers.storage->offset + registers.offsets[lane];
-    for (int element = 0; element < 2 * matrices; ++element, held += 2) {
+    for (int byte = 0; byte < bytes; byte += run, held += run) {
       int row = lane / 4;
-      int column = lane % 4 * 2 + element % 2;
-      if (step().instruction->transposed) std::swap(row, column);
-      std::byte* in_memory = row_bytes[element / 2 * kRows + row] + 2 * column;
-      std::memcpy(loads ? held : in_memory, loads ? in_memory : held, 2);
+      int column = lane % 4 * 2 + byte / 2 % 2;
+      if (transposed) std::swap(row, column);
+      std::byte* cell = touch(rows.storage, rows.offsets[byte / 4 * kRows + row] + 2 * column, run,
+                              lane, use, {}, loads ? nullptr : held);
+      std::memcpy(loads ? held : cell, loads ? cell : held, run);
     }
   }
-  if (!loads) write(rows, givers, kPiece, stored.data(), kPiece, 0);
+  ++changes_;
 }
 
 void Cluster::async_copy() {

@@ -142,6 +142,7 @@ class Writer:
     dynamic: float
     count: int
     counters: list[Counter]
+    streaming: bool  # Favours what Hopper's producer warp, wgmma and clusters take.
     lines: list[str] = field(default_factory=list)
     allocations: list[str] = field(default_factory=list)
     symbols: list[str] = field(default_factory=list)
@@ -157,6 +158,10 @@ class Writer:
 
     def chance(self, probability: float) -> bool:
         return self.rng.random() < probability
+
+    def rarely(self, probability: float) -> bool:
+        """For choices that leave the fast paths."""
+        return self.chance(probability / 5 if self.streaming else probability)
 
     def name(self, prefix: str) -> str:
         self.names += 1
@@ -202,7 +207,7 @@ class Writer:
         """A tile that `self.tiles` does not yet hold, since nothing has been written to it."""
         scope = scope or self.rng.choice(["shared", "fragment"])
         tile = Tile(self.name(scope[0]), shape, dtype, scope, 0, self.depth)
-        if scope == "shared" and inset and self.chance(0.05 + self.awkward / 4):
+        if scope == "shared" and inset and self.rarely(0.05 + self.awkward / 4):
             margins = [self.rng.choice([0, 8, 16, self.rng.randint(1, 9)]) for _ in shape]
             tile.origin = tuple(self.rng.choice([0, margin]) for margin in margins)
             shape = tuple(n + margin for n, margin in zip(shape, margins, strict=True))
@@ -342,21 +347,22 @@ class Writer:
 
     def load_into(self, tile: Tile, bound: int, along: Sequence[Counter | None] = ()) -> None:
         along = along or self.spread(len(tile.shape), every=False)
-        dtype = tile.dtype if self.chance(0.85) else self.rng.choice(STORAGE)
+        dtype = self.rng.choice(STORAGE) if self.rarely(0.15) else tile.dtype
         window = self.window(tile.shape, dtype, bound, along, whole=False)
-        if self.chance(0.05):
+        if self.rarely(0.05):
             self.allocations.append(f"T.annotate_safe_value({{{window.tensor.name}: 1}})")
         if self.chance(self.awkward / 4):
             axis = self.rng.randrange(len(tile.shape))
             window.origins[axis] = plus(window.origins[axis], "flags[bx]")
-        if self.chance(0.88):
+        if not self.rarely(0.12):
             self.emit(f"T.copy({window.region(tile.shape, self.chance(0.5))}, {tile.region()})")
         else:
             cast = "{}" if dtype == tile.dtype else f"T.cast({{}}, T.{tile.dtype})"
             self.parallel(tile.shape, lambda at: f"{tile.at(at)} = {cast.format(window.at(at))}")
 
     def load(self) -> None:
-        tile = self.allocate(self.shape(), self.rng.choice(STORAGE))
+        scope = "shared" if self.streaming and self.chance(0.6) else ""
+        tile = self.allocate(self.shape(), self.rng.choice(STORAGE), scope)
         self.load_into(tile, 7)
         self.define(tile, 7)
 
@@ -553,7 +559,7 @@ class Writer:
     def product_shape(self, dtype: str) -> tuple[int, int, int]:
         matrices = [tile.shape for tile in self.tiles if len(tile.shape) == 2]
         m, n, k = self.extent(), self.extent(), self.extent()
-        if self.threads % 128 == 0 and self.chance(0.7):
+        if self.threads % 128 == 0 and not self.rarely(0.3):
             m = self.threads // 2
         if bytes_of(dtype) == 1 and self.chance(0.8):
             k = max(k, 32)
@@ -564,8 +570,11 @@ class Writer:
             n, k = min(n, 48), min(k, 40)
         return m, n, k
 
+    def product_types(self) -> tuple[str, str]:
+        return self.rng.choice(PRODUCTS if self.rarely(1) else PRODUCTS[:10])
+
     def product(self) -> Tile:
-        dtype, wide = self.rng.choice(PRODUCTS)
+        dtype, wide = self.product_types()
         m, n, k = self.product_shape(dtype)
         total = self.allocate((m, n), wide, "fragment" if self.chance(0.97) else "shared", False)
         clears = self.chance(0.5)
@@ -711,7 +720,7 @@ class Writer:
         limits = f"{start}, {stop}" if start else stop
         stages = self.rng.choice([0, 1, 2, 2, 2, 3, 3, 4])
         kind = f"T.Pipelined({limits}, num_stages={stages})"
-        if self.chance(0.2):
+        if self.rarely(0.2):
             stages, kind = 1, f"T.serial({limits})"
         outer = self.stages
         self.stages *= max(stages, 1)
@@ -728,19 +737,21 @@ class Writer:
 
     def product_loop(self) -> None:
         """Sums products over a loop. Nothing else sees the sum until the loop has ended."""
-        dtype, wide = self.rng.choice(PRODUCTS)
+        dtype, wide = self.product_types()
         m, n, k = self.product_shape(dtype)
-        k = min(k, 24) if wide == "float16" else k
+        k = min(k, 16) if wide == "float16" else k
         total = self.allocate((m, n), wide, "fragment")
         self.emit(f"T.clear({total.name})")
         bound = 0
         with self.looping() as counter:
+            if self.rarely(0.1) or self.chance(0.05):
+                self.act(1)
             if self.chance(0.3):
                 self.attend(total, dtype, k)
             clear = f"{counter.name} == 1" if self.chance(0.08) else ""
             bound = self.multiply(total, dtype, k, clear) * counter.trips
-            if self.chance(0.2):
-                self.act(1)
+            if self.chance(0.45 if self.streaming else 0.2):
+                self.act(self.rng.randint(1, 2))
         self.define(total, bound)
 
     def attend(self, total: Tile, dtype: str, k: int) -> None:
@@ -778,22 +789,28 @@ class Writer:
 def generate(seed: int) -> Program:
     rng = random.Random(seed)
     grid = rng.choice([(1, 1), (2, 1), (2, 1), (1, 2), (3, 1), (2, 2), (2, 2), (3, 2), (2, 4)])
+    streaming = rng.random() < 0.4
+    if streaming:
+        grid = rng.choice([(2, 1), (1, 2), (2, 2), (3, 2), (2, 3), (5, 1), (2, 5), (9, 1)])
     writer = Writer(
         rng,
-        threads=rng.choice([32, 64, 96, 128, 128, 128, 128, 128, 256, 256]),
-        awkward=rng.choice([0, 0, 0.15, 0.5]),
+        threads=rng.choice([128, 256] if streaming else [32, 64, 96, 128, 128, 128, 256, 384]),
+        awkward=0 if streaming else rng.choice([0, 0.15, 0.15, 0.5]),
         dynamic=rng.choice([0, 0, 0.15, 0.6]),
         count=rng.randint(0, 6),
         counters=[Counter("bx", grid[0]), Counter("by", grid[1])],
+        streaming=streaming,
     )
     width = "blocks" if writer.dynamic else str(grid[0])
     writer.symbols += ["blocks"] * (width == "blocks")
     writer.tensors.append(Tensor("flags", "int32", (grid[0],), [width], 2))
+    if streaming and rng.random() < 0.3:
+        writer.act(1)
     try:
-        writer.product_loop() if rng.random() < 0.4 else writer.load()
+        writer.product_loop() if rng.random() < (0.8 if streaming else 0.2) else writer.load()
     except NoRoom:
-        writer.load()
-    writer.act(rng.randint(1, 5))
+        writer.act(1)
+    writer.act(rng.randint(0, 3) if streaming else rng.randint(1, 5))
     writer.store_unused()
     if rng.random() < 0.1:
         writer.allocations.append(f"T.use_swizzle({rng.choice([2, 3, 10])})")
