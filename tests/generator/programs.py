@@ -746,25 +746,64 @@ class Writer:
         with self.looping() as counter:
             if self.rarely(0.1) or self.chance(0.05):
                 self.act(1)
-            if self.chance(0.3):
-                self.attend(total, dtype, k)
             clear = f"{counter.name} == 1" if self.chance(0.08) else ""
             bound = self.multiply(total, dtype, k, clear) * counter.trips
             if self.chance(0.45 if self.streaming else 0.2):
                 self.act(self.rng.randint(1, 2))
         self.define(total, bound)
 
-    def attend(self, total: Tile, dtype: str, k: int) -> None:
-        """The pattern of attention: scores, a row statistic, and a rescaling of the sum."""
-        m = total.shape[0]
-        scores = self.allocate((m, k), "int32" if dtype == "int8" else "float32", "fragment")
-        peak = self.allocate((m,), scores.dtype, "fragment")
-        bound = self.multiply(scores, dtype, self.rng.choice([16, 32, 64]), "True")
-        self.emit(f"T.reduce_max({scores.name}, {peak.name}, dim=1)")
-        self.parallel((m, k), lambda at: f"{scores.at(at)} -= {peak.name}[i]")
-        sign = f"T.cast(1 - T.cast({peak.name}[i], T.int32) % 2 * 2, T.{total.dtype})"
-        self.parallel(total.shape, lambda at: f"{total.at(at)} *= {sign}")
-        self.define(scores, 2 * bound)
+    def mask(self, step: Counter, rows: int, columns: int) -> str:
+        """A condition on a tile of scores that holds everywhere on some tiles."""
+        row, column = f"by * {rows} + i", f"{step.name} * {columns} + j"
+        tests = [f"{row} >= {column}", f"{column} < count * 24", f"{row} - 9 < {column}"]
+        tests += [f"not {row} > 2 * ({column})", f"{step.name} != 1", f"{column} != 40"]
+        return self.rng.choice([" and ", " or "]).join(
+            self.rng.sample(tests, self.rng.randint(1, 2))
+        )
+
+    def attention(self) -> None:
+        """Two products in a loop, with a mask, running row statistics and a rescaling between."""
+        dtype = self.rng.choice(["float16", "bfloat16"])
+        m = self.threads // self.rng.choice([2, 2, 2, 4])
+        n, size = (min(self.extent(), 64) for _ in range(2))
+        policy = "" if self.rarely(0.4) else ", policy=T.GemmWarpPolicy.FullRow"
+        home = self.rng.choice(["shared", "shared", "fragment"])
+        q = self.operand((m, size), dtype, home, [self.counters[1], None])
+        q.used = True
+        total, scores = (self.allocate(s, "float32", "fragment") for s in [(m, size), (m, n)])
+        peak, count = (self.allocate((m,), "float32", "fragment") for _ in range(2))
+        weights = self.allocate((m, n), dtype, "shared" if self.rarely(0.3) else "fragment")
+        self.emit(f"T.clear({total.name})", f"T.clear({count.name})", f"T.fill({peak.name}, -9)")
+        with self.looping() as step:
+            keys, values = (self.allocate((n, size), dtype, "shared") for _ in range(2))
+            along = [step, None, self.counters[0] if self.chance(0.5) else None]
+            early, masks_first = self.chance(0.5), self.chance(0.3)
+            for tile in (keys, values) if early else (keys,):
+                self.load_into(tile, 3, along)
+            kept = "0.0" if masks_first else scores.at("ij")
+            masking = f"{scores.at('ij')} = T.if_then_else({self.mask(step, m, n)}, {kept}, -9.0)"
+            if masks_first:
+                self.parallel((m, n), lambda at: masking)
+            operands = f"{q.region()}, {keys.region()}, {scores.name}, transpose_B=True"
+            self.emit(f"T.gemm({operands}, clear_accum={not masks_first}{policy})")
+            if not masks_first and self.chance(0.7):
+                self.parallel((m, n), lambda at: masking)
+            self.emit(f"T.reduce_max({scores.name}, {peak.name}, dim=1, clear=False)")
+            wrapped = f"T.cast({scores.at('ij')} - {peak.name}[i], T.int32) % 7 - 3"
+            sign = f"(1 - T.cast({peak.name}[i], T.int32) % 2 * 2)"
+            self.parallel((m, n), lambda at: f"{scores.at(at)} = {wrapped}")
+            middle = [
+                lambda: self.emit(f"T.reduce_sum({scores.name}, {count.name}, dim=1, clear=False)"),
+                lambda: self.parallel((m, size), lambda at: f"{total.at(at)} *= {sign}"),
+                lambda: self.emit(f"T.copy({scores.name}, {weights.region()})"),
+                lambda: early or self.load_into(values, 3, along),
+                lambda: self.rarely(0.5) and self.act(1),
+            ]
+            for part in self.rng.sample(middle, len(middle)):
+                part()
+            self.emit(f"T.gemm({weights.region()}, {values.region()}, {total.name}{policy})")
+        self.define(count, 3 * n * step.trips)
+        self.define(total, 9 * n * step.trips)
 
     def act(self, times: int) -> None:
         actions = {self.load: 3, self.compute: 4, self.update: 3, self.copy: 3, self.reduce: 4}
@@ -776,6 +815,7 @@ class Writer:
         weights: dict[Callable[[], object], int] = {**actions, self.product: 3}
         if self.depth < 2:
             weights |= {self.branch: 2, self.loop: 3 - self.depth, self.product_loop: 2}
+            weights |= {self.attention: 1}
         for _ in range(4 * times):
             try:
                 self.rng.choices(list(weights), list(weights.values()))[0]()
@@ -807,7 +847,8 @@ def generate(seed: int) -> Program:
     if streaming and rng.random() < 0.3:
         writer.act(1)
     try:
-        writer.product_loop() if rng.random() < (0.8 if streaming else 0.2) else writer.load()
+        openings = [writer.load, writer.product_loop, writer.attention]
+        rng.choices(openings, [2, 5, 3] if streaming else [16, 3, 1])[0]()
     except NoRoom:
         writer.act(1)
     writer.act(rng.randint(0, 3) if streaming else rng.randint(1, 5))
