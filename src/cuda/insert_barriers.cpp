@@ -136,12 +136,21 @@ class BarrierInserter {
            offsets.at(b) < offsets.at(a) + shared_bytes(state_, a);
   }
 
+  /// Whether the program itself knows of the buffer, and so can order the accesses to it.
+  bool is_declared(const Buffer& buffer) const {
+    return buffer->scope == Scope::Global ||
+           std::ranges::any_of(state_.function.kernels, [&](const Kernel& original) {
+             return std::ranges::count(original.buffers, buffer) != 0;
+           });
+  }
+
   bool conflict(const Touch& before, const Touch& now) const {
     const Access& a = before.block;
     const Access& b = now.block;
     if ((!a.writes && !b.writes) || (a.atomic && b.atomic)) return false;
     if (storage_of(a.buffer) != storage_of(b.buffer))
       return share_bytes(storage_of(a.buffer), storage_of(b.buffer));
+    if (!state_.options.automatic_barriers && is_declared(storage_of(a.buffer))) return false;
     ExprSet changing = before.carried ? inner_ : ExprSet{};
     const bool apart = before.carried ? iterations_are_disjoint(a, b, counter_, changing, analyzer_)
                                       : !may_overlap(a, b, analyzer_);
@@ -314,7 +323,7 @@ class BarrierInserter {
 void insert_barriers(Lowering& state) {
   BarrierInserter inserter(state);
   Touches pending;
-  // Even where the program orders its own accesses, it cannot know of those that lowering added.
+
   state.kernel.body = inserter.insert(state.kernel.body, pending, false);
   if (inserter.needs_fences()) state.kernel.body = inserter.fence(state.kernel.body);
 }

@@ -18,12 +18,14 @@ char constraint_for(DataType type) {
 }
 
 /// The registers of an operand, each as an asm operand. Narrow elements are packed into words.
-std::vector<std::string> register_list(const Operand& operand, const Expr& first,
-                                       ExprSource& source) {
+std::vector<std::string> register_list(const Instruction& entry, const Operand& operand,
+                                       const Expr& first, ExprSource& source) {
   const DataType held = first->buffer->type;
   const int total = operand.count * operand.type.bits;
-  const DataType word =
-      operand.type.bits >= 32 ? operand.type : DataType::unsigned_integer(std::min(total, 32));
+  const bool is_tf32 = entry.approximate && !operand.written;
+  const DataType word = operand.type.bits >= 32 && !is_tf32
+                            ? operand.type
+                            : DataType::unsigned_integer(std::min(total, 32));
   const std::string access = operand.written ? (operand.read ? "+" : "=") : "";
   std::vector<std::string> list;
   for (int i = 0; i < total / word.bits; ++i) {
@@ -75,7 +77,7 @@ std::string instruction_source(const Issue& issue, ExprSource& source) {
             operand.kind == OperandKind::Immediate ? 'n' : constraint_for(value.type());
         for (const std::string& each :
              in_registers
-                 ? register_list(operand, value, source)
+                 ? register_list(entry, operand, value, source)
                  : std::vector{fmt::format("\"{}\"({})", constraint, source.text(value))}) {
           text += fmt::format("{}%{}", text.empty() ? "" : ", ", outputs.size() + inputs.size());
           (writing ? outputs : inputs).push_back(each);

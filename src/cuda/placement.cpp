@@ -115,17 +115,16 @@ Layout coalesced_layout(const Shape& shape, int threads, int axis, int64_t vecto
 }
 
 Layout blocked_layout(int64_t rows, int64_t columns, int threads) {
-  const Shape shape{rows, columns};
-  const int64_t run = run_length(columns, rows * columns, threads, 4);
-  Dealer dealer(shape, 1, run);
-  int64_t across = 1;
+  // The threads form the same grid for every matrix, so that the rows of two products agree.
   const Digits factors = split_into_primes({{threads}});
-  for (const Digit& factor : factors) {
-    // A thread's part is square when it has rows × columns / threads elements in all.
-    const bool wide = across * across * rows < threads * columns;
-    const int axis = dealer.best_of(wide ? std::vector{1, 0} : std::vector{0, 1}, factor.extent);
-    dealer.deal(axis, factor.extent);
-    if (axis == 1) across *= factor.extent;
+  int64_t across = 1;
+  size_t wide = 0;
+  for (; across * across < threads; ++wide) across *= factors[wide].extent;
+  const Shape shape{rows, columns};
+  Dealer dealer(shape, 1, run_length(columns, columns, static_cast<int>(across), 4));
+  for (size_t i = 0; i < factors.size(); ++i) {
+    const int64_t prime = factors[i].extent;
+    dealer.deal(dealer.best_of(i < wide ? std::vector{1, 0} : std::vector{0, 1}, prime), prime);
   }
   return dealer.finish({1, 0});
 }

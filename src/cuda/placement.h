@@ -59,7 +59,7 @@ class LoopPlacement {
 
 /// Gives each thread runs of up to `vector` along `axis`, and neighbouring runs to a warp.
 Layout coalesced_layout(const Shape& shape, int threads, int axis, int64_t vector);
-/// Gives each thread a part of a matrix that is as square as it can be.
+/// Spreads a matrix over a square grid of threads, for a product by scalar instructions.
 Layout blocked_layout(int64_t rows, int64_t columns, int threads);
 /// The whole tile in each thread.
 Layout replicated_layout(const Shape& shape, int threads);

@@ -134,6 +134,30 @@ __device__ inline T atomic_update(T* cell, Change change) {
 
 }  // namespace
 
+const char* external_prelude() {
+  return R"(#include <cuda_fp16.h>
+#include <cuda_bf16.h>
+#include <cuda_fp8.h>
+using uchar = unsigned char;
+using ushort = unsigned short;
+using uint = unsigned;
+using int8_t = signed char;
+using int16_t = short;
+using int32_t = int;
+using int64_t = long long;
+using uint8_t = unsigned char;
+using uint16_t = unsigned short;
+using uint32_t = unsigned;
+using uint64_t = unsigned long long;
+using half_t = half;
+using bfloat16_t = __nv_bfloat16;
+#define TL_DEVICE __device__ __forceinline__
+TL_DEVICE unsigned __pack_half2(half low, half high) {
+  return (unsigned)__half_as_ushort(high) << 16 | __half_as_ushort(low);
+}
+)";
+}
+
 std::string prelude_for(const std::set<std::string>& names) {
   std::string text;
   for (auto definition = kDefinitions.rbegin(); definition != kDefinitions.rend(); ++definition) {

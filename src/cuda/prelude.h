@@ -8,5 +8,7 @@ namespace smalti::cuda {
 
 /// The definitions of the named functions, and of those that they call.
 std::string prelude_for(const std::set<std::string>& names);
+/// The headers and names that source written for TileLang takes for granted.
+const char* external_prelude();
 
 }  // namespace smalti::cuda

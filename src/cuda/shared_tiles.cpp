@@ -21,7 +21,8 @@ int widest_swizzle(int64_t elements, DataType type) {
 BufferSet exposed_tiles(const Kernel& kernel) {
   BufferSet exposed;
   visit(kernel.body, [&](const Stmt& stmt) {
-    const bool takes_pointers = stmt.kind() == StmtKind::Extern || stmt.kind() == StmtKind::Issue;
+    // An instruction reaches 16 bytes at most, and a swizzle keeps those together.
+    const bool takes_pointers = stmt.kind() == StmtKind::Extern;
     for_each_expr(stmt, [&](const Expr& expr) {
       visit(expr, [&](const Expr& node) {
         if (!node->buffer || node->buffer->scope != Scope::Shared) return;

@@ -12,8 +12,11 @@ constexpr uint32_t kLongestInlined = 48;
 
 bool is_inlined(const Expr& value) {
   if (value->args.empty() && !value->buffer) return true;
+  const auto is_slow = [](const Expr& node) {
+    return (node.op() == Op::Div || node.op() == Op::Mod) && !node.arg(1).as_int();
+  };
   return (value.type().is_index() || value.type().is_bool()) && !value->reads_memory &&
-         value->size <= kLongestInlined;
+         value->size <= kLongestInlined && !contains(value, is_slow);
 }
 
 class BlockSimplifier {

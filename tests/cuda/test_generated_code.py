@@ -1,0 +1,73 @@
+"""Plain programs reach the instructions that make a GPU fast. No GPU is needed."""
+
+import pytest
+
+import smalti
+import smalti.language as T
+from examples import flash_attention, gemm
+
+
+def compiled(program, architecture, **options):
+    kernel = smalti.compile(program, target=f"cuda:{architecture}", **options)
+    return kernel.get_kernel_source(), kernel.explain()
+
+
+def test_a_pipelined_product_takes_the_hopper_path():
+    source, notes = compiled(gemm.gemm(512, 512, 512, **gemm.GPU_TILES), "sm_90a")
+    for spelling in ("multicast::cluster", "wgmma.mma_async", "setmaxnreg", "stmatrix"):
+        assert spelling in source
+    assert "wgmma.wait_group.sync.aligned 1" in source
+    assert "#include" not in source
+    assert "spills" not in notes
+    assert "serial" not in notes
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_89"])
+def test_older_chips_take_cp_async_and_mma(architecture):
+    source, _ = compiled(gemm.gemm(512, 512, 512, 128, 128, 32, stages=3), architecture)
+    for spelling in ("cp.async.cg", "ldmatrix.sync.aligned.m8n8.x4.trans", "mma.sync"):
+        assert spelling in source
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_stays_in_registers_and_overlaps_its_products(causal):
+    tiles = flash_attention.GPU_TILES
+    program = flash_attention.flash_attention(1, 2, 1024, 128, causal=causal, **tiles)
+    _, notes = compiled(program, "sm_90a", pass_configs=flash_attention.APPROXIMATE_EXP)
+    assert "overlaps the next iteration" in notes
+    assert ("mask is skipped" in notes) == causal
+    for slow in ("converted through shared memory", "spills", "serial"):
+        assert slow not in notes
+
+
+def test_float32_is_rounded_to_tf32_only_on_request():
+    program = gemm.gemm(128, 128, 128, 64, 64, 32, dtype="float32")
+    source, notes = compiled(program, "sm_80")
+    assert "tf32" not in source
+    assert "needs fast_math" in notes
+    assert "tf32" in compiled(program, "sm_80", fast_math=True)[0]
+
+
+def test_a_copy_that_cannot_use_tma_says_why():
+    _, notes = compiled(gemm.gemm(128, 128, 100, 64, 64, 32), "sm_90a")
+    assert "cannot use TMA: its rows may not start on 16 bytes" in notes
+
+
+def test_too_much_shared_memory_names_the_stages_that_fit():
+    with pytest.raises(smalti.CompileError, match=r"gemm\.py:\d+: .* 289 KiB") as caught:
+        compiled(gemm.gemm(512, 512, 512, 128, 256, 64, stages=6, threads=256), "sm_90a")
+    assert "num_stages=4 would fit" in str(caught.value)
+
+
+def test_elementwise_work_moves_sixteen_bytes_at_a_time():
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def double(A: T.Tensor((n,), "float16"), B: T.Tensor((n,), "float16")):
+        with T.Kernel(T.ceildiv(n, 1024)) as bx:
+            for i in T.Parallel(1024):
+                B[bx * 1024 + i] = A[bx * 1024 + i] * 2
+
+    source, _ = compiled(double, "sm_90a")
+    assert "*(const uint4*)&A_[" in source
+    assert "*(uint4*)&B_[" in source
