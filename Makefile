@@ -15,8 +15,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 setup: .venv/built
 
 demo: setup
-	$(BIN)/python examples/gemm.py
-	$(BIN)/python examples/flash_attention.py
+	$(BIN)/python -m examples.demo
 
 test: setup
 	cmake --build $(BUILD) --target smalti_tests

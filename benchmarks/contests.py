@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import smalti
 from benchmarks.comparison import Contest, Work
 from examples import flash_attention, gemm
+from examples.demo import tiles_for
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 3e-2, "int8": 0}
 Shape = tuple[int, ...]
@@ -28,7 +29,7 @@ def matmul(device: str, dtype: str, shape: Shape, example: bool) -> Contest:
     a, b = random(device, dtype, m, k), random(device, dtype, k, n)
     multiply = smalti.ops.matmul
     if example:
-        tiles = gemm.GPU_TILES if device == "cuda" else gemm.CPU_TILES
+        tiles = tiles_for(gemm, device)
         program = gemm.gemm(m, n, k, dtype=dtype, **tiles)
         multiply = smalti.compile(program, out_idx=[2], target=device)
     vendor = partial(torch._int_mm if dtype == "int8" else torch.matmul, a, b)
@@ -44,7 +45,7 @@ def attention(device: str, dtype: str, shape: Shape, example: bool, causal: bool
     q, k, v = (random(device, dtype, *shape) for _ in range(3))
     kernel = partial(smalti.ops.attention, causal=causal)
     if example:
-        tiles = flash_attention.GPU_TILES if device == "cuda" else flash_attention.CPU_TILES
+        tiles = tiles_for(flash_attention, device)
         program = flash_attention.flash_attention(*shape, dtype=dtype, causal=causal, **tiles)
         options = flash_attention.APPROXIMATE_EXP
         kernel = smalti.compile(program, out_idx=[3], target=device, pass_configs=options)

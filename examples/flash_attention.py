@@ -6,7 +6,8 @@ import smalti
 import smalti.language as T
 
 GPU_TILES = {"block_M": 128, "block_N": 128, "stages": 2, "threads": 256}
-CPU_TILES = {"block_M": 256, "block_N": 64}
+SMALL_GPU_TILES = {"block_M": 128, "block_N": 64, "stages": 2, "threads": 256}
+CPU_TILES = {"block_M": 256, "block_N": 128}
 APPROXIMATE_EXP = {smalti.PassConfigKey.TL_ENABLE_FAST_MATH: True}
 
 

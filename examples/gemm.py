@@ -4,6 +4,7 @@ import smalti
 import smalti.language as T
 
 GPU_TILES = {"block_M": 128, "block_N": 256, "block_K": 64, "stages": 4, "threads": 256}
+SMALL_GPU_TILES = {"block_M": 128, "block_N": 128, "block_K": 32, "stages": 3, "threads": 128}
 CPU_TILES = {"block_M": 512, "block_N": 256, "block_K": 256}
 
 

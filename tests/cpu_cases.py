@@ -3,6 +3,7 @@
 A case packs several operations into one program, since the native compile takes most of the time.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -156,7 +157,7 @@ def narrow_floats() -> Case:
 
 
 def functions() -> Case:
-    specials = [np.nan, np.inf, -np.inf, 0, -0.0, 1e-30, 88.7, 88.8, 127.9, 128, -149, 1e30, -1e30]
+    specials = [np.nan, np.inf, -np.inf, 0, -0.0, 1e-41, 88.7, 88.8, 127.9, 128, -149, 1e30, -1e30]
     spans = [np.linspace(-limit, limit, 5000) for limit in (1, 10, 160)]
     x = np.concatenate([*spans, specials]).astype(np.float32)
     y = np.roll(x, 5)
@@ -166,7 +167,7 @@ def functions() -> Case:
     def main(
         X: T.Tensor((n,), "float32"),
         Y: T.Tensor((n,), "float32"),
-        Out: T.Tensor((8, n), "float32"),
+        Out: T.Tensor((11, n), "float32"),
         Whole: T.Tensor((3, n), "int32"),
     ):
         with T.Kernel(1):
@@ -179,6 +180,9 @@ def functions() -> Case:
                 Out[5, i] = T.max(X[i], Y[i])
                 Out[6, i] = T.min(X[i], Y[i])
                 Out[7, i] = T.floor(T.abs(X[i]))
+                Out[8, i] = T.log2(X[i])
+                Out[9, i] = T.erf(X[i])
+                Out[10, i] = T.sin(X[i])
                 Whole[0, i] = T.cast(X[i] * 1e8, "int32")
                 Whole[1, i] = T.cast(X[i], "int8")
                 Whole[2, i] = T.cast(X[i], "uint16")
@@ -190,7 +194,8 @@ def functions() -> Case:
     with np.errstate(all="ignore"):
         w = x.astype(np.float64)
         rows = [np.exp(w), np.exp2(w), np.tanh(w), np.log(w), 1 / np.sqrt(w)]
-        floats = np.stack([*rows, np.fmax(x, y), np.fmin(x, y), np.floor(abs(x))]).astype("f")
+        rows += [np.fmax(x, y), np.fmin(x, y), np.floor(abs(x))]
+        floats = np.stack([*rows, np.log2(w), np.vectorize(math.erf)(w), np.sin(w)]).astype("f")
         whole = [saturated(x * np.float32(1e8), np.int32)]
         whole += [saturated(x, np.int8), saturated(x, np.uint16)]
     return Case(main, [x, y], [floats, np.stack(whole)], rtol=3e-7, atol=1.5e-45)

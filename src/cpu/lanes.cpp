@@ -1,6 +1,7 @@
 #include "cpu/lanes.h"
 
 #include <algorithm>
+#include <array>
 
 #include "arith/linear.h"
 #include "ir/walk.h"
@@ -58,6 +59,19 @@ double Lanes::cost(int64_t lanes) const {
   const double scattered = lanes == 1 ? 1 : 1.5;
   return static_cast<double>(whole_accesses_ + operations_) / static_cast<double>(lanes) +
          scattered * scattered_accesses_;
+}
+
+bool is_in_prelude(const Expr& call) {
+  constexpr std::array kFunctions{Op::Exp, Op::Exp2, Op::Log, Op::Log2, Op::Tanh, Op::Erf};
+  return call.type() == kFloat32 &&
+         std::find(kFunctions.begin(), kFunctions.end(), call.op()) != kFunctions.end();
+}
+
+bool needs_library(const Expr& call) {
+  constexpr std::array kInstructions{Op::Sqrt,  Op::Rsqrt,     Op::Floor,    Op::Ceil,
+                                     Op::Trunc, Op::RoundEven, Op::CopySign, Op::Fma};
+  return is_float_function(call.op()) && !is_in_prelude(call) &&
+         std::find(kInstructions.begin(), kInstructions.end(), call.op()) == kInstructions.end();
 }
 
 Expr compare_lanes(const Expr& comparison, const Expr& lane, int64_t lanes, const Lanes& body) {

@@ -21,6 +21,8 @@ class Lanes {
   /// Instructions for each point, roughly, with `lanes` of them in use.
   double cost(int64_t lanes) const;
 
+  int scattered_accesses() const { return scattered_accesses_; }
+
  private:
   void survey(const Expr& expr);
 
@@ -32,6 +34,11 @@ class Lanes {
   int whole_accesses_ = 0;
   int scattered_accesses_ = 0;
 };
+
+/// Whether the prelude has a vector form of a function of floats.
+bool is_in_prelude(const Expr& call);
+/// Whether a function of floats must be left to the C library, one lane at a time.
+bool needs_library(const Expr& call);
 
 /// For a comparison of indices that turns once as `lane` grows, the same test in 32 bits. Else
 /// null.

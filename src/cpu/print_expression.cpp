@@ -286,8 +286,7 @@ std::string ExpressionPrinter::operation(const Expr& expr) {
 std::string ExpressionPrinter::function(const Expr& expr, const std::string& arguments) {
   const Op op = expr.op();
   const bool is_single = expr.type() == kFloat32;
-  const bool is_in_prelude = op == Op::Exp || op == Op::Exp2 || op == Op::Tanh;
-  if (!is_float_function(op) || (is_single && is_in_prelude))
+  if (!is_float_function(op) || is_in_prelude(expr))
     return fmt::format("sm::{}({})", op_name(op), arguments);
   const std::string name = fmt::format("__builtin_{}{}", op_name(op), is_single ? "f" : "");
   if (!varies(expr)) return fmt::format("{}({})", name, arguments);

@@ -29,6 +29,7 @@ std::vector<std::string> compiler_flags(const Target& target) {
       "-fwrapv",
       "-fno-strict-aliasing",
       "-fno-math-errno",
+      "-fno-trapping-math",
       "-fno-exceptions",
       target.options.fast_math ? "-ffp-contract=fast" : "-ffp-contract=off"};
   if (machine.has("avx2") || machine.has("avx512"))

@@ -1,5 +1,7 @@
 #include "cpu/vectorise_loops.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <bit>
 
@@ -64,6 +66,7 @@ class Vectoriser {
     const Parallel& loop = *stmt.as<Parallel>();
     const std::optional<size_t> axis = best_axis(stmt);
     if (!axis) return out.push_back(as_serial_loops(stmt));
+    note_scalar_work(stmt, Lanes(loop.variables[*axis], loop.body));
     Parallel outer = loop;
     outer.variables.erase(outer.variables.begin() + static_cast<int>(*axis));
     outer.extents.erase(outer.extents.begin() + static_cast<int>(*axis));
@@ -102,6 +105,16 @@ class Vectoriser {
     }
     if (!best && !reason.empty()) note(stmt, "this loop is not vectorised, since it has " + reason);
     return best;
+  }
+
+  void note_scalar_work(const Stmt& stmt, const Lanes& lanes) {
+    if (lanes.scattered_accesses() > 0)
+      note(stmt, "an access that is not contiguous moves one element at a time");
+    visit_exprs({stmt}, [&](const Expr& node) {
+      if (!needs_library(node) || !lanes.varies(node)) return;
+      note(stmt, fmt::format("{} of {} is computed one element at a time", op_name(node.op()),
+                             node.type().name()));
+    });
   }
 
   void note(const Stmt& stmt, const std::string& text) {

@@ -83,8 +83,10 @@ Function attention(const AttentionKind& kind, const AttentionTiles& tiles) {
       b.reduce(Op::Max, scores, peak, {.clear = false});
       each_row([&](const Indices& i) {
         // A row that has seen no key yet has no peak to subtract.
-        b.store(shift, i, select(eq(load(peak, i), nothing), 0, load(peak, i) * scale));
-        b.store(rescale, i, exp2(load(rescale, i) * scale - load(shift, i)));
+        const Expr subtracted =
+            b.let("subtracted", select(eq(load(peak, i), nothing), 0, load(peak, i) * scale));
+        b.store(shift, i, subtracted);
+        b.store(rescale, i, exp2(load(rescale, i) * scale - subtracted));
         b.store(total, i, load(total, i) * load(rescale, i));
       });
       update(scores, [&](const Expr& value, const Indices& i) {

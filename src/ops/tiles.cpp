@@ -79,11 +79,13 @@ std::pair<int64_t, int64_t> matmul_block(const MatmulTiles& tiles, int64_t m, in
   constexpr int64_t kSmallestShared = 64 * 64;  // Less is done before a second thread wakes.
   std::pair<int64_t, int64_t> best{tiles.m, tiles.n};
   double least = 0;
+  const int64_t fewest_waves = ceil_div(ceil_div(m, tiles.m) * ceil_div(n, tiles.n), threads);
   for (int64_t down = 0; down < threads; ++down) {
     const int64_t rows = round_up(ceil_div(m, ceil_div(m, tiles.m) + down), tiles.strip);
     for (int64_t across = 0; across < threads; ++across) {
       const int64_t columns = round_up(ceil_div(n, ceil_div(n, tiles.n) + across), tiles.panel);
       const int64_t waves = ceil_div(ceil_div(m, rows) * ceil_div(n, columns), threads);
+      if (waves > fewest_waves + 1) break;
       const double cost =
           static_cast<double>(waves) * (static_cast<double>(rows * columns) +
                                         kPackingCost * static_cast<double>(rows + columns));

@@ -1,5 +1,6 @@
 """Each family of instructions gives NumPy's values."""
 
+import dataclasses
 import re
 import shutil
 import subprocess
@@ -51,6 +52,20 @@ def test_each_path_of_this_cpu_matches_numpy(path: str, name: str) -> None:
     outputs = case.blank_outputs()
     smalti.compile(case.program, target=machine(path))(*case.inputs, *outputs)
     case.check(outputs)
+
+
+@pytest.mark.parametrize("path", VECTOR_WIDTHS)
+def test_approximate_functions_lose_a_bit_and_the_smallest_results(path: str) -> None:
+    case = dataclasses.replace(CASES["functions"](), rtol=5e-7, atol=2e-38)
+    outputs = case.blank_outputs()
+    options = {smalti.PassConfigKey.TL_ENABLE_FAST_MATH: True}
+    smalti.compile(case.program, target=machine(path), pass_configs=options)(*case.inputs, *outputs)
+    case.check(outputs)
+
+
+def test_explain_names_what_is_not_vectorised() -> None:
+    notes = smalti.compile(CASES["functions"]().program, target="cpu").explain()
+    assert re.findall(r"(\w+) of float32 is computed one element", notes) == ["sin"]
 
 
 @pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++")

@@ -5,11 +5,12 @@ import torch
 
 import smalti
 from examples import flash_attention, gemm
+from examples.demo import tiles_for
 from targets import Target
 
 
 def test_gemm_matches_pytorch(target: Target) -> None:
-    tiles = gemm.CPU_TILES if target == "cpu" else gemm.GPU_TILES
+    tiles = tiles_for(gemm, target)
     program = gemm.gemm(136, 72, 200, relu=True, **tiles)
     a, b = (torch.randn(shape, device=target.device).half() for shape in ((136, 200), (200, 72)))
     found = smalti.compile(program, out_idx=[2], target=target)(a, b)
@@ -18,7 +19,7 @@ def test_gemm_matches_pytorch(target: Target) -> None:
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_flash_attention_matches_pytorch(target: Target, causal: bool) -> None:
-    tiles = flash_attention.CPU_TILES if target == "cpu" else flash_attention.GPU_TILES
+    tiles = tiles_for(flash_attention, target)
     shape = (1, 1, 150, 64)
     program = flash_attention.flash_attention(*shape, causal=causal, **tiles)
     options = flash_attention.APPROXIMATE_EXP

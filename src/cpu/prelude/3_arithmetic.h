@@ -158,6 +158,10 @@ SM_INLINE V power_of_two(V n_plus_rounder, V f) {
   }
 }
 
+constexpr f32 kLog2E = 1.44269504f;
+/// ln 2 in two parts, the first short enough for its product with an exponent to be exact.
+constexpr f32 kLn2High = .693359375f;
+constexpr f32 kLn2Low = -2.12194440e-4f;
 constexpr f32 kLeastExponent = SM_APPROXIMATE ? -126 : -151;
 
 /// Keeps a NaN.
@@ -168,6 +172,17 @@ SM_INLINE V clamp(V x, f32 low, f32 high) {
 
 template <class V>
 SM_INLINE V exp2(V x) {
+#if defined(__AVX512DQ__) && SM_APPROXIMATE
+  if constexpr (sizeof(V) == 64) {
+    V f;  // The distance from the nearest integer, and 0 for an infinity.
+    __asm__("vreduceps $8, %1, %0" : "=v"(f) : "v"(x));
+    const V p =
+        polynomial(f, 1.f, .693146978f, .240222421f, .0555073374f, .00967151279f, .00132647273f);
+    constexpr int kNotLess = 5;
+    const u16 normal = __builtin_ia32_cmpps512_mask(x, splat<V>(-125.5f), kNotLess, u16(-1), 4);
+    return __builtin_ia32_scalefps512_mask(p, x - f, V{}, normal, 4);
+  }
+#endif
   x = clamp(x, kLeastExponent, 129);
   const V rounded = x + kRounder;
   return power_of_two(rounded, x - (rounded - kRounder));
@@ -175,14 +190,17 @@ SM_INLINE V exp2(V x) {
 
 template <class V>
 SM_INLINE V exp(V x) {
-  constexpr f32 kLog2E = 1.44269504f;
   x = clamp(x, kLeastExponent / kLog2E, 129 / kLog2E);
   const V rounded = multiply_add(x, splat<V>(kLog2E), splat<V>(kRounder));
   const V n = rounded - kRounder;
-  // ln 2 in two parts, the first short enough for its product with n to be exact.
-  const V rest =
-      multiply_add(n, splat<V>(2.12194440e-4f), multiply_add(n, splat<V>(-.693359375f), x));
+  const V rest = multiply_add(n, splat<V>(-kLn2Low), multiply_add(n, splat<V>(-kLn2High), x));
   return power_of_two(rounded, rest * kLog2E);
+}
+
+/// `size`, which is not negative, with the sign of x.
+template <class V>
+SM_INLINE V signed_like(V x, V size) {
+  return as<f32>(as<i32>(size) | (as<i32>(x) & as<i32>(-0.f)));
 }
 
 template <class V>
@@ -194,7 +212,40 @@ SM_INLINE V tanh(V x) {
                               -1382.f / 155925, 21844.f / 6081075, -929569.f / 638512875);
   const V result =
       size < .55f ? multiply_add(series * square, size, size) : 1 - 2 / (exp(size + size) + 1);
-  return as<f32>(as<i32>(result) | (as<i32>(x) & as<i32>(-0.f)));
+  return signed_like(x, result);
+}
+
+template <class V>
+SM_INLINE V erf(V x) {
+  const V size = lesser(splat<V>(4), abs(x));
+  const V near = polynomial(size * size, .128379166f, -.376126258f, .112835851f, -.026853811f,
+                            .00518832579f, -.000801017601f, 7.85379954e-5f);
+  const V log2_of_rest = polynomial(size - 1, -2.66841671f, -3.80722434f, -1.21636264f,
+                                    -.0598728484f, .014269557f, -.00263460719f, .000267729194f);
+  return signed_like(x, size < 1 ? multiply_add(near, size, size) : 1 - exp2(log2_of_rest));
+}
+
+/// With x = m × 2ⁿ for an m near 1, gives `join(n, ln m)`.
+template <class V, class Join>
+SM_INLINE V logarithm(V x, Join join) {
+  const auto bits = as<i32>(x < 0x1p-126f ? x * 0x1p24f : x);
+  const auto n = (bits - as<i32>(.707106781f)) >> 23;
+  const V f = as<f32>(bits - (n << 23)) - 1;
+  const V s = f / (f + 2);
+  const V series = s * s * polynomial(s * s, 2.f / 3, 2.f / 5, 2.f / 7, 2.f / 9);
+  const V finite = join(to<f32>(x < 0x1p-126f ? n - 24 : n), multiply_add(s, series - f, f));
+  const V special = x == 0 ? splat<V>(-__builtin_inff()) : x < 0 ? splat<V>(__builtin_nanf("")) : x;
+  return (x > 0) & (x < __builtin_inff()) ? finite : special;
+}
+
+template <class V>
+SM_INLINE V log(V x) {
+  return logarithm(x, [](V n, V rest) { return n * kLn2High + (n * kLn2Low + rest); });
+}
+
+template <class V>
+SM_INLINE V log2(V x) {
+  return logarithm(x, [](V n, V rest) { return multiply_add(rest, splat<V>(kLog2E), n); });
 }
 
 }  // namespace sm
