@@ -106,6 +106,8 @@ struct Obligation {
 struct BlockState {
   std::vector<std::byte> shared;
   std::vector<Cell> cells;
+  /// The bytes that were stored from undefined registers; empty while there are none.
+  std::vector<bool> undefined;
   std::array<Rendezvous, 16> barriers;
   std::map<int64_t, Mbarrier> mbarriers;  ///< By offset.
   /// For each agent, its last TMA store from this block, and its last arrival from another.
@@ -193,8 +195,9 @@ class Cluster {
                            int64_t offset) const;
   /// Checks an ordinary access against the wgmmas in flight.
   void use_registers(const Place& place, Mask mask, int64_t bytes, Use use);
-  Mask undefined_lanes(const Place& registers, Mask mask, int64_t bytes) const;
-  void set_defined(const Place& registers, Mask mask, int64_t bytes, Mask undefined);
+  /// Registers and shared memory may hold undefined values; a tensor may not.
+  Mask undefined_lanes(const Place& place, Mask mask, int64_t bytes) const;
+  void set_defined(const Place& place, Mask mask, int64_t bytes, Mask undefined);
   /// The bytes of each lane, after every check. A write then stores `values`, `stride` apart.
   std::array<std::byte*, kWarp> read(const Place& place, Mask mask, int bytes);
   void write(const Place& place, Mask mask, int bytes, const std::byte* values, size_t stride,

@@ -39,7 +39,7 @@ void Cluster::move() {
   const std::array<std::byte*, kWarp> sources = read(source, mask, bytes);
   Vectors values;
   for (const int lane : EachLane(mask)) std::memcpy(&values[lane * kPiece], sources[lane], bytes);
-  if (source.storage->scope != Scope::Local) {
+  if (undefined_lanes(source, mask, bytes) == 0) {
     write(destination, mask, bytes, values.data(), kPiece, 0);
     return;
   }
@@ -49,7 +49,7 @@ void Cluster::move() {
     any |= undefined[byte] = undefined_lanes(shifted(source, byte), mask, 1);
   }
   write(destination, mask, bytes, values.data(), kPiece, any);
-  if (destination.storage->scope != Scope::Local || any == 0) return;
+  if (destination.storage->scope == Scope::Global) return;
   for (int byte = 0; byte < bytes; ++byte) {
     set_defined(shifted(destination, byte), mask, 1, undefined[byte]);
   }
@@ -115,11 +115,9 @@ void Cluster::move_matrices(bool loads) {
   check_bounds(rows, givers, kPiece, kPiece);
   const Use use = loads ? Use::Read : Use::Write;
   count_traffic(rows, givers, kPiece, use);
-  if (loads) {
-    set_defined(registers, kAllLanes, bytes, 0);
-  } else {
-    require_defined(undefined_lanes(registers, kAllLanes, bytes), rows.storage->buffer->name);
-  }
+  const bool is_defined = loads ? undefined_lanes(rows, givers, kPiece) == 0
+                                : undefined_lanes(registers, kAllLanes, bytes) == 0;
+  set_defined(loads ? registers : rows, loads ? kAllLanes : givers, loads ? bytes : kPiece, 0);
   // An element is accessed by the lane that holds it, not by the one that names its row.
   const bool transposed = step().instruction->transposed;
   const int run = transposed ? 2 : 4;
@@ -130,9 +128,15 @@ void Cluster::move_matrices(bool loads) {
       int row = lane / 4;
       int column = lane % 4 * 2 + byte / 2 % 2;
       if (transposed) std::swap(row, column);
-      std::byte* cell = touch(rows.storage, rows.offsets[byte / 4 * kRows + row] + 2 * column, run,
-                              lane, use, {}, loads ? nullptr : held);
+      const int64_t offset = rows.offsets[byte / 4 * kRows + row] + 2 * column;
+      std::byte* cell = touch(rows.storage, offset, run, lane, use, {}, loads ? nullptr : held);
       std::memcpy(loads ? held : cell, loads ? cell : held, run);
+      for (int i = 0; i < run && !is_defined; ++i) {
+        std::array ends{rows, shifted(registers, byte + i)};
+        ends[0].offsets[lane] = offset + i;
+        const Mask own = lane_bit(lane);
+        set_defined(ends[loads ? 1 : 0], own, 1, undefined_lanes(ends[loads ? 0 : 1], own, 1));
+      }
     }
   }
   ++changes_;

@@ -14,8 +14,9 @@ namespace smalti::emulate {
 inline constexpr int kProcessors = 4;
 
 /// Clusters run one after another. A run raises CheckError for a race, a missing wait or fence, a
-/// read of shared memory that was never written, an undefined value that reaches memory, an address
-/// or a branch, an access that is out of bounds or misaligned, a deadlock, and a failed assertion.
+/// read of shared memory that was never written, an undefined value that reaches a tensor, an
+/// address or a branch, an access that is out of bounds or misaligned, a deadlock, and a failed
+/// assertion.
 class Emulator : public Executable {
  public:
   /// By source line, for the last run that ended without a fault.

@@ -141,6 +141,16 @@ std::byte* Cluster::touch(const Storage* storage, int64_t offset, int64_t bytes,
     }
     done += count;
   }
+  // A thread's plain accesses carry undefined values along. No other access can.
+  if (is_shared && !owner.undefined.empty() &&
+      (route.track != Track::Thread || use == Use::Atomic)) {
+    for (int64_t byte = start; byte < start + bytes; ++byte) {
+      if (use != Use::Write && owner.undefined[byte]) {
+        require_defined(lane_bit(lane), describe(storage, offset + byte - start));
+      }
+      owner.undefined[byte] = false;
+    }
+  }
   return data;
 }
 
@@ -190,22 +200,35 @@ void Cluster::use_registers(const Place& place, Mask mask, int64_t bytes, Use us
   }
 }
 
-Mask Cluster::undefined_lanes(const Place& registers, Mask mask, int64_t bytes) const {
+Mask Cluster::undefined_lanes(const Place& place, Mask mask, int64_t bytes) const {
+  const bool in_registers = place.storage->scope == Scope::Local;
+  const std::vector<bool>& shared = blocks_[warp_->block].undefined;
+  if (!in_registers && (place.storage->scope != Scope::Shared || shared.empty())) return 0;
   Mask undefined = 0;
-  for (const int lane : EachLane(representatives(registers, mask))) {
-    const Mask* defined = &warp_->defined[registers.storage->offset + registers.offsets[lane]];
-    const Mask lanes = registers.uniform ? mask : lane_bit(lane);
-    for (int64_t byte = 0; byte < bytes; ++byte) undefined |= lanes & ~defined[byte];
+  for (const int lane : EachLane(representatives(place, mask))) {
+    const int64_t start = place.storage->offset + place.offsets[lane];
+    const Mask lanes = place.uniform ? mask : lane_bit(lane);
+    for (int64_t byte = start; byte < start + bytes; ++byte) {
+      undefined |= in_registers ? lanes & ~warp_->defined[byte] : shared[byte] ? lanes : 0;
+    }
   }
   return undefined;
 }
 
-void Cluster::set_defined(const Place& registers, Mask mask, int64_t bytes, Mask undefined) {
-  for (const int lane : EachLane(representatives(registers, mask))) {
-    Mask* defined = &warp_->defined[registers.storage->offset + registers.offsets[lane]];
-    const Mask lanes = registers.uniform ? mask : lane_bit(lane);
-    for (int64_t byte = 0; byte < bytes; ++byte) {
-      defined[byte] = (defined[byte] & ~lanes) | (lanes & ~undefined);
+void Cluster::set_defined(const Place& place, Mask mask, int64_t bytes, Mask undefined) {
+  const bool in_registers = place.storage->scope == Scope::Local;
+  std::vector<bool>& shared = block().undefined;
+  if (!in_registers && (undefined & mask) == 0 && shared.empty()) return;
+  if (!in_registers) shared.resize(block().shared.size());
+  for (const int lane : EachLane(representatives(place, mask))) {
+    const int64_t start = place.storage->offset + place.offsets[lane];
+    const Mask lanes = place.uniform ? mask : lane_bit(lane);
+    for (int64_t byte = start; byte < start + bytes; ++byte) {
+      if (in_registers) {
+        warp_->defined[byte] = (warp_->defined[byte] & ~lanes) | (lanes & ~undefined);
+      } else {
+        shared[byte] = (lanes & undefined) != 0;
+      }
     }
   }
 }
@@ -233,13 +256,13 @@ void Cluster::write(const Place& place, Mask mask, int bytes, const std::byte* v
   const Storage& storage = *place.storage;
   if (storage.scope == Scope::Local) {
     use_registers(place, mask, bytes, Use::Write);
-    set_defined(place, mask, bytes, undefined);
   } else {
-    if ((undefined & mask) != 0) {
-      require_defined(undefined & mask,
-                      describe(&storage, place.offsets[first_lane(undefined & mask)]));
-    }
     count_traffic(place, mask, bytes, Use::Write);
+  }
+  if (storage.scope != Scope::Global) {
+    set_defined(place, mask, bytes, undefined);
+  } else if (const Mask lanes = undefined & mask) {
+    require_defined(lanes, describe(&storage, place.offsets[first_lane(lanes)]));
   }
   for (const int lane : EachLane(mask)) {
     const std::byte* value = values + lane * stride;

@@ -20,7 +20,7 @@ const Lanes& Cluster::value(const Node& node, Mask mask, Lanes* scratch) {
       const std::array<std::byte*, kWarp> sources = read(place, mask, bytes);
       const bool in_registers = place.storage->scope == Scope::Local;
       result.uniform = place.uniform && !in_registers;
-      result.undefined = in_registers ? undefined_lanes(place, mask, bytes) : 0;
+      result.undefined = undefined_lanes(place, mask, bytes);
       for (const int lane : EachLane(mask)) {
         result.bits[result.uniform ? 0 : lane] =
             interpret::read_element(node.element, sources[lane]).bits;

@@ -87,6 +87,26 @@ TEST_F(Checks, AnUndefinedRegisterMayBeComputedWithButNotUsed) {
   EXPECT_TRUE(mentions(k.fault({compute, k.when(value < 1, {fill})}), {"a condition"}));
 }
 
+TEST_F(Checks, AValueStaysUndefinedOnItsWayThroughSharedMemory) {
+  const Block half_set{k.store(held, 0, 5),
+                       k.issue("move.8", {address(tile, {t * 2}), address(held, {0})}),
+                       k.barrier()};
+  const auto then = [&](const Block& rest) {
+    Block body = half_set;
+    append(body, rest);
+    return k.fault(body);
+  };
+  const Stmt save = k.store(out, t, load(held, {2}));
+  EXPECT_EQ(then({k.store(out, t, load(tile, {t * 2}))}), "");
+  EXPECT_TRUE(
+      mentions(then({k.store(out, t, load(tile, {t}))}), {"never written", "threads 1, 3"}));
+  EXPECT_TRUE(mentions(then({k.issue("ldmatrix.x1", {address(held, {2}), address(tile, {t * 4})}),
+                             k.when(eq(t % 4, 3), {save})}),
+                       {"never written", "threads 3, 7"}));
+  EXPECT_TRUE(mentions(then({k.at_next_line(Atomic{AtomicOp::Add, address(tile, {1}), 1})}),
+                       {"never written"}));
+}
+
 TEST_F(Checks, AccessesStayInsideEveryKindOfBuffer) {
   for (const Buffer& buffer : {out, tile, held}) {
     for (const Expr& index : {buffer->shape[0], Expr(-1)}) {
