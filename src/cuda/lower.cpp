@@ -1,7 +1,12 @@
 #include "cuda/lower.h"
 
+#include <fmt/format.h>
+
+#include <algorithm>
+
 #include "cuda/passes.h"
 #include "ir/names.h"
+#include "ir/walk.h"
 #include "passes/simplify.h"
 
 namespace smalti::cuda {
@@ -47,7 +52,7 @@ const std::vector<Step>& steps() {
   return list;
 }
 
-Kernel lower_kernel(Lowering& state) {
+Lowering lower_kernel(Lowering state) {
   Function alone = state.function;
   std::vector<Pass> passes;
   for (const Step& step : steps()) {
@@ -57,7 +62,47 @@ Kernel lower_kernel(Lowering& state) {
                         return alone;
                       }});
   }
-  return run_passes(alone, passes).kernels[0];
+  run_passes(alone, passes);
+  return state;
+}
+
+/// Whether nothing that the kernel does depends on how many threads it has.
+bool ignores_thread_count(const Kernel& kernel) {
+  bool ignores = std::ranges::none_of(
+      kernel.layouts, [](const auto& entry) { return entry.first->scope == Scope::Fragment; });
+  visit_exprs(kernel.body,
+              [&](const Expr& node) { ignores = ignores && !same(node, kernel.thread); });
+  const Block outside = rewrite(kernel.body, [&](const Stmt& stmt, Block& out) {
+    const auto* loop = stmt.as<Parallel>();
+    if (loop == nullptr || loop->layout) out.push_back(stmt);
+  });
+  return ignores && !contains(outside, [](const Stmt& stmt) {
+           const StmtKind kind = stmt.kind();
+           const bool is_counted = kind >= StmtKind::Atomic && kind <= StmtKind::Issue &&
+                                   kind != StmtKind::Barrier && kind != StmtKind::Assert;
+           return is_counted || kind == StmtKind::Threads || kind == StmtKind::Parallel;
+         });
+}
+
+/// Where fragments would spill and the program cannot tell, twice the threads share them.
+Lowering lower_with_enough_threads(const Lowering& start) {
+  constexpr int kMostRegisters = 255;
+  Lowering asked = lower_kernel(start);
+  if (asked.fragment_registers + kWorkingRegisters <= kMostRegisters ||
+      start.kernel.threads > kWarpgroup || !ignores_thread_count(start.kernel)) {
+    return asked;
+  }
+  Lowering wider = start;
+  wider.kernel.threads *= 2;
+  wider.note(start.kernel.location,
+             fmt::format("the block has {} threads, since its fragments would spill from {}",
+                         wider.kernel.threads, start.kernel.threads));
+  try {
+    Lowering doubled = lower_kernel(wider);
+    return doubled.fragment_registers < asked.fragment_registers ? doubled : asked;
+  } catch (const CompileError&) {
+    return asked;  // Other layouts may need more shared memory than there is.
+  }
 }
 
 }  // namespace
@@ -69,8 +114,8 @@ Function lower(const Function& function, const Machine& machine, const CompileOp
   Function result = variants;
   NameTable symbols("_kernel");
   for (Kernel& kernel : result.kernels) {
-    Lowering state{variants, machine, options, kernel};
-    kernel = lower_kernel(state);
+    const Lowering state = lower_with_enough_threads({variants, machine, options, kernel});
+    kernel = state.kernel;
     kernel.name = symbols.fresh(kernel.name);
     result.notes.insert(result.notes.end(), state.notes.begin(), state.notes.end());
   }

@@ -220,43 +220,57 @@ std::optional<Digit> LoopPlacement::probe(const FragmentAccess& access, int axis
   return moved;
 }
 
+bool LoopPlacement::match_digits(const FragmentAccess& access, const Digits& theirs,
+                                 ptrdiff_t thread_digits, Digits& ours, Digits& free) const {
+  const auto digit_for = [&](const std::optional<Digit>& step) {
+    return !step || step->is_replicated() ? theirs.end()
+                                          : std::ranges::find_if(theirs, [&](const Digit& digit) {
+                                              return feeds(digit, *step);
+                                            });
+  };
+  Shape reach(shape_.size(), 1);
+  for (int axis = static_cast<int>(shape_.size()) - 1; axis >= 0; --axis) {
+    for (int64_t& stride = reach[axis]; stride < shape_[axis];) {
+      const auto step = probe(access, axis, stride);
+      const auto match = digit_for(step);
+      if (!step || (match != theirs.end() && ours[match - theirs.begin()].extent != 1))
+        return false;
+      Digit& digit = match == theirs.end() ? free.emplace_back() : ours[match - theirs.begin()];
+      const int64_t left = ceil_div(shape_[axis], stride);
+      digit = {match == theirs.end() ? split_into_primes({{left}})[0].extent : match->extent, axis,
+               stride};
+      stride *= digit.extent;
+    }
+  }
+  // Threads that hold elements past the loop's end become threads that it leaves idle.
+  const auto has_threads_above = [&](const Digit& step) {
+    for (ptrdiff_t i = 0; i < thread_digits; ++i) {
+      if (theirs[i].axis == step.axis && theirs[i].stride >= step.stride && ours[i].extent == 1)
+        return true;
+    }
+    return false;
+  };
+  for (int axis = 0; axis < static_cast<int>(shape_.size()); ++axis) {
+    for (int64_t& stride = reach[axis];;) {
+      const auto match = digit_for(probe(access, axis, stride));
+      if (match == theirs.end() || ours[match - theirs.begin()].extent != 1 ||
+          !has_threads_above(*match))
+        break;
+      ours[match - theirs.begin()] = {match->extent, axis, stride};
+      stride *= match->extent;
+    }
+  }
+  return true;
+}
+
 std::optional<LoopPlacement::Guess> LoopPlacement::follow(const FragmentAccess& access,
                                                           const Layout& fragment) const {
-  // The fragment's digits, threads first, and the digit of the loop that each becomes.
   Digits theirs = split_into_primes(fragment.threads());
   const auto thread_digits = static_cast<ptrdiff_t>(theirs.size());
   for (const Digit& digit : split_into_primes(fragment.slots())) theirs.push_back(digit);
   Digits ours(theirs.size());
   Digits free;
-  const auto has_threads_above = [&](const Digit& step) {
-    return !step.is_replicated() &&
-           std::any_of(theirs.begin(), theirs.begin() + thread_digits, [&](const Digit& digit) {
-             return digit.axis == step.axis && digit.stride >= step.stride &&
-                    ours[&digit - theirs.data()].extent == 1;
-           });
-  };
-  for (int axis = static_cast<int>(shape_.size()) - 1; axis >= 0; --axis) {
-    for (int64_t stride = 1;;) {
-      const auto step = probe(access, axis, stride);
-      const bool is_covered = stride >= shape_[axis];
-      if (is_covered && (!step || !has_threads_above(*step))) break;
-      if (!step) return std::nullopt;
-      const auto match = std::find_if(theirs.begin(), theirs.end(),
-                                      [&](const Digit& digit) { return feeds(digit, *step); });
-      if (step->is_replicated() || match == theirs.end()) {
-        if (is_covered) break;
-        free.push_back(
-            {split_into_primes({{ceil_div(shape_[axis], stride)}})[0].extent, axis, stride});
-        stride *= free.back().extent;
-        continue;
-      }
-      Digit& digit = ours[match - theirs.begin()];
-      if (digit.extent != 1 && is_covered) break;
-      if (digit.extent != 1) return std::nullopt;
-      digit = {match->extent, axis, stride};
-      stride *= match->extent;
-    }
-  }
+  if (!match_digits(access, theirs, thread_digits, ours, free)) return std::nullopt;
   const bool complete = free.empty();
   // Threads that hold copies share out the axes that the access leaves free.
   const int64_t copies =

@@ -47,6 +47,11 @@ class LoopPlacement {
   /// The digit of the fragment that a step of `stride` along a loop axis moves: replicated if none.
   std::optional<Digit> probe(const FragmentAccess& access, int axis, int64_t stride) const;
 
+  /// Sets `ours[i]` to the loop's digit that moves the fragment's digit `theirs[i]`, where one
+  /// does, and lists in `free` those that move none. The first `thread_digits` are the threads'.
+  bool match_digits(const FragmentAccess& access, const Digits& theirs, ptrdiff_t thread_digits,
+                    Digits& ours, Digits& free) const;
+
   std::vector<Expr> variables_;
   Shape shape_;
   int threads_;
