@@ -193,6 +193,14 @@ std::unique_ptr<Case> conversion(const Instruction& entry) {
   return k;
 }
 
+std::unique_ptr<Case> election(const Instruction& entry) {
+  auto k = std::make_unique<Case>(entry.name, 64);
+  const Buffer chosen = k->local("chosen", kUInt32, 1);
+  k->add(entry.name, {at(chosen)});
+  k->save_registers(chosen);
+  return k;
+}
+
 std::unique_ptr<Case> vector_add(const Instruction& entry) {
   auto k = std::make_unique<Case>(entry.name, 32);
   const Operand& source = entry.operands[1];
@@ -353,6 +361,8 @@ void add_cases(const Instruction& entry, Cases& cases) {
       add(tensor_copy, kFloat16, 64);
       add(tensor_copy, kBFloat16, 32);
       return add(tensor_copy, kInt32, 0);
+    case Meaning::Elect:
+      return add(election);
     case Meaning::BarrierArrive:
       cases.emplace_back(handover);
       return;
