@@ -23,7 +23,7 @@ test: setup
 	$(BIN)/python -m pytest -q -n $(JOBS)
 
 lint: setup
-	scripts/install-packages clang-format clang-tidy
+	scripts/install-packages clang clang-format clang-tidy
 	clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check

@@ -19,6 +19,7 @@ struct Reader {
   nb::handle type;
   bool is_numpy = false;
   const dlpack::ExchangeApi* api = nullptr;
+  nb::handle is_negated;  ///< PyTorch's method that tells of a sign which the memory does not show.
 };
 
 const dlpack::ExchangeApi* exchange_api(nb::handle type) {
@@ -38,7 +39,8 @@ Reader reader_of(nb::handle object) {
     if (reader.type.is(type)) return reader;
   }
   const bool is_numpy = nb::isinstance(object, nb::module_::import_("numpy").attr("ndarray"));
-  const Reader reader{type.inc_ref(), is_numpy, exchange_api(type)};
+  const Reader reader{type.inc_ref(), is_numpy, exchange_api(type),
+                      nb::getattr(type, "is_neg", nb::none()).release()};
   return readers.emplace_back(reader);
 }
 
@@ -160,6 +162,9 @@ nb::object read_capsule(nb::handle object, TensorView& view) {
 nb::object read_tensor(nb::handle object, TensorView& view) {
   try {
     const Reader reader = reader_of(object);
+    if (!reader.is_negated.is_none() && reader.is_negated(object).is(nb::handle(Py_True))) {
+      throw ArgumentError("is negated lazily: pass its resolve_neg()");
+    }
     if (reader.is_numpy) {
       read_numpy(object, view);
     } else if (reader.api != nullptr) {

@@ -1,5 +1,6 @@
 """Cache keys for all that tracing a function can see: its arguments, and what it captures."""
 
+import math
 import sys
 import types
 from collections.abc import Hashable, Iterator
@@ -12,6 +13,8 @@ from smalti.language._functions import Macro, TensorType
 PLAIN_TYPES = frozenset({int, bool, str, bytes, type(None), dtype})
 _LIBRARIES = frozenset({"smalti", "numpy", "torch", "ml_dtypes", *sys.stdlib_module_names})
 _MAX_DEPTH = 8
+#: The contents of a larger array are not compared.
+_MAX_COMPARED = 1 << 16
 _ABSENT = object()
 
 
@@ -66,6 +69,8 @@ def freeze(value: Any, depth: int = 0) -> Hashable:
         state = (cells, value.__defaults__, value.__kwdefaults__)
         return _Identity(value.__code__), _Identity(value.__globals__), freeze(state, depth + 4)
     if hasattr(value, "tolist") and hasattr(value, "dtype"):
+        if math.prod(value.shape) > _MAX_COMPARED:
+            return _Identity(value), getattr(value, "_version", None)
         return kind, str(value.dtype), tuple(value.shape), repr(value.tolist())
     if isinstance(value, types.SimpleNamespace) or (
         hasattr(value, "__dict__") and not _is_library(value)
@@ -103,6 +108,12 @@ class Captures:
             if _cell_value(cell) is not value:
                 return False
         return not self._containers or all(freeze(each) == was for each, was in self._containers)
+
+    def forget_changed(self) -> None:
+        """What tracing itself changed, such as a log or a counter, is no input of it."""
+        self._entries = [e for e in self._entries if e[0].get(e[1], _ABSENT) is e[2]]
+        self._cells = [(cell, value) for cell, value in self._cells if _cell_value(cell) is value]
+        self._containers = [(each, was) for each, was in self._containers if freeze(each) == was]
 
     def _watch(self, namespace: Any, names: frozenset[str], depth: int) -> None:
         for name in names & namespace.keys():

@@ -27,6 +27,26 @@ class _Entry(NamedTuple):
     captures: Captures
 
 
+class _Family:
+    """The kernels for one set of Python arguments, which differ in the values of T.const."""
+
+    def __init__(self, sources: set[SizeSource]) -> None:
+        self.sources = sources
+        self.entries: dict[Hashable, _Entry] = {}
+        self._order = [tuple(each) for each in sorted(sources)]
+
+    def key(self, values: Values) -> Hashable:
+        """None if an argument lacks a size that is asked for."""
+        sizes = []
+        try:
+            for position, axis, is_stride in self._order:
+                tensor = values[position]
+                sizes.append((strides_of(tensor) if is_stride else tensor.shape)[axis])
+        except (AttributeError, IndexError):
+            return None
+        return tuple(sizes)
+
+
 class JitFunction:
     """What @smalti.jit makes of a function.
 
@@ -60,20 +80,20 @@ class JitFunction:
         self._static = [i for i in range(len(self._names)) if i not in self._runtime]
         #: None until a call shows the function's style.
         self._is_factory = {"lazy": True, "eager": False}.get(mode, self._eager.is_factory)
-        #: Where the values of T.const have been read from, by the other compile-time arguments.
-        self._sources: dict[Hashable, list[SizeSource]] = {}
-        self._entries: dict[Hashable, _Entry] = {}
+        self._families: dict[Hashable, _Family] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         values, extra = self._bind(args, kwargs)
         kernel, inputs, _ = self._entry(values, extra)
         if self._is_factory:
             return kernel
-        arguments = [values[position] for position in inputs]
-        for position in inputs:
-            if values[position] is MISSING:
-                raise self._missing(position)
-        return kernel(*arguments)
+        try:
+            return kernel(*map(values.__getitem__, inputs))
+        except ArgumentError:
+            for position in inputs:
+                if values[position] is MISSING:
+                    raise self._missing(position) from None
+            raise
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
@@ -115,7 +135,7 @@ class JitFunction:
         other = copy.copy(self)
         other._target = settings.pop("target", self._target)
         other._settings = {**self._settings, **settings}
-        other._sources, other._entries = {}, {}
+        other._families = {}
         return other
 
     def _missing(self, position: int) -> ArgumentError:
@@ -148,40 +168,33 @@ class JitFunction:
         return values, extra
 
     def _static_key(self, values: Values, extra: dict[str, Any]) -> Hashable:
-        key: list[Any] = [freeze(sorted(extra.items()))] if extra else []
+        """The types of all the values tell 1 from True, and a tensor from None."""
+        key: list[Any] = [*map(type, values)]
         for position in self._static:
             value = values[position]
-            key.append((type(value), value) if type(value) in PLAIN_TYPES else freeze(value))
-        for position in self._runtime:
-            key.append(values[position] is None)
+            key.append(value if type(value) in PLAIN_TYPES else freeze(value))
+        if extra:
+            key.append(freeze(sorted(extra.items())))
         return tuple(key)
-
-    def _size_key(self, values: Values, sources: list[SizeSource]) -> Hashable:
-        try:
-            return tuple(
-                [
-                    (strides_of(values[position]) if is_stride else values[position].shape)[axis]
-                    for position, axis, is_stride in sources
-                ]
-            )
-        except (AttributeError, IndexError):
-            return None
 
     def _entry(self, values: Values, extra: dict[str, Any]) -> _Entry:
         static = self._static_key(values, extra)
-        sources = self._sources.get(static)
-        if sources is not None:
-            entry = self._entries.get((static, self._size_key(values, sources)))
+        family = self._families.get(static)
+        if family is not None:
+            entry = family.entries.get(family.key(values))
             if entry is not None and entry.captures.unchanged():
                 return entry
-        func, inputs, read = self._trace(values, extra)
+        captures = Captures(self._func, *self._functions_among(values))
+        func, inputs, sources = self._trace(values, extra)
+        captures.forget_changed()
         kernel = compile_for(resolve_target(self._target), func, **self._settings)
         inputs = tuple(each for i, each in enumerate(inputs) if i not in kernel.out_idx)
-        entry = _Entry(kernel, inputs, Captures(self._func, *self._functions_among(values)))
-        sources = self._sources[static] = sorted({*(sources or ()), *read})
-        sizes = self._size_key(values, sources)
-        if sizes is not None:
-            self._entries[static, sizes] = entry
+        entry = _Entry(kernel, inputs, captures)
+        if family is None or not family.sources >= set(sources):
+            family = _Family({*(family.sources if family else ()), *sources})
+            self._families[static] = family
+        if (key := family.key(values)) is not None:
+            family.entries[key] = entry
         return entry
 
     def _functions_among(self, values: Values) -> list[Any]:
@@ -206,10 +219,10 @@ class JitFunction:
         return self._eager.trace(values, extra)
 
     def _call_factory(self, values: Values, extra: dict[str, Any]) -> PrimFunc:
-        if extra and self._is_factory:
-            raise ArgumentError(f"{self._func.__name__} has no parameter {next(iter(extra))}")
         bound = inspect.BoundArguments(self._signature, dict(zip(self._names, values, strict=True)))
         made = self._func(*bound.args, **bound.kwargs)
+        if extra:
+            raise ArgumentError(f"{self._func.__name__} has no parameter {next(iter(extra))}")
         if not isinstance(made, PrimFunc):
             raise refusal(
                 f"{self._func.__name__} opens no T.Kernel, and returns {type(made).__name__}",

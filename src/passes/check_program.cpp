@@ -13,7 +13,8 @@ namespace {
 
 class Checker {
  public:
-  Checker(const Function& function, const Kernel& kernel) : analyzer_(function, kernel) {}
+  Checker(const Function& function, const Kernel& kernel, std::vector<Note>& notes)
+      : analyzer_(function, kernel), notes_(notes) {}
 
   Block block(const Block& body) {
     const Analyzer::Scope scope(analyzer_);
@@ -35,8 +36,11 @@ class Checker {
     if (on_tiles) check_regions(stmt);
     const ExprSet outer = swept_;
     sweep(stmt);
+    const int outer_conditions = conditions_;
+    if (stmt.kind() == StmtKind::If) ++conditions_;
     Stmt result = map_bodies_in_context(stmt, analyzer_, [&](const Block& b) { return block(b); });
     swept_ = outer;
+    conditions_ = outer_conditions;
     return result;
   }
 
@@ -79,11 +83,24 @@ class Checker {
     for (size_t axis = 0; axis < indices.size(); ++axis) {
       Expr& index = indices[axis];
       if (!index.as_int() && analyzer_.bounds(index).high < 0) {
+        if (always) warn_if_accidental(expr->buffer, index);
         index = expr->buffer->shape[axis] + index;
       }
       if (always) check_inside(expr->buffer, axis, index, 1);
     }
     return with_args(expr, std::move(indices));
+  }
+
+  /// `bx - 1` is negative only while the grid has one block, and is meant to fall outside.
+  void warn_if_accidental(const Buffer& buffer, const Expr& index) {
+    const Linear sum = Linear::of(index);
+    const auto grows = [](const Term& term) { return term.coefficient > 0; };
+    if (conditions_ > 0 || std::none_of(sum.terms().begin(), sum.terms().end(), grows)) return;
+    notes_.push_back({location_,
+                      fmt::format("the index {} of {} is always negative with these sizes, so it "
+                                  "counts from the end",
+                                  to_string(index), buffer->name),
+                      true});
   }
 
   void check_regions(const Stmt& stmt) const {
@@ -123,7 +140,9 @@ class Checker {
   }
 
   Analyzer analyzer_;
+  std::vector<Note>& notes_;
   SourceLocation location_;
+  int conditions_ = 0;  ///< The If statements around the current one.
   /// Loop counters that take every combination of their values at the current statement, so that a
   /// sum of them reaches its bounds.
   ExprSet swept_;
@@ -133,7 +152,9 @@ class Checker {
 
 Function check_program(const Function& function) {
   Function result = function;
-  for (Kernel& kernel : result.kernels) kernel.body = Checker(function, kernel).block(kernel.body);
+  for (Kernel& kernel : result.kernels) {
+    kernel.body = Checker(function, kernel, result.notes).block(kernel.body);
+  }
   return result;
 }
 

@@ -147,6 +147,26 @@ def test_a_rebound_closure_variable_makes_a_new_kernel():
         assert read()[0] == number
 
 
+def test_what_tracing_itself_changes_does_not_make_it_stale():
+    traced = []
+
+    @smalti.jit(target="reference")
+    def logged(value):
+        traced.append(value)
+        return constant.get_tir(value)
+
+    for value in (1, 2, 1, 2):
+        logged(value)
+    assert traced == [1, 2]
+    with pytest.raises(smalti.ArgumentError, match="no parameter block"):
+        logged(1, block=2)
+
+
+def test_a_constant_may_be_given_a_dynamic_size():
+    kernel = affine.compile(bias=None, M=T.dynamic("m"), N=2)
+    assert [len(kernel(ints(rows, 2), 1)[1]) for rows in (3, 9)] == [3, 9]
+
+
 def test_the_environment_overrides_the_target(monkeypatch):
     func = constant.get_tir(1)
     assert smalti.compile(func, target="llvm").target == "cpu"

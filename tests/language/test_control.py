@@ -240,6 +240,19 @@ def test_control_outside_a_kernel_chooses_and_repeats_launches(target):
         assert (x == expected).all()
 
 
+def test_a_variables_name_is_free_again_in_the_next_kernel():
+    @T.prim_func
+    def two(X: T.Tensor((2,), T.int32)):
+        with T.Kernel(1):
+            value = T.alloc_var(T.int32, 4)
+            X[0] = value
+        with T.Kernel(1):
+            value = X[0] + 1
+            X[1] = value
+
+    assert smalti.compile(two, 0, "reference")().tolist() == [4, 5]
+
+
 def test_rebinding_a_name_in_a_loop_warns_and_carries_nothing():
     out = ints(3)
     with pytest.warns(smalti.CompileWarning, match="x gets a new value inside a loop"):

@@ -105,6 +105,11 @@ def test_a_long_chain_of_branches_compiles_up_to_the_limit_on_nesting(tmp_path):
         load(tmp_path, chain(150))
 
 
+def test_a_function_of_too_many_lines_is_refused(tmp_path):
+    with pytest.raises(smalti.CompileError, match="limit of 5000 lines"):
+        load(tmp_path, "X[0] = 1\n" * 5001)
+
+
 def test_an_expression_that_doubles_is_refused_unless_its_parts_have_names():
     def square_often(x):
         return functools.reduce(lambda value, _: value * value, range(60), x)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
+import smalti
 import smalti.language as T
 from snippets import counting, ints, refused, run
 
@@ -105,6 +106,7 @@ def test_the_extremes_of_a_float_are_its_finite_ones(name):
 def test_a_type_is_named_in_any_frameworks_way():
     assert T.dtype(torch.bfloat16) is T.dtype(ml_dtypes.bfloat16) is T.bfloat16
     assert T.dtype(np.dtype("int8")) is T.int8 and T.dtype(float) is T.dtype("float") is T.float32
+    assert T.float8_e4m3fn == "float8_e4m3" and T.half != "float"
     assert (T.float16.bits, T.float16.bytes, T.float16.as_torch()) == (16, 2, torch.float16)
 
 
@@ -117,6 +119,17 @@ def test_a_negative_index_counts_from_the_end_only_if_it_is_provably_negative():
             Y[0, i], Y[1, i], Y[-1, i] = X[-1 - i], X[i - 2], X[-2]
 
     assert_array_equal(y, [x[::-1], [0, 0, 1, 2, 3, 4], [5] * 6])
+
+
+def test_an_index_that_is_negative_only_for_these_sizes_gets_a_warning():
+    x = counting(4)
+    with pytest.warns(smalti.CompileWarning, match="counts from the end"):
+
+        @run(x, threads=1)
+        def _(X):
+            X[0] = X[T.get_block_binding() - 1]
+
+    assert x[0] == 3
 
 
 def test_dividing_integers_with_a_slash_is_refused():

@@ -108,6 +108,7 @@ def read_only(array):
         (Exporter(read_only(np.zeros(4, np.float32))), "read-only"),
         (torch.zeros(4, device="meta"), "cannot be read in place"),
         (torch.zeros(4).to_sparse(), "cannot be read in place"),
+        (torch.zeros(4, dtype=torch.complex64).conj().imag, "negated lazily"),
         ([0.0] * 4, "is a list"),
         (None, "is a NoneType"),
     ],

@@ -52,6 +52,14 @@ class dtype(str):
             _known[name] = made
         return _known[name]
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, str) and str.__eq__(self, _ALIASES.get(other, other))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
     def __call__(self, value: Any) -> Value:
         from smalti.language._values import cast
 

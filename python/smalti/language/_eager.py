@@ -29,7 +29,7 @@ from smalti.language._functions import (
 )
 from smalti.language._rewrite import Rewritten, defining_scope, read_source
 from smalti.language._trace import OutsideTraceError, Site, current
-from smalti.language._values import Value, constant_int
+from smalti.language._values import Value, constant_int, is_integer
 
 #: Stands for an argument that was not given.
 MISSING: Any = object()
@@ -76,7 +76,7 @@ class _EagerTrace(FunctionTrace):
         name: str,
         location: _core.Location,
         arguments: dict[str, Any],
-        constants: dict[str, int],
+        constants: dict[str, int | Value],
         sources: list[SizeSource],
     ) -> None:
         super().__init__(name, location)
@@ -217,11 +217,9 @@ class EagerFunction:
         arguments = dict(zip(self._signature.parameters, values, strict=True))
         given = {**arguments, **extra}
         constants = {
-            key: int(value)
+            key: value if isinstance(value, Value) else int(value)
             for key, value in given.items()
-            if hasattr(type(value), "__index__")
-            and not hasattr(value, "__len__")
-            and key not in self.runtime_names
+            if (is_integer(value) or isinstance(value, Value)) and key not in self.runtime_names
         }
         sources: list[SizeSource] = []
         while True:

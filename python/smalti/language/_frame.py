@@ -82,6 +82,7 @@ class _Binding(NamedTuple):
     block: Block
     #: Whether it hides an earlier value, which would be the right one if the block did not run.
     replaces: bool
+    launch: object = None
 
 
 class Frame:
@@ -121,7 +122,8 @@ class Frame:
     def bind(self, name: str, value: Any) -> Any:
         old = self._bindings.get(name)
         if old is None or not old.block.is_open or not _is_unchanged(old.value, value):
-            self._bindings[name] = _Binding(value, self.trace.blocks[-1], replaces=old is not None)
+            block, launch = self.trace.blocks[-1], self.trace.launch
+            self._bindings[name] = _Binding(value, block, old is not None, launch)
         return value
 
     def read(self, name: str, value: Any) -> Any:
@@ -137,17 +139,15 @@ class Frame:
     def assign(self, name: str, value: Any, outer_value: Thunk | None = None) -> Any:
         old = self._bindings.get(name)
         if old is None and outer_value is not None:
-            old = self._bindings[name] = _Binding(outer_value(), self.trace.blocks[0], False)
-        if (
-            old is not None
-            and isinstance(old.value, Ref)
-            and old.block.is_open
-            and _is_scalar(value)
-        ):
-            store(old.value, value)
-            return old.value
-        if old is not None and old.block.is_open and not _is_unchanged(old.value, value):
-            self._check_carry(name, old.block)
+            old = self._bindings[name] = _Binding(
+                outer_value(), self.trace.blocks[0], False, self.trace.launch
+            )
+        if old is not None and old.block.is_open:
+            if isinstance(old.value, Ref) and old.launch is self.trace.launch and _is_scalar(value):
+                store(old.value, value)
+                return old.value
+            if not _is_unchanged(old.value, value):
+                self._check_carry(name, old.block)
         return self.bind(name, self._named(name, value))
 
     def _named(self, name: str, value: Any) -> Any:

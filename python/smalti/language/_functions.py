@@ -97,7 +97,7 @@ def annotations_of(func: Any, scope: dict[str, Any]) -> dict[str, Any]:
         if type(annotation) is str:
             try:
                 found[name] = eval(annotation, func.__globals__, scope)
-            except NameError as error:
+            except Exception as error:  # Only a parameter of the kernel needs its annotation.
                 found[name] = _Unresolved(annotation, error)
     return found
 
@@ -105,7 +105,7 @@ def annotations_of(func: Any, scope: dict[str, Any]) -> dict[str, Any]:
 @dataclass(frozen=True)
 class _Unresolved:
     text: str
-    error: NameError
+    error: Exception
 
     def __repr__(self) -> str:
         return f"{self.text!r} ({self.error})"

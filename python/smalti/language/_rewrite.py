@@ -26,6 +26,7 @@ from smalti._errors import refusal
 from smalti.language._trace import Site, located
 
 _FRAME = "_smalti"
+_MAX_LINES = 5_000
 _REFUSED = {
     "Try": ("`try`", "Catch errors around the call that traces or runs the kernel."),
     "TryStar": ("`try`", "Catch errors around the call that traces or runs the kernel."),
@@ -64,6 +65,12 @@ def read_source(func: Any) -> Source:
         raise refusal(f"{func!r} cannot be traced", "Write it with `def`.")
     code, lines = func.__code__, _lines_of(func)
     first = code.co_firstlineno
+    if len({line for _, _, line in code.co_lines()}) > _MAX_LINES:
+        raise located(
+            _core.Location(code.co_filename, first, 0, "".join(lines[first - 1 : first])),
+            f"{code.co_name} passes the limit of {_MAX_LINES} lines",
+            "Put what repeats in a loop or a @T.macro.",
+        )
     block = "".join(inspect.getblock(lines[first - 1 :]))
     indented = block[:1].isspace()
     try:
