@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import smalti
-from cpu_cases import PRODUCT_CASES, VECTOR_CASES, products
+from cpu_cases import PRODUCT_CASES, VECTOR_CASES, Case, products
 from cpu_machines import PATHS, RUNNABLE, VECTOR_WIDTHS, machine, machine_with
 
 CASES = PRODUCT_CASES | VECTOR_CASES
@@ -37,9 +37,54 @@ int main(int count, char** paths) {
 }
 """
 
+TILE_MODEL = """
+static signed char tiles[8][16][64];
+static void load_tile(int t, const void* from, long pitch) {
+  for (int i = 0; i < 16; ++i) __builtin_memcpy(tiles[t][i], (const char*)from + i * pitch, 64);
+}
+static void store_tile(int t, void* to, long pitch) {
+  for (int i = 0; i < 16; ++i) __builtin_memcpy((char*)to + i * pitch, tiles[t][i], 64);
+}
+static float widened(const signed char* row, int place) {
+  const unsigned bits = ((const unsigned short*)row)[place] << 16;
+  return *(const float*)&bits;
+}
+#define EACH(K) \\
+  for (int i = 0; i < 16; ++i) for (int j = 0; j < 16; ++j) for (int k = 0; k < K; ++k)
+static void tdpbssd(int b, int a, int d) {
+  EACH(64) ((int*)tiles[d][i])[j] += tiles[a][i][k] * tiles[b][k / 4][4 * j + k % 4];
+}
+static void tdpbf16ps(int b, int a, int d) {
+  EACH(32) ((float*)tiles[d][i])[j] +=
+      widened(tiles[a][i], k) * widened(tiles[b][k / 2], 2 * j + k % 2);
+}
+"""
+TILE_CALLS = {
+    r'tileloadd\w* \S+ %%tmm(\d)" :: "r"(.*), "r"(.*) : "memory"': r"load_tile(\1, \2, \3);",
+    r'tilestored %%tmm(\d), \S+ :: "r"(.*), "r"(.*) : "memory"': r"store_tile(\1, \2, \3);",
+    r'tilezero %%tmm(\d)" ::': r"__builtin_memset(tiles[\1], 0, 1024);",
+    r'(tdp\w+) %%tmm(\d), %%tmm(\d), %%tmm(\d)" ::': r"\1(\2, \3, \4);",
+    r"(ldtilecfg|tilerelease).*": "",
+}
+
 
 def flags_of(source: str) -> list[str]:
     return re.findall(r"// Compile with: (.*)", source)[0].split()
+
+
+def check_standalone(case: Case, source: str, folder: Path, compiler: str, *runner: str) -> None:
+    """Builds the source into a program of its own, and checks what that computes."""
+    (folder / "kernel.cpp").write_text(source)
+    (folder / "driver.cpp").write_text(DRIVER)
+    build = [compiler, *flags_of(source), "-static", "kernel.cpp", "driver.cpp"]
+    subprocess.run(build, cwd=folder, check=True)
+    tensors = case.inputs + case.blank_outputs()
+    files = [folder / f"{number}.bin" for number in range(len(tensors))]
+    for tensor, file in zip(tensors, files, strict=True):
+        file.write_bytes(tensor.tobytes())
+    subprocess.run([*runner, folder / "a.out", *files], check=True)
+    pairs = list(zip(tensors, files, strict=True))[len(case.inputs) :]
+    case.check([np.fromfile(file, like.dtype).reshape(like.shape) for like, file in pairs])
 
 
 @pytest.mark.parametrize(
@@ -91,17 +136,20 @@ def test_neon_matches_numpy_under_qemu(name: str, tmp_path: Path) -> None:
     target = machine_with(["neon", "neon_dot"], "aarch64")
     source = smalti.compile(case.program, target=target).get_kernel_source()
     assert "products" not in name or re.search(r"void neon(_dot)?_(fmla|sdot)", source)
-    (tmp_path / "kernel.cpp").write_text(source)
-    (tmp_path / "driver.cpp").write_text(DRIVER)
-    build = ["aarch64-linux-gnu-g++", *flags_of(source), "-static", "kernel.cpp", "driver.cpp"]
-    subprocess.run(build, cwd=tmp_path, check=True)
-    tensors = case.inputs + case.blank_outputs()
-    files = [tmp_path / f"{number}.bin" for number in range(len(tensors))]
-    for tensor, file in zip(tensors, files, strict=True):
-        file.write_bytes(tensor.tobytes())
-    subprocess.run(["qemu-aarch64", tmp_path / "a.out", *files], check=True)
-    pairs = list(zip(tensors, files, strict=True))[len(case.inputs) :]
-    case.check([np.fromfile(file, like.dtype).reshape(like.shape) for like, file in pairs])
+    check_standalone(case, source, tmp_path, "aarch64-linux-gnu-g++", "qemu-aarch64")
+
+
+@pytest.mark.skipif("avx2" not in RUNNABLE, reason="needs AVX2")
+@pytest.mark.parametrize("name", ["bfloat16_products", "int8_products"])
+def test_amx_matches_numpy_on_a_model_of_its_tiles(name: str, tmp_path: Path) -> None:
+    case = CASES[name]()
+    target = machine_with(["avx2", "amx_bf16", "amx_int8"])
+    source = smalti.compile(case.program, target=target).get_kernel_source()
+    assert "tmm" in source
+    for pattern, call in TILE_CALLS.items():
+        source = re.sub(rf'__asm__ volatile\("{pattern}\);', call, source)
+    assert "tmm" not in source
+    check_standalone(case, TILE_MODEL + source, tmp_path, "g++")
 
 
 @pytest.mark.parametrize(

@@ -172,17 +172,6 @@ SM_INLINE V clamp(V x, f32 low, f32 high) {
 
 template <class V>
 SM_INLINE V exp2(V x) {
-#if defined(__AVX512DQ__) && SM_APPROXIMATE
-  if constexpr (sizeof(V) == 64) {
-    V f;  // The distance from the nearest integer, and 0 for an infinity.
-    __asm__("vreduceps $8, %1, %0" : "=v"(f) : "v"(x));
-    const V p =
-        polynomial(f, 1.f, .693146978f, .240222421f, .0555073374f, .00967151279f, .00132647273f);
-    constexpr int kNotLess = 5;
-    const u16 normal = __builtin_ia32_cmpps512_mask(x, splat<V>(-125.5f), kNotLess, u16(-1), 4);
-    return __builtin_ia32_scalefps512_mask(p, x - f, V{}, normal, 4);
-  }
-#endif
   x = clamp(x, kLeastExponent, 129);
   const V rounded = x + kRounder;
   return power_of_two(rounded, x - (rounded - kRounder));
