@@ -15,9 +15,7 @@ def layers(count: int, scale: float) -> Any:
     """Each layer is a pipelined product, a softmax and a store: about one attention kernel."""
 
     @T.macro
-    def layer(index: int, X: Any, W: Any, bx: Any) -> None:
-        x = T.alloc_shared((64, 64), T.float16)
-        w = T.alloc_shared((64, 64), T.float16)
+    def layer(index: int, X: Any, W: Any, x: Any, w: Any, bx: Any) -> None:
         sums = T.alloc_fragment((64, 64), T.float32)
         peak = T.alloc_fragment((64,), T.float32)
         total = T.alloc_fragment((64,), T.float32)
@@ -35,8 +33,10 @@ def layers(count: int, scale: float) -> Any:
         T.copy(sums, X[index, bx * 64, 0])
 
     def stack(X: Any, W: Any, bx: Any) -> None:
+        x = T.alloc_shared((64, 64), T.float16)
+        w = T.alloc_shared((64, 64), T.float16)
         for index in range(count):
-            layer(index, X, W, bx)
+            layer(index, X, W, x, w, bx)
 
     @T.prim_func
     def kernel(X: T.Tensor((count, 512, 64), T.float16), W: T.Tensor((count, 512, 512), T.float16)):

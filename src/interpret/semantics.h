@@ -11,6 +11,11 @@
 namespace smalti::interpret {
 
 inline Scalar read_element(DataType type, const std::byte* place) {
+  if (type == kFloat32) {
+    uint32_t word = 0;
+    std::memcpy(&word, place, sizeof(word));
+    return {type, word};
+  }
   uint64_t bits = 0;
   std::memcpy(&bits, place, type.bytes());
   return Scalar::from_bits(type, bits);

@@ -99,11 +99,11 @@ TEST_F(Checks, AValueStaysUndefinedOnItsWayThroughSharedMemory) {
   const Stmt save = k.store(out, t, load(held, {2}));
   EXPECT_EQ(then({k.store(out, t, load(tile, {t * 2}))}), "");
   EXPECT_TRUE(
-      mentions(then({k.store(out, t, load(tile, {t}))}), {"never written", "threads 1, 3"}));
+      mentions(then({k.store(out, t, load(tile, {t}))}), {"never written", "threads 33, 35"}));
   EXPECT_TRUE(
       mentions(then({k.issue("ldmatrix.x1", {address(held, {2}), address(tile, {t % 32 * 4})}),
                      k.when(eq(t % 4, 3), {save})}),
-               {"never written", "threads 3, 7"}));
+               {"never written", "threads 35, 39"}));
   EXPECT_TRUE(mentions(then({k.at_next_line(Atomic{AtomicOp::Add, address(tile, {1}), 1})}),
                        {"never written"}));
 }
