@@ -86,8 +86,8 @@ class ReductionExpander {
       place *= digit.extent;
     }
     Expr value = load(reduce_.source.buffer(), index);
+    if (reduce_.absolute) value = apply(Op::Abs, {value});
     value = cast(type_, cast(reduce_.destination.type(), value));
-    if (reduce_.absolute) value = cast(type_, apply(Op::Abs, {value}));
     const Expr position = along + source_.index(site_.thread, 0)[reduce_.axis];
     const int64_t size = source_.shape()[reduce_.axis];
     if (source_.padded_shape()[reduce_.axis] == size) return value;

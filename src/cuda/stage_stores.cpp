@@ -75,7 +75,8 @@ class StoreStager {
     const Layout layout = swizzled_layout({warps(), slots, kRows, columns_}, type.bits, width_);
     staging_ = state_.allocate(store_.box.buffer()->name + "_staging", type, Scope::Shared, layout,
                                stmt_.location());
-    const bool by_tma = is_only_access() && plan(variable("chunk"), variable("slot"));
+    const bool by_tma =
+        is_only_access() && starts_inside() && plan(variable("chunk"), variable("slot"));
     if (store_.adds && !by_tma) return false;
     Launch& launch = state_.kernel.launch;
     if (offset < launch.shared_bytes) out.push_back(stmt_.with(Barrier{}));
@@ -140,6 +141,12 @@ class StoreStager {
 
   bool is_staging(const Buffer& tile) const {
     return !effects_of(state_.kernel.body).touches(tile);
+  }
+
+  /// TMA clips a store at the far edges of a tensor, but faults on a negative coordinate.
+  bool starts_inside() const {
+    return std::ranges::all_of(store_.box.origin->args,
+                               [&](const Expr& index) { return site_.analyzer.prove(index >= 0); });
   }
 
   /// TMA's writes are not ordered with the threads' own accesses.

@@ -79,3 +79,17 @@ def test_a_replicated_element_counts_once(target):
     target.run(twice, x, rows, total)
     np.testing.assert_array_equal(rows, x.sum(1, np.float64) + 1)
     assert total[0] == x.sum(dtype=np.float64) + 1
+
+
+def test_absolute_values_are_taken_before_the_cast(target):
+    @T.prim_func
+    def peak(X: T.Tensor((4, 64), T.float32), Y: T.Tensor((4,), T.uint8)):
+        with T.Kernel(1):
+            tile, result = T.alloc_fragment((4, 64), T.float32), T.alloc_fragment((4,), T.uint8)
+            T.copy(X, tile)
+            T.reduce_absmax(tile, result, dim=1)
+            T.copy(result, Y)
+
+    x, y = integers(4, 64), np.zeros(4, np.uint8)
+    target.run(peak, x, y)
+    np.testing.assert_array_equal(y, np.abs(x).max(1))

@@ -54,6 +54,26 @@ def test_stores_outside_a_tensor_are_dropped(target, shift, scope):
     np.testing.assert_array_equal(surroundings, expected)
 
 
+@pytest.mark.parametrize("atomic", [False, True])
+def test_a_product_may_be_stored_before_the_start_of_a_tensor(target, atomic):
+    @T.prim_func
+    def shifted(A: T.Tensor((64, 64), T.float16), C: T.Tensor((64, 64), T.float32), back: T.int32):
+        with T.Kernel(1):
+            a = T.alloc_shared((64, 64), T.float16)
+            c = T.alloc_fragment((64, 64), T.float32)
+            T.copy(A, a)
+            T.gemm(a, a, c, clear_accum=True)
+            if atomic:
+                T.atomic_add(C[-back, back * -8], c)
+            else:
+                T.copy(c, C[-back, back * -8])
+
+    a, c = numbered(64, 64) % 7, np.zeros((64, 64), np.float32)
+    target.run(shifted, a, c, 3)
+    product = a.astype(np.float64) @ a.astype(np.float64)
+    np.testing.assert_array_equal(c, np.pad(product[3:, 24:], [(0, 3), (0, 24)]))
+
+
 @pytest.mark.parametrize("stages", [0, 2])
 @pytest.mark.parametrize(("pitch", "first"), [(72, 0), (72, 8), (128, 64), (67, 3)])
 def test_rows_of_a_sub_region_land_at_the_tiles_pitch(target, stages, pitch, first):

@@ -246,6 +246,8 @@ class Writer:
             if not whole and self.chance(self.awkward / 3):
                 shift = self.rng.choice([1, 3, 8, 16])
                 origin, size = plus(origin, str(shift)), size + self.rng.choice([0, shift])
+            if not whole and self.chance(0.05):
+                origin = plus(origin, f"(count - 4) * {self.rng.choice([1, 8, 16, 16])}")
             if not whole and counter and self.chance(0.15 + self.awkward):
                 step = 1 if self.chance(2 * self.awkward) else 16
                 size = max(size - self.rng.randrange(0, extent, step), 1)
