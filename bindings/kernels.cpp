@@ -33,6 +33,10 @@ class Launcher {
     for (size_t i = 0; i < inputs.size(); ++i) {
       const Signature::Input& input = inputs[i];
       const nb::handle value = values[i];
+      if (input.is_tensor && value.is_none()) {
+        arguments.omit(input.slot);
+        continue;
+      }
       try {
         if (!input.is_tensor) {
           arguments.set_scalar(input.slot, read_scalar(value, input.type));

@@ -9,6 +9,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from smalti._captures import PLAIN_TYPES, Captures, freeze
 from smalti._errors import ArgumentError, Error, refusal
 from smalti._frameworks import strides_of
@@ -45,6 +47,15 @@ class _Family:
         except (AttributeError, IndexError):
             return None
         return tuple(sizes)
+
+
+def _is_on_cpu(values: Values, positions: list[int]) -> bool:
+    """Whether the first tensor is known to be."""
+    for position in positions:
+        value = values[position]
+        if hasattr(value, "__dlpack__"):
+            return isinstance(value, np.ndarray) or getattr(value, "is_cpu", False) is True
+    return False
 
 
 class JitFunction:
@@ -84,6 +95,8 @@ class JitFunction:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         values, extra = self._bind(args, kwargs)
+        if self._runtime and self._chooses_gpu and _is_on_cpu(values, self._runtime):
+            return self._on_cpu(*args, **kwargs)
         kernel, inputs, _ = self._entry(values, extra)
         if self._is_factory:
             return kernel
@@ -130,12 +143,26 @@ class JitFunction:
     def get_kernel_source(self, *args: Any, **kwargs: Any) -> str:
         return self.compile(*args, **kwargs).get_kernel_source()
 
+    @functools.cached_property
+    def _chooses_gpu(self) -> bool:
+        target = resolve_target(self._target)
+        return target.automatic and target.on_gpu
+
+    @functools.cached_property
+    def _on_cpu(self) -> JitFunction:
+        """For CPU tensors under "auto", so that no GPU kernel is compiled for nothing."""
+        other = self._with(target="cpu")
+        other._chooses_gpu = False
+        return other
+
     def _with(self, **settings: Any) -> JitFunction:
         """The same function with other options, and a cache of its own."""
         other = copy.copy(self)
         other._target = settings.pop("target", self._target)
         other._settings = {**self._settings, **settings}
         other._families = {}
+        for cached in ("_chooses_gpu", "_on_cpu"):
+            vars(other).pop(cached, None)
         return other
 
     def _missing(self, position: int) -> ArgumentError:

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "arith/linear.h"
 #include "ir/printer.h"
 #include "ir/walk.h"
 
@@ -14,6 +13,27 @@ namespace {
 
 std::string tuple_text(const std::array<int64_t, kMaxRank>& values, int rank) {
   return fmt::format("({})", fmt::join(values.begin(), values.begin() + rank, ", "));
+}
+
+constexpr int kOmitted = -1;  ///< As a rank.
+
+bool is_affine(const Expr& expr, const Expr& variable) {
+  if (expr.op() == Op::Variable || !uses(expr, variable)) return true;
+  const bool scales =
+      expr.op() == Op::Mul && !(uses(expr.arg(0), variable) && uses(expr.arg(1), variable));
+  const bool adds = expr.op() == Op::Add || expr.op() == Op::Sub || expr.op() == Op::Neg;
+  const auto is_so = [&](const Expr& arg) { return is_affine(arg, variable); };
+  return expr.type().is_index() && (scales || adds || expr.op() == Op::Cast) &&
+         std::all_of(expr->args.begin(), expr->args.end(), is_so);
+}
+
+/// The one unknown of `size`, if it has just one and is affine in it.
+Expr solvable_unknown(const Expr& size, const ExprSet& unknown) {
+  ExprSet found;
+  visit(size, [&](const Expr& node) {
+    if (node.op() == Op::Variable && unknown.contains(node)) found.insert(node);
+  });
+  return found.size() == 1 && is_affine(size, *found.begin()) ? *found.begin() : Expr();
 }
 
 }  // namespace
@@ -60,7 +80,30 @@ Signature::Signature(const Function& function, const std::vector<int>& outputs,
       inputs_.push_back({tensor->name, tensor->type, true, slots[tensor]});
     }
   }
+  find_uses(function);
   solve_sizes(function);
+}
+
+void Signature::find_uses(const Function& function) {
+  BufferSet touched;
+  const ExprVisitor note = [&](const Expr& node) {
+    if (node.op() == Op::Variable) needed_.insert(node);
+    if (!node->buffer || !touched.insert(node->buffer).second) return;
+    touched.insert(storage_of(node->buffer));
+    for (const Expr& size : node->buffer->shape) visit(size, note);
+  };
+  for (const Kernel& kernel : function.kernels) {
+    visit(kernel.condition, note);
+    for (const Expr& extent : kernel.grid) visit(extent, note);
+    visit_exprs(kernel.body, note);
+  }
+  for (const Assert& requirement : requirements_) visit(requirement.condition, note);
+  for (Tensor& tensor : tensors_) {
+    tensor.used = !tensor.given || touched.contains(tensor.buffer);
+    if (!tensor.used) continue;
+    for (const Expr& size : tensor.buffer->shape) visit(size, note);
+    for (const Expr& stride : tensor.buffer->strides) visit(stride, note);
+  }
 }
 
 int Signature::slot_of(const Expr& variable) const {
@@ -70,27 +113,28 @@ int Signature::slot_of(const Expr& variable) const {
 
 void Signature::solve_sizes(const Function& function) {
   ExprSet unknown(function.sizes.begin(), function.sizes.end());
-  // The first axis that shows one unknown: as itself if `plain`, else in a sum.
-  const auto solve_one = [&](bool stride, bool plain) {
+  // The first axis that shows one unknown: as itself if `plain`, else in a sum or product.
+  const auto solve_one = [&](bool used, bool stride, bool plain) {
     for (int slot = 0; slot < std::ssize(tensors_); ++slot) {
-      const Buffer& buffer = tensors_[slot].buffer;
-      const std::vector<Expr>& sizes = stride ? buffer->strides : buffer->shape;
-      for (int axis = 0; tensors_[slot].given && axis < std::ssize(sizes); ++axis) {
-        if (plain && sizes[axis].op() != Op::Variable) continue;
-        const Linear sum = Linear::of(sizes[axis]);
-        for (const auto& [atom, factor] : sum.terms()) {
-          const Expr rest = (sum - Linear::term(atom, factor)).to_expr(kInt64);
-          if (!unknown.contains(atom) || uses_any(rest, unknown)) continue;
-          solutions_.push_back({slot, axis, stride, slot_of(atom), factor, rest});
-          unknown.erase(atom);
-          return true;
-        }
+      const Tensor& tensor = tensors_[slot];
+      if (!tensor.given || tensor.used != used) continue;
+      const std::vector<Expr>& sizes = stride ? tensor.buffer->strides : tensor.buffer->shape;
+      for (int axis = 0; axis < std::ssize(sizes); ++axis) {
+        const Expr variable = solvable_unknown(sizes[axis], unknown);
+        if (!variable.defined() || (plain && sizes[axis].op() != Op::Variable)) continue;
+        solutions_.push_back({slot, axis, stride, slot_of(variable)});
+        unknown.erase(variable);
+        return true;
       }
     }
     return false;
   };
+  const auto solve_among = [&](bool used) {
+    return solve_one(used, false, true) || solve_one(used, false, false) ||
+           solve_one(used, true, false);
+  };
   while (!unknown.empty()) {
-    if (solve_one(false, true) || solve_one(false, false) || solve_one(true, false)) continue;
+    if (solve_among(true) || solve_among(false)) continue;
     throw CompileError(
         function.location,
         fmt::format("the size {} cannot be read from the inputs of {}", (*unknown.begin())->name,
@@ -172,21 +216,49 @@ void Arguments::check_kind(const Signature::Tensor& tensor, const TensorView& vi
   }
 }
 
+void Arguments::omit(int slot) {
+  if (signature_.tensors_[slot].used) {
+    refuse(signature_.tensor(slot)->name, "is None, and the kernel uses it");
+  }
+  views_[slot].rank = kOmitted;
+}
+
+bool Arguments::is_present(size_t slot) const {
+  return signature_.tensors_[slot].given && views_[slot].rank != kOmitted;
+}
+
 void Arguments::solve(const Signature::Solution& solution) {
   const TensorView& view = views_[solution.tensor];
   const Buffer& buffer = signature_.tensor(solution.tensor);
   const Expr& variable = signature_.scalars_[solution.scalar];
+  Scalar& value = call_.scalars[solution.scalar] = {variable.type(), 0};
+  if (!is_present(solution.tensor) || (lacks_sizes_ && !signature_.needed_.contains(variable))) {
+    if (signature_.needed_.contains(variable)) {
+      refuse(buffer->name, "is None, and the kernel reads " + variable->name + " from it");
+    }
+    lacks_sizes_ = true;
+    return;
+  }
+  const Expr& declared = (solution.stride ? buffer->strides : buffer->shape)[solution.axis];
   const int64_t seen =
       std::max<int64_t>((solution.stride ? view.strides : view.shape)[solution.axis], 0);
-  const int64_t multiple = seen - evaluate(solution.rest).as_int();
-  const int64_t value = multiple / solution.factor;
-  if (value < 0 || value * solution.factor != multiple) {
-    const Expr& declared = (solution.stride ? buffer->strides : buffer->shape)[solution.axis];
-    refuse(buffer->name, fmt::format("has a {} of {} on axis {}, which is not {} for any {}",
-                                     solution.stride ? "stride" : "size", seen, solution.axis,
-                                     to_string(declared), variable->name));
+  int64_t solved = seen;
+  if (declared.op() != Op::Variable) {
+    const int64_t rest = evaluate(declared).as_int();
+    value.bits = 1;
+    const int64_t factor = evaluate(declared).as_int() - rest;
+    solved = factor == 0 ? 0 : (seen - rest) / factor;
+    if (lacks_sizes_ || (factor == 0 && signature_.needed_.contains(variable))) {
+      refuse(buffer->name,
+             fmt::format("does not show {} in {}", variable->name, to_string(declared)));
+    }
+    if (solved < 0 || solved * factor + rest != seen) {
+      refuse(buffer->name, fmt::format("has a {} of {} on axis {}, which is not {} for any {}",
+                                       solution.stride ? "stride" : "size", seen, solution.axis,
+                                       to_string(declared), variable->name));
+    }
   }
-  call_.scalars[solution.scalar] = {variable.type(), static_cast<uint64_t>(value)};
+  value.bits = static_cast<uint64_t>(solved);
   size_of(variable, buffer);
 }
 
@@ -224,7 +296,7 @@ void Arguments::check_overlaps() const {
       refuse(name, "is written, and its strides make elements share memory");
     }
     for (size_t j = 0; j < tensors.size(); ++j) {
-      if (j == i || !tensors[j].given || (tensors[i].may_alias && tensors[j].may_alias)) continue;
+      if (j == i || !is_present(j) || (tensors[i].may_alias && tensors[j].may_alias)) continue;
       if (!overlap(views_[i], views_[j]) || is_same_view(views_[i], views_[j])) continue;
       refuse(name, fmt::format("is written, and overlaps {}: pass separate memory, or name both in "
                                "T.annotate_restrict_buffers",
@@ -237,7 +309,7 @@ void Arguments::check() {
   const std::vector<Signature::Tensor>& tensors = signature_.tensors_;
   int first = -1;
   for (int slot = 0; slot < std::ssize(tensors); ++slot) {
-    if (!tensors[slot].given) continue;
+    if (!is_present(slot)) continue;
     if (first < 0) first = slot;
     check_kind(tensors[slot], views_[slot], first);
     call_.tensors[slot] = views_[slot].data;
@@ -245,7 +317,7 @@ void Arguments::check() {
   }
   for (const Signature::Solution& solution : signature_.solutions_) solve(solution);
   for (size_t slot = 0; slot < tensors.size(); ++slot) {
-    if (!tensors[slot].given) continue;
+    if (!is_present(slot) || (lacks_sizes_ && !tensors[slot].used)) continue;
     check_shape(tensors[slot].buffer, views_[slot]);
     check_strides(tensors[slot].buffer, views_[slot]);
   }

@@ -40,21 +40,21 @@ class Signature {
   struct Tensor {
     Buffer buffer;
     bool given = true;
+    bool used = false;
     bool written = false;
     bool may_alias = false;
   };
 
-  /// scalars[scalar] = (an axis's size or stride - rest) / factor.
+  /// An axis whose size or stride is affine in `scalar`, once the earlier solutions are known.
   struct Solution {
     int tensor = 0;
     int axis = 0;
     bool stride = false;
     int scalar = 0;
-    int64_t factor = 1;
-    Expr rest;
   };
 
   void solve_sizes(const Function& function);
+  void find_uses(const Function& function);
   int slot_of(const Expr& variable) const;
 
   std::string name_;
@@ -62,6 +62,7 @@ class Signature {
   std::vector<Input> inputs_;
   std::vector<Tensor> tensors_;
   std::vector<Expr> scalars_;
+  ExprSet needed_;  ///< The scalars that a call cannot do without.
   std::vector<Solution> solutions_;
   std::vector<Assert> requirements_;
   std::vector<int> allocated_;
@@ -75,6 +76,8 @@ class Arguments {
   explicit Arguments(const Signature& signature);
 
   TensorView& tensor(int slot) { return views_[slot]; }
+  /// Leaves out a tensor, which the function must not use.
+  void omit(int slot);
   void set_scalar(int slot, Scalar value) { call_.scalars[slot] = value; }
   void check();
   /// The shape of a tensor to allocate, dense and row-major.
@@ -89,6 +92,7 @@ class Arguments {
   Scalar evaluate(const Expr& expr) const;
   int64_t size_of(const Expr& size, const Buffer& tensor) const;
   void check_kind(const Signature::Tensor& tensor, const TensorView& view, int first) const;
+  bool is_present(size_t slot) const;
   void solve(const Signature::Solution& solution);
   void check_shape(const Buffer& buffer, const TensorView& view) const;
   void check_strides(const Buffer& buffer, const TensorView& view) const;
@@ -98,6 +102,7 @@ class Arguments {
   const Signature& signature_;
   std::vector<TensorView> views_;
   Call call_;
+  bool lacks_sizes_ = false;  ///< A size that only unused tensors have went with an omitted one.
 };
 
 }  // namespace smalti

@@ -167,6 +167,12 @@ def test_a_constant_may_be_given_a_dynamic_size():
     assert [len(kernel(ints(rows, 2), 1)[1]) for rows in (3, 9)] == [3, 9]
 
 
+def test_cpu_tensors_get_a_cpu_kernel_where_a_gpu_would_be_chosen():
+    function = smalti.jit(affine.__wrapped__, target="cuda:sm_90a")
+    function._chooses_gpu = True
+    assert function(ints(2, 2) + 1, None)[1].tolist() == [2, 2]
+
+
 def test_the_environment_overrides_the_target(monkeypatch):
     func = constant.get_tir(1)
     assert smalti.compile(func, target="llvm").target == "cpu"

@@ -110,7 +110,7 @@ def read_only(array):
         (torch.zeros(4).to_sparse(), "cannot be read in place"),
         (torch.zeros(4, dtype=torch.complex64).conj().imag, "negated lazily"),
         ([0.0] * 4, "is a list"),
-        (None, "is a NoneType"),
+        (None, "is None, and the kernel uses it"),
     ],
 )
 def test_an_unfit_tensor_is_refused_by_name(argument, words):
@@ -146,6 +146,41 @@ def test_sizes_are_solved_from_sums():
         kernel(np.zeros(9, np.int8), np.zeros(6, np.int8))
     with pytest.raises(smalti.CompileError, match="extra cannot be read"):
         smalti.compile(sizes, [0, 2], "reference")
+
+
+def test_a_size_is_solved_from_a_product_with_a_known_one():
+    @T.prim_func
+    def quotient(
+        Flat: T.Tensor(T.dyn["m"] * T.dyn["n"], T.int8),
+        Row: T.Tensor(T.dyn["n"], T.int8),
+        Out: T.Tensor(T.dyn["m"], T.int8),
+    ):
+        with T.Kernel(1):
+            T.clear(Out)
+
+    kernel = smalti.compile(quotient, -1, "reference")
+    assert kernel(np.zeros(12, np.int8), np.zeros(4, np.int8)).shape == (3,)
+    with pytest.raises(smalti.ArgumentError, match="Flat does not show m"):
+        kernel(np.zeros(0, np.int8), np.zeros(0, np.int8))
+
+
+def test_a_tensor_that_is_not_used_may_be_none(target):
+    m, n, k = T.dynamic("m, n, k")
+
+    @T.prim_func
+    def sizes(
+        Unused: T.Tensor((m, k), T.int32),
+        Sized: T.Tensor((n, k), T.int32),
+        Out: T.Tensor(m, T.int32),
+    ):
+        with T.Kernel(1):
+            T.fill(Out, n)
+
+    kernel, out = smalti.compile(sizes, target=target), np.zeros(2, np.int32)
+    target.call(kernel, None, np.zeros((5, 3), np.int32), out)
+    assert out.tolist() == [5, 5]
+    with pytest.raises(smalti.ArgumentError, match="Sized is None, and the kernel reads n"):
+        target.call(kernel, None, None, out)
 
 
 def test_a_size_too_large_for_its_type_is_refused():

@@ -56,6 +56,7 @@ from smalti.language._functions import (
     PrimFunc,
     StridedTensor,
     Tensor,
+    dyn,
     dynamic,
     empty,
     macro,
@@ -234,7 +235,7 @@ float8_e4m3fn, float8_e5m2 = map(dtype, ("float8_e4m3fn", "float8_e5m2"))
 
 # TileLang's other spellings.
 short, int, long, uint, half, float, double = int16, int32, int64, uint32, float16, float32, float64
-float8_e4m3 = float8_e4m3fn
+float8_e4m3, ulong = float8_e4m3fn, uint64
 Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = Tensor
 PrimExpr, Var = Value, Ref
 Serial, Unroll, Vectorized, parallel = serial, unroll, vectorized, Parallel

@@ -26,6 +26,7 @@ _ALIASES = {
     "long": "int64",
     "short": "int16",
     "uint": "uint32",
+    "ulong": "uint64",
 }
 _NAME = re.compile(r"bool|handle|(?:u?int|[bt]?float)(?P<bits>\d+)(?:_\w+?)?(?:x(?P<lanes>\d+))?")
 

@@ -89,6 +89,15 @@ def dynamic(name: str, dtype: Any = "int32") -> Any:
     return sizes[0] if len(sizes) == 1 else sizes
 
 
+class _NamedSizes:
+    """`T.dyn["n"]` is a dynamic size, and the same one wherever it has that name."""
+
+    __getitem__ = staticmethod(functools.cache(dynamic))
+
+
+dyn = _NamedSizes()
+
+
 def annotations_of(func: Any, scope: dict[str, Any]) -> dict[str, Any]:
     """Those that were left as text are evaluated, where their names can be found."""
     found = {}
