@@ -75,8 +75,10 @@ class StoreStager {
     const Layout layout = swizzled_layout({warps(), slots, kRows, columns_}, type.bits, width_);
     staging_ = state_.allocate(store_.box.buffer()->name + "_staging", type, Scope::Shared, layout,
                                stmt_.location());
-    const bool by_tma =
-        is_only_access() && starts_inside() && plan(variable("chunk"), variable("slot"));
+    const Expr inside = starts_inside();
+    // TMA and plain stores could not be ordered if they took turns in a loop.
+    const bool by_tma = is_only_access() && (inside.is_int(1) || !site_.in_loop) &&
+                        plan(variable("chunk"), variable("slot"));
     if (store_.adds && !by_tma) return false;
     Launch& launch = state_.kernel.launch;
     if (offset < launch.shared_bytes) out.push_back(stmt_.with(Barrier{}));
@@ -88,9 +90,12 @@ class StoreStager {
       // An earlier turn's store may overlap this one, and must land first.
       append(out, {by_first_lane({issue(at, "tma.wait", {0})}), stmt_.with(Barrier{})});
     }
-    append(out, unrolled(at, "chunk", outer_->slot_count(), [&](const Expr& chunk) {
-             return by_tma ? store_by_tma(chunk, slots) : store_by_rows(chunk, slots);
-           }));
+    const Block chunks = unrolled(at, "chunk", outer_->slot_count(), [&](const Expr& chunk) {
+      return by_tma ? store_by_tma(chunk, slots) : store_by_rows(chunk, slots);
+    });
+    append(out, by_tma && !inside.is_int(1)
+                    ? Block{stmt_.with(If{inside, chunks, duplicate({stmt_})})}
+                    : chunks);
     if (by_tma && state_.epilogue.empty()) state_.epilogue = {issue(at, "tma.wait_read", {0})};
     state_.note(at,
                 by_tma ? "each warp stores its part by TMA" : "each warp stores its part by rows");
@@ -144,9 +149,10 @@ class StoreStager {
   }
 
   /// TMA clips a store at the far edges of a tensor, but faults on a negative coordinate.
-  bool starts_inside() const {
-    return std::ranges::all_of(store_.box.origin->args,
-                               [&](const Expr& index) { return site_.analyzer.prove(index >= 0); });
+  Expr starts_inside() const {
+    Expr inside = bool_constant(true);
+    for (const Expr& index : store_.box.origin->args) inside = inside && index >= 0;
+    return site_.analyzer.simplify(inside);
   }
 
   /// TMA's writes are not ordered with the threads' own accesses.
