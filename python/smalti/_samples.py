@@ -22,8 +22,8 @@ class TensorSupplyType(enum.Enum):
 
     Integer = 1  # -2 to 2
     Uniform = 2  # -1 to 1
-    Normal = 3
-    Randn = 4  # The same as Normal.
+    Normal = 3  # With a mean of -1, as in TileLang: tolerances in its programs count on that.
+    Randn = 4  # With a mean of 0.
     Zero = 5
     One = 6
     Auto = 7  # The same as Uniform.
@@ -43,7 +43,7 @@ def _known_size(size: Any, owner: str, sizes: Mapping[str, int]) -> int:
 
 
 def _distribution(kind: TensorSupplyType, dtype: str) -> tuple[str, int, int]:
-    """A family, and its least and greatest values where it has them."""
+    """A family, and its least and greatest values, or its mean and deviation."""
     if kind in (TensorSupplyType.Zero, TensorSupplyType.One):
         value = int(kind is TensorSupplyType.One)
         return "integers", value, value
@@ -53,8 +53,9 @@ def _distribution(kind: TensorSupplyType, dtype: str) -> tuple[str, int, int]:
             0 if dtype[0] == "u" or dtype == "bool" else -2,
             1 if dtype == "bool" else 2,
         )
-    is_normal = kind in (TensorSupplyType.Normal, TensorSupplyType.Randn)
-    return "normal" if is_normal else "uniform", -1, 1
+    if kind is TensorSupplyType.Randn:
+        return "normal", 0, 1
+    return "normal" if kind is TensorSupplyType.Normal else "uniform", -1, 1
 
 
 def random_input(
@@ -74,17 +75,10 @@ def random_input(
         if family == "integers":
             data.random_(low, high + 1)
         else:
-            data.normal_() if family == "normal" else data.uniform_(low, high)
+            getattr(data, f"{family}_")(low, high)
         return data.to(getattr(torch, parameter.dtype)).as_strided(shape, strides)
-    generator = np.random.default_rng()
-    if family == "integers":
-        data = generator.integers(low, high + 1, count).astype(np.float32)
-    else:
-        data = (
-            generator.normal(size=count)
-            if family == "normal"
-            else generator.uniform(low, high, count)
-        )
+    draw = getattr(np.random.default_rng(), family)
+    data = draw(low, high + (family == "integers"), count).astype(np.float32)
     data = data.astype(numpy_type(parameter.dtype))
     return np.ndarray(shape, data.dtype, data, 0, [stride * data.itemsize for stride in strides])
 

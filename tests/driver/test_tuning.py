@@ -1,5 +1,7 @@
 """The profiler and the autotuner. No test depends on how long anything takes."""
 
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -49,6 +51,26 @@ def test_a_kernel_without_outputs_is_judged_by_what_it_writes():
     profiler.assert_allclose(lambda x, y: y.copy_(x + 1))
     with pytest.raises(AssertionError):
         profiler.assert_allclose(lambda x, y: None)
+
+
+@pytest.mark.parametrize("has_torch", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "mean", "deviation"),
+    [
+        ("Normal", -1, 1),
+        ("Randn", 0, 1),
+        ("Uniform", 0, 3**-0.5),
+        ("Integer", 0, 2**0.5),
+        ("One", 1, 0),
+    ],
+)
+def test_random_inputs_have_their_distribution(monkeypatch, has_torch, kind, mean, deviation):
+    kernel = smalti.compile(adder(size=100_000), -1, "reference")
+    if not has_torch:
+        monkeypatch.delitem(sys.modules, "torch")
+    x = kernel.get_profiler(smalti.TensorSupplyType[kind]).run_once(lambda x: x)
+    assert isinstance(x, torch.Tensor if has_torch else np.ndarray)
+    assert [float(x.mean()), float(x.std())] == pytest.approx([mean, deviation], abs=0.05)
 
 
 def test_random_inputs_need_the_dynamic_sizes():
