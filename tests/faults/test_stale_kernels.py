@@ -10,6 +10,7 @@ import pytest
 
 import smalti
 import smalti.language as T
+from cpu_machines import VECTOR_WIDTHS, machine
 
 OFFSET = 1.0
 
@@ -106,3 +107,18 @@ def test_an_option_or_an_architecture_makes_a_new_entry(tmp_path):
     first = entries_after(tmp_path, "cuda:sm_90a")
     second = entries_after(tmp_path, "cuda:sm_90a", "fast")
     assert first < second < entries_after(tmp_path, "cuda:sm_80")
+
+
+def test_each_set_of_cpu_features_makes_a_new_entry(tmp_path, monkeypatch):
+    @T.prim_func
+    def triple(X: T.Tensor((1001,), T.float32)):
+        with T.Kernel(1):
+            for i in T.Parallel(1001):
+                X[i] *= 3
+
+    monkeypatch.setenv("SMALTI_CACHE_DIR", str(tmp_path))
+    entries = [0]
+    for path in VECTOR_WIDTHS:
+        smalti.compile(triple, target=machine(path))
+        entries.append(sum(each.is_file() for each in tmp_path.rglob("*")))
+    assert entries == sorted(set(entries))
