@@ -71,6 +71,7 @@ MISTAKES = {
     "T.alloc_shared(4, 'words')  # <-": "is not a type",
     "T.alloc_shared(X[0], 'int32')  # <-": "not a constant",
     "T.alloc_shared((0, 4), 'int32')  # <-": "has no elements",
+    "T.sync_warp(0xFF)  # <-": "only some lanes",
     "T.view(X, 3)  # <-": "differ in size",
     "X[0] = T.dynamic('m')  # <-": "m has no value here",
     "T.atomic_add(T.alloc_local(1, 'int32')[0], 1)  # <-": "needs global or shared memory",

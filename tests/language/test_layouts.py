@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 import smalti
 import smalti.language as T
+from smalti.language._layouts import swizzled
 from snippets import counting, ints, refused, run
 
 ORDERS = {
@@ -74,6 +75,20 @@ def test_the_layouts_of_tiles_are_taken_and_change_no_result(target):
 
     assert_array_equal(y, x)
     assert "is not used" not in kernel.explain()
+
+
+def test_a_swizzle_that_is_written_out_is_recognised():
+    def traced(layout_of):
+        @T.prim_func
+        def main():
+            with T.Kernel(1):
+                tile = T.alloc_shared((64, 32), T.float16)
+                T.annotate_layout({tile: layout_of(tile)})
+
+        return main.script()
+
+    by_hand = traced(lambda tile: lambda i, j: [i, (j // 8 ^ i // 2 % 4) * 8 + j % 8])
+    assert by_hand == traced(swizzled) != traced(lambda tile: lambda i, j: [i, j])
 
 
 def test_explain_names_a_layout_that_cannot_be_stated():

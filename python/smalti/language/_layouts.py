@@ -6,9 +6,8 @@ so it is passed on where the layout algebra can state it, and `explain()` says w
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from smalti import _core
@@ -16,6 +15,7 @@ from smalti._errors import refusal
 from smalti.language._buffers import Buffer, buffer_of
 from smalti.language._functions import shape_tuple
 from smalti.language._launch import get_thread_extents
+from smalti.language._math import index_to_coordinates
 from smalti.language._trace import builder, current
 from smalti.language._values import Value, node_of, nodes_of
 
@@ -24,7 +24,8 @@ _Digit = tuple[int, int, int]
 _REPLICATED = -1
 _SWIZZLE_BYTES = (128, 64, 32)
 _SWIZZLE_ROWS = 8
-_MAX_CHECKED = 1 << 16
+_SAMPLES = 256
+_LARGE_PRIME = 2**31 - 1
 
 
 class Layout:
@@ -70,7 +71,7 @@ class Layout:
     def _is_static(self) -> bool:
         return not any(isinstance(size, Value) for size in self._shape)
 
-    def _for_tile(self, tile: Buffer) -> _core.Layout | None:
+    def _offsets(self) -> Callable[..., int]:
         extents = self.get_output_shape()
 
         def offset(*index: int) -> int:
@@ -79,6 +80,15 @@ class Layout:
                 flat = flat * extent + int(place)
             return flat
 
+        return offset
+
+    def _for_tile(self, tile: Buffer) -> _core.Layout | None:
+        offset = self._offsets()
+        for width in _SWIZZLE_BYTES:
+            known = _Swizzled(tile.shape, tile.dtype.bits, [width])
+            same = known._offsets()
+            if known._width and all(same(*each) == offset(*each) for each in _sample(tile.shape)):
+                return known._for_tile(tile)
         return _fit(tile.shape, lambda *index: (0, offset(*index)), 1)
 
 
@@ -154,6 +164,13 @@ class Fragment(Layout):
         )
 
 
+def _sample(shape: Sequence[int]) -> Iterator[list[int]]:
+    """Indices from all over a tile. A layout that is misread from them can only be slower."""
+    count = math.prod(shape)
+    for turn in range(min(count, _SAMPLES)):
+        yield index_to_coordinates(turn * _LARGE_PRIME % count, shape)
+
+
 def _fit(
     shape: Sequence[int], locate: Callable[..., Sequence[int]], replicas: int
 ) -> _core.Layout | None:
@@ -189,11 +206,12 @@ def _fit(
         digits += [(step // count, _REPLICATED, 0), digit]
         replicas, count = replicas // (step // count), step * digit[0]
     digits.append((max(replicas, 1), _REPLICATED, 0))
-    for index in itertools.islice(
-        itertools.product(*map(range, shape)), _MAX_CHECKED if threads else 0
-    ):
-        fitted = sum(step * (index[a] // s % e) for step, (e, a, s) in threads.items())
-        if fitted != locate(*index)[0]:
+    for index in _sample(shape):
+        thread, offset = (
+            sum(step * (index[axis] // stride % extent) for step, (extent, axis, stride) in each)
+            for each in (threads.items(), slots)
+        )
+        if thread != locate(*index)[0] or (not threads and offset != locate(*index)[1]):
             return None
     digits = [digit for digit in digits if digit[0] > 1]
     return _core.Layout.of_digits(list(shape), digits, [digit for _, digit in sorted(slots)])

@@ -7,7 +7,7 @@ from typing import Any
 
 from smalti.language._allocate import alloc_shared
 from smalti.language._asynchronous import issue
-from smalti.language._trace import builder
+from smalti.language._trace import builder, unsupported
 from smalti.language._values import Value, apply, cast, constant_int, node_of
 
 _WARP = 32
@@ -54,6 +54,8 @@ def syncthreads_and(predicate: Any) -> Value:
 
 
 def sync_warp(mask: Any = None) -> None:
+    if mask is not None and cast(mask, "uint32")._node.value != _ALL_LANES:
+        raise unsupported("waiting for only some lanes", "Call T.sync_warp() in the whole warp.")
     builder().barrier(True)
 
 
