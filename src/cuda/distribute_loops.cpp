@@ -37,7 +37,7 @@ class Distributor {
   void add(const Stmt& stmt, const Site& site, Block& out) {
     const auto* loop = stmt.as<For>();
     if (const auto* parallel = stmt.as<Parallel>()) {
-      append(out, distribute(stmt, *parallel->layout, site, false));
+      append(out, distribute(stmt, *parallel->layout, site, parallel->is_async));
     } else if (const auto* copy = stmt.as<Copy>(); copy != nullptr && copy->barrier.defined()) {
       add_tensor_load(stmt, site, out);
     } else if (copy != nullptr) {

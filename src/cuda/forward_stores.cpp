@@ -2,8 +2,11 @@
 // that better, a warp at a time and without a barrier, so this pass takes the detour out.
 //
 //   copy(c, tile); copy(tile, C[...])   ->   parallel: C[...] = c[...], cast as before
+#include <map>
+
 #include "cuda/passes.h"
 #include "ir/walk.h"
+#include "passes/access.h"
 #include "passes/liveness.h"
 #include "passes/tile_loops.h"
 
@@ -21,22 +24,39 @@ bool is_detour(const Lowering& state, const Stmt& first, const Stmt& second) {
          !is_live_after(state.kernel.body, second, out->source.buffer());
 }
 
+/// The position of the store that ends a detour which starts at `first`, or 0.
+size_t end_of_detour(const Lowering& state, const Block& block, size_t first) {
+  if (block[first].kind() != StmtKind::Copy) return 0;
+  const Effects start = effects_of(block[first]);
+  for (size_t i = first + 1; i < block.size() && block[i].kind() == StmtKind::Copy; ++i) {
+    if (is_detour(state, block[first], block[i])) return i;
+    if (start.conflicts_with(effects_of(block[i]))) break;
+  }
+  return 0;
+}
+
+Stmt direct_store(const Stmt& first, const Stmt& second) {
+  Copy direct = *second.as<Copy>();
+  const DataType between = direct.source.type();
+  direct.source = first.as<Copy>()->source;
+  return rewrite_exprs({as_parallel_loop(second.with(direct))}, [&](const Expr& node) {
+    if (node.op() != Op::Load || between == direct.destination.type()) return node;
+    return cast(node.type(), cast(between, node));
+  })[0];
+}
+
 Block forward(const Lowering& state, const Block& block) {
   Block result;
+  std::map<size_t, size_t> starts;  // By where they end.
   for (size_t i = 0; i < block.size(); ++i) {
-    if (i + 1 == block.size() || !is_detour(state, block[i], block[i + 1])) {
+    if (starts.contains(i)) {
+      result.push_back(direct_store(block[starts.at(i)], block[i]));
+    } else if (const size_t end = end_of_detour(state, block, i)) {
+      starts[end] = i;
+    } else {
       result.push_back(
           map_bodies(block[i], [&](const Block& body) { return forward(state, body); }));
-      continue;
     }
-    const Region& fragment = block[i].as<Copy>()->source;
-    Copy direct = *block[++i].as<Copy>();
-    const DataType between = direct.source.type();
-    direct.source = fragment;
-    append(result, rewrite_exprs({as_parallel_loop(block[i].with(direct))}, [&](const Expr& node) {
-             if (node.op() != Op::Load || between == direct.destination.type()) return node;
-             return cast(node.type(), cast(between, node));
-           }));
   }
   return result;
 }

@@ -36,14 +36,11 @@ class BarrierInserter {
     others_.erase(state.kernel.thread);
     visit(state.kernel.body, [&](const Stmt& stmt) {
       const auto* copy = stmt.as<Copy>();
-      if (copy != nullptr && copy->path == CopyPath::Async)
-        in_flight_.insert(storage_of(copy->destination.buffer()));
+      if (is_async_load(stmt)) in_flight_.merge(effects_of(stmt).writes);
       if (copy != nullptr && copy->barrier.defined()) by_proxy_.insert(copy->destination.buffer());
       if (const Gemm* gemm = as_async_gemm(stmt))
         by_proxy_.insert({gemm->a.buffer(), gemm->b.buffer()});
       if (as_issue(stmt, Meaning::MbarrierWait) != nullptr) self_ordered_ = true;
-      if (const Issue* op = as_issue(stmt, Meaning::AsyncCopy))
-        in_flight_.insert(storage_of(op->operands[0]->buffer));
     });
   }
 
@@ -72,8 +69,9 @@ class BarrierInserter {
       }
       out.push_back(stmt);
       const BufferSet written = as_issue(stmt, Meaning::AsyncWait) != nullptr ? in_flight_
-                                : stmt.kind() == StmtKind::Copy               ? BufferSet{}
-                                                                : effects_of(stmt).writes;
+                                : stmt.kind() == StmtKind::Copy || is_async_load(stmt)
+                                    ? BufferSet{}
+                                    : effects_of(stmt).writes;
       if (std::any_of(written.begin(), written.end(), [&](const Buffer& buffer) {
             return buffer->scope == Scope::Shared && by_proxy_.contains(buffer);
           })) {
@@ -100,7 +98,7 @@ class BarrierInserter {
  private:
   static bool is_ordering(const Stmt& stmt) {
     return stmt.kind() == StmtKind::Barrier || stmt.kind() == StmtKind::Issue ||
-           stmt.kind() == StmtKind::Copy || stmt.kind() == StmtKind::Gemm;
+           stmt.kind() == StmtKind::Copy || stmt.kind() == StmtKind::Gemm || is_async_load(stmt);
   }
 
   bool matters(const Buffer& buffer) const {
@@ -246,7 +244,7 @@ class BarrierInserter {
     out.push_back(stmt);
     if (closing) return;
     // What cp.async writes arrives at the wait.
-    if (copy != nullptr)
+    if (is_async_load(stmt))
       std::erase_if(touches, [](const Touch& touch) { return touch.block.writes; });
     if (as_issue(stmt, Meaning::AsyncWait) != nullptr) {
       for (const Buffer& tile : in_flight_) {

@@ -26,6 +26,7 @@ const std::vector<Step>& steps() {
       {"select_matrix_instructions", select_matrix_instructions},
       {"forward_stores", forward_stores},
       {"choose_shared_layouts", choose_shared_layouts},
+      {"deepen_pipelines", deepen_pipelines},
       // The producer takes the copies that TMA can do, and cp.async takes what is left.
       {"specialise_warps", specialise_warps},
       {"pipeline_copies", pipeline_copies},

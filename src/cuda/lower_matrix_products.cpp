@@ -4,6 +4,7 @@
 #include "cuda/passes.h"
 #include "cuda/shared_tiles.h"
 #include "ir/walk.h"
+#include "passes/liveness.h"
 
 namespace smalti::cuda {
 namespace {
@@ -18,8 +19,7 @@ Expr element_of(const Region& region, const Expr& row, const Expr& column, bool 
 class ProductLowerer {
  public:
   ProductLowerer(const Lowering& state, const Stmt& stmt, const Site& site)
-      : state_(state),
-        at_(stmt.location()),
+      : state_(state), stmt_(stmt), at_(stmt.location()),
         site_(site),
         gemm_(*stmt.as<Gemm>()),
         space_(gemm_.instruction->space),
@@ -45,7 +45,10 @@ class ProductLowerer {
     const Descriptor b = describe(element_of(gemm_.b, 0, corner[1] * space_[1], gemm_.transpose_b),
                                   !gemm_.transpose_b, out);
     if (!gemm_.clear.is_int(1)) append(out, pin_registers(state_, gemm_.c.buffer(), at_));
-    if (!a_in_memory) append(out, pin_registers(state_, gemm_.a.buffer(), at_));
+    if (!a_in_memory) {
+      const bool is_reused = is_live_after(state_.kernel.body, stmt_, gemm_.a.buffer());
+      append(out, pin_registers(state_, gemm_.a.buffer(), at_, is_reused));
+    }
     out.push_back(issue(at_, "wgmma.fence"));
     append(out, for_each_block([&](const Expr& m, const Expr& n, const Expr& k) {
              std::vector operands{
@@ -117,6 +120,7 @@ class ProductLowerer {
   }
 
   const Lowering& state_;
+  const Stmt& stmt_;
   const SourceLocation& at_;
   const Site& site_;
   const Gemm& gemm_;
@@ -126,11 +130,12 @@ class ProductLowerer {
 
 }  // namespace
 
-Block pin_registers(const Lowering& state, const Buffer& fragment, const SourceLocation& at) {
+Block pin_registers(const Lowering& state, const Buffer& fragment, const SourceLocation& at, bool renews) {
   const Layout& layout = state.layout(fragment);
+  const char* plain = fragment->type == kFloat32 ? "pin.float32" : "pin.uint32";
   const int per_register = 32 / fragment->type.bits;
   return unrolled(at, "word", layout.slot_count() / per_register, [&](const Expr& word) {
-    return Block{issue(at, fragment->type == kFloat32 ? "pin.float32" : "pin.uint32",
+    return Block{issue(at, renews ? "pin.renew" : plain,
                        {address(fragment, layout.index(0, word * per_register))})};
   });
 }

@@ -96,6 +96,12 @@ const Gemm* as_async_gemm(const Stmt& stmt) {
   return is_async ? gemm : nullptr;
 }
 
+bool is_async_load(const Stmt& stmt) {
+  if (const auto* copy = stmt.as<Copy>()) return copy->path == CopyPath::Async;
+  if (const auto* loop = stmt.as<Parallel>()) return loop->is_async;
+  return as_issue(stmt, Meaning::AsyncCopy) != nullptr;
+}
+
 Block unrolled(const SourceLocation& location, const std::string& name, int64_t extent,
                const std::function<Block(const Expr&)>& body) {
   if (extent == 1) return body(0);

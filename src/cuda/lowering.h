@@ -90,6 +90,8 @@ Stmt issue(const SourceLocation& location, const std::string& name,
 const Issue* as_issue(const Stmt& stmt, Meaning meaning);
 /// Null unless the statement is a Gemm that runs asynchronously.
 const Gemm* as_async_gemm(const Stmt& stmt);
+/// Whether the statement starts to load a shared tile by cp.async.
+bool is_async_load(const Stmt& stmt);
 /// An unrolled loop; `body` gets its variable. A single trip needs no loop.
 Block unrolled(const SourceLocation& location, const std::string& name, int64_t extent,
                const std::function<Block(const Expr&)>& body);

@@ -14,12 +14,48 @@
 
 #include "cuda/passes.h"
 #include "cuda/shared_tiles.h"
+#include "cuda/vectorise.h"
 #include "ir/walk.h"
 #include "passes/access.h"
 #include "passes/liveness.h"
 
 namespace smalti::cuda {
 namespace {
+
+/// The shared tile into which a statement only moves elements of a tensor, or null.
+Buffer loaded_tile(const Stmt& stmt) {
+  if (const auto* copy = stmt.as<Copy>()) {
+    const bool is_free = copy->path == CopyPath::Any || copy->path == CopyPath::NoTensorMap;
+    const bool loads =
+        copy->source.scope() == Scope::Global && copy->destination.scope() == Scope::Shared;
+    return is_free && loads && !copy->combine ? copy->destination.buffer() : nullptr;
+  }
+  const auto* gather = stmt.as<Parallel>();
+  if (gather == nullptr || gather->body.empty()) return nullptr;
+  const auto* store = gather->body.back().as<Store>();
+  const auto is_let = [](const Stmt& each) { return each.kind() == StmtKind::Let; };
+  if (store == nullptr || store->target->buffer->scope != Scope::Shared ||
+      !std::all_of(gather->body.begin(), gather->body.end() - 1, is_let) ||
+      !as_masked_load(store->value)) {
+    return nullptr;
+  }
+  return store->target->buffer;
+}
+
+Block as_async(Block loads) {
+  for (Stmt& load : loads) {
+    if (load.kind() == StmtKind::Copy) {
+      Copy copy = *load.as<Copy>();
+      copy.path = CopyPath::Async;
+      load = load.with(copy);
+    } else {
+      Parallel gather = *load.as<Parallel>();
+      gather.is_async = true;
+      load = load.with(gather);
+    }
+  }
+  return loads;
+}
 
 class Pipeliner {
  public:
@@ -49,7 +85,7 @@ class Pipeliner {
     const SourceLocation& at = stmt_.location();
     const int ahead = loop_.stages - 1;
     const auto prefetch = [&](const Expr& iteration) -> Block {
-      const Block loads = substitute(loads_, {{loop_.variable, iteration}});
+      const Block loads = duplicate(substitute(loads_, {{loop_.variable, iteration}}));
       return {stmt_.with(If{iteration < loop_.extent, loads}), issue(at, "cp.async.commit")};
     };
     const Expr first = variable("first");
@@ -69,11 +105,14 @@ class Pipeliner {
     return block;
   }
 
+  bool may_change(const Buffer& buffer) const {
+    return written_.contains(storage_of(buffer)) || buffer->scope == Scope::Fragment;
+  }
+
   /// Whether an expression has the same value now as it will have in its own iteration.
   bool is_known_ahead(const Expr& expr) const {
     return !uses_any(expr, inner_) && !contains(expr, [&](const Expr& node) {
-      return node.op() == Op::Load && (written_.contains(storage_of(node->buffer)) ||
-                                       node->buffer->scope == Scope::Fragment);
+      return node.op() == Op::Load && may_change(node->buffer);
     });
   }
 
@@ -91,8 +130,9 @@ class Pipeliner {
             stmt.as<If>()->condition, take_loads(branch->then_body, condition && branch->condition),
             take_loads(branch->else_body, condition && !branch->condition)}));
         continue;
-      } else if (stmt.kind() == StmtKind::Copy && can_prefetch(*resolved.as<Copy>(), block, i)) {
-        add_load(resolved, condition);
+      } else if (const Block loads = prefetchable(block, i); !loads.empty()) {
+        add_loads(loads, condition);
+        i += loads.size() - 1;
         continue;
       }
       rest.push_back(stmt);
@@ -100,44 +140,48 @@ class Pipeliner {
     return rest;
   }
 
-  bool can_prefetch(const Copy& copy, const Block& block, size_t position) const {
-    const Buffer& tile = copy.destination.buffer();
-    if (copy.source.scope() != Scope::Global || tile->scope != Scope::Shared || copy.combine ||
-        copy.path == CopyPath::Async || copy.path == CopyPath::TensorMap) {
-      return false;
-    }
+  /// The statements from `position` on that fill one tile and can run ahead, made asynchronous.
+  Block prefetchable(const Block& block, size_t position) const {
+    const Stmt& first = block[position];
+    const Buffer tile = loaded_tile(first);
+    if (!tile) return {};
+    const auto from = block.begin() + static_cast<ptrdiff_t>(position);
+    const size_t count = first.kind() == StmtKind::Copy ? filling_copies({from, block.end()})
+                                                        : (overwrites(first, tile) ? 1 : 0);
+    const Block loads = substitute({from, from + static_cast<ptrdiff_t>(count)}, values_);
+    const ExprSet own = variables_defined_in(loads);
+    bool is_known =
+        std::ranges::all_of(loads, [&](const Stmt& load) { return loaded_tile(load) == tile; });
+    visit_exprs(loads, [&](const Expr& node) {
+      const bool is_source = node->buffer && node->buffer != tile;
+      is_known = is_known && (!inner_.contains(node) || own.contains(node)) &&
+                 !(is_source && may_change(node->buffer));
+    });
     const auto mentions = [&](const Block& within) {
-      int count = 0;
-      visit_exprs(within, [&](const Expr& node) { count += node->buffer == tile ? 1 : 0; });
-      return count;
+      int total = 0;
+      visit_exprs(within, [&](const Expr& node) { total += node->buffer == tile ? 1 : 0; });
+      return total;
     };
     const char* obstacle = nullptr;
-    if (written_.contains(storage_of(copy.source.buffer())) ||
-        !is_known_ahead(copy.source.origin)) {
-      obstacle = "an earlier iteration may change what it reads";
-    } else if (!copy.destination.is_whole() || exposed_.contains(storage_of(tile))) {
+    if (count == 0 || exposed_.contains(storage_of(tile))) {
       obstacle = "it fills only a part or a view of the tile";
-    } else if (stages_.contains(tile) ||
-               mentions({block.begin() + static_cast<ptrdiff_t>(position), block.end()}) !=
-                   mentions(loop_.body) ||
+    } else if (!is_known) {
+      obstacle = "an earlier iteration may change what it reads";
+    } else if (stages_.contains(tile) || mentions({from, block.end()}) != mentions(loop_.body) ||
                is_live_after(state_.kernel.body, stmt_, tile)) {
       obstacle = "the tile is also used before it or after the loop";
     }
-    if (obstacle != nullptr) {
-      state_.note(block[position].location(),
-                  fmt::format("this copy is not pipelined: {}", obstacle));
-    }
-    return obstacle == nullptr;
+    if (obstacle == nullptr) return as_async(loads);
+    state_.note(first.location(), fmt::format("this load is not pipelined: {}", obstacle));
+    return {};
   }
 
-  void add_load(const Stmt& stmt, const Expr& condition) {
-    Copy copy = *stmt.as<Copy>();
-    const Buffer tile = copy.destination.buffer();
-    copy.path = CopyPath::Async;
+  void add_loads(const Block& loads, const Expr& condition) {
+    const Buffer tile = *effects_of(loads).writes.begin();
     stages_[tile] = state_.allocate_stages(tile, loop_.stages);
-    const Block load = staged({stmt.with(copy)});
-    append(loads_, condition.is_int(1) ? load : Block{stmt.with(If{condition, load})});
-    state_.note(stmt.location(),
+    append(loads_, condition.is_int(1) ? staged(loads)
+                                       : Block{loads[0].with(If{condition, staged(loads)})});
+    state_.note(loads[0].location(),
                 fmt::format("{} is loaded ahead, in {} stages", tile->name, loop_.stages));
   }
 

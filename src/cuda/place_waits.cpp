@@ -22,7 +22,7 @@ struct InFlight {
   Effects effects;
   std::vector<const Ring*> releases;
   bool may_not_have_run = false;
-  bool hides_work = false;  ///< Other work has been put between it and its wait.
+  
 };
 
 using Queue = std::deque<InFlight>;
@@ -52,11 +52,6 @@ class WaitPlacer {
   void drain(Queue& queue, size_t count, Block& out) const {
     if (count == 0) return;
     const SourceLocation at = queue[count - 1].product.location();
-    // Left alone, the assembler lifts the wait above the work that it was to follow.
-    if (const InFlight& last = queue[count - 1];
-        last.hides_work && !last.releases.empty() && !std::getenv("X_NO_FENCE")) {
-      out.push_back(scheduling_fence(*last.releases[0], at));
-    }
     out.push_back(issue(at, "wgmma.wait", {static_cast<int>(queue.size() - count)}));
     for (; count > 0; --count, queue.pop_front()) {
       const InFlight& done = queue.front();
@@ -136,8 +131,7 @@ class WaitPlacer {
         },
         out);
     out.push_back(stmt);
-    for (InFlight& each : queue)
-      each.hides_work = each.hides_work || stmt.kind() == StmtKind::Parallel;
+    
     if (gemm != nullptr) queue.push_back({stmt, effects});
     if (as_issue(stmt, Meaning::MatrixWait) != nullptr) {
       for (const Buffer& sums : self_timed_)
@@ -161,6 +155,7 @@ class WaitPlacer {
       const Ring* ring = acquired_ring(state_, stmt);
       if (ring != nullptr && !ring->allows_late_release()) return false;
       if (const Gemm* gemm = as_async_gemm(stmt); gemm != nullptr && !gemm->self_timed) {
+        if (gemm->a.scope() == Scope::Fragment) return false;
         products.push_back(&stmt);
       } else if (ring == nullptr && released_ring(state_, stmt) == nullptr) {
         Effects effects = effects_of(stmt);

@@ -65,12 +65,6 @@ Block acquire_stage(const Ring& ring, const Expr& stage, const SourceLocation& a
   return wait_for(ring, ring.full, stage, 0, at);
 }
 
-Stmt scheduling_fence(const Ring& ring, const SourceLocation& at) {
-  return issue(at, "mbarrier.wait",
-               {address(ring.full, {stage_of(ring, ring.released)}),
-                count(ring.released) / ring.stages & 1});
-}
-
 Stmt release_marker(const Ring& ring, const SourceLocation& at) {
   return issue(at, "mbarrier.arrive", {address(ring.empty, {0})});
 }

@@ -13,9 +13,6 @@ Block start_ring(const Ring& ring);
 Block reserve_stage(const Ring& ring, const Expr& stage, int64_t bytes, const SourceLocation& at);
 /// A consumer waits for the next stage, and binds it to `stage`.
 Block acquire_stage(const Ring& ring, const Expr& stage, const SourceLocation& at);
-/// Waits again for the oldest stage that is held, which passes at once. The wait is a loop, and the
-/// assembler moves no instruction across one.
-Stmt scheduling_fence(const Ring& ring, const SourceLocation& at);
 /// Stands where the consumers are done with a stage, until `place_waits` knows when wgmma is too.
 Stmt release_marker(const Ring& ring, const SourceLocation& at);
 /// Hands back the oldest stage. With `held` >= 0, only if more than that many are held.

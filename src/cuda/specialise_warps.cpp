@@ -28,7 +28,7 @@ namespace {
 
 /// A load that the producer takes over.
 struct Channel {
-  Stmt load;
+  Block loads;                      ///< Copies that fill one tile between them.
   const void* first_use = nullptr;  ///< Statements of the load's own block.
   const void* last_use = nullptr;
   int stages = 0;       ///< Of the pipelined loop around it, if any.
@@ -37,9 +37,10 @@ struct Channel {
   Buffer staged;
   Expr stage;
 
-  const Copy& copy() const { return *load.as<Copy>(); }
+  const Copy& copy() const { return *loads[0].as<Copy>(); }
+  const SourceLocation& location() const { return loads[0].location(); }
   const Buffer& tile() const { return copy().destination.buffer(); }
-  int64_t bytes() const { return product(copy().destination.extents) * tile()->type.bytes(); }
+  int64_t bytes() const { return product(static_shape(tile())) * tile()->type.bytes(); }
 };
 
 Region half_of(const Region& region, const Expr& which) {
@@ -91,7 +92,8 @@ class Specialiser {
     for (size_t i = 0; i < block.size(); ++i) {
       const Stmt& stmt = block[i];
       if (stmt.kind() == StmtKind::Let) analyzer_.enter(stmt);
-      if (stmt.kind() == StmtKind::Copy) consider(block, i, stages);
+      if (stmt.kind() == StmtKind::Copy && !by_load_.contains(stmt.identity()))
+        consider(block, i, stages);
       if (stmt.kind() == StmtKind::Parallel || hidden_.diverges(stmt)) continue;
       const auto* loop = stmt.as<For>();
       map_bodies_in_context(stmt, analyzer_, [&](const Block& body) {
@@ -104,11 +106,10 @@ class Specialiser {
   std::string obstacle_to(const Copy& copy) const {
     const Buffer& tile = copy.destination.buffer();
     const Expr safe = kernel_.safe_value(copy.source.buffer());
+    if (copy.path != CopyPath::Any) return "the program forbids it";
     if (changing_.contains(storage_of(copy.source.buffer()))) return "the kernel writes the tensor";
     if (hidden_.varies(copy.source.origin)) return "its index depends on what the kernel computes";
-    if (!copy.destination.is_whole() || exposed_.contains(storage_of(tile))) {
-      return "it fills only a part or a view of the tile";
-    }
+    if (exposed_.contains(storage_of(tile))) return "the tile has a view";
     if (safe.op() != Op::Constant || safe->bits != 0) return "the tensor has a safe value";
     if (shared_bytes(state_, tile) % 128 != 0) return "the tile is no multiple of 128 bytes";
     std::string obstacle;
@@ -123,9 +124,14 @@ class Specialiser {
         copy.path != CopyPath::Any || copy.combine) {
       return;
     }
-    Channel channel{.load = stmt, .stages = stages};
-    std::string obstacle = obstacle_to(copy);
-    if (obstacle.empty() && !find_uses(block, position, channel)) {
+    const auto first = block.begin() + static_cast<ptrdiff_t>(position);
+    const auto count = static_cast<ptrdiff_t>(filling_copies({first, block.end()}));
+    Channel channel{.loads = {first, first + count}, .stages = stages};
+    std::string obstacle = count == 0 ? "it fills only a part or a view of the tile" : "";
+    for (const Stmt& load : channel.loads) {
+      if (obstacle.empty()) obstacle = obstacle_to(*load.as<Copy>());
+    }
+    if (obstacle.empty() && !find_uses(block, position + count - 1, channel)) {
       obstacle = "the tile is read outside the block that loads it";
     }
     if (!obstacle.empty()) {
@@ -136,9 +142,9 @@ class Specialiser {
       return plan_tensor_copy(state_, half_of(copy.source, half), half_of(copy.destination, half),
                               analyzer_);
     };
-    channel.splits = copy.source.long_extents()[0] % 16 == 0 &&
+    channel.splits = count == 1 && copy.source.long_extents()[0] % 16 == 0 &&
                      copy.source.long_axes().size() > 1 && is_loadable(0) && is_loadable(1);
-    by_load_[stmt.identity()] = channels_.size();
+    for (const Stmt& load : channel.loads) by_load_[load.identity()] = channels_.size();
     channels_.push_back(std::move(channel));
   }
 
@@ -204,7 +210,7 @@ class Specialiser {
     // Sharing pays where one block fills a multiprocessor and tensor cores wait on L2.
     const bool multiplies =
         contains(kernel_.body, [](const Stmt& s) { return as_async_gemm(s) != nullptr; });
-    if (!multiplies || state_.consumer_threads() < 2 * kWarpgroup || !state_.persistent) {
+    if (!multiplies || state_.consumer_threads() < 2 * kWarpgroup || !state_.persistent || (sharing_axes < 2 && !std::getenv("X_CLUSTER"))) {
       state_.cluster_axis = -1;
     }
     if (std::getenv("X_NO_CLUSTER")) state_.cluster_axis = -1;
@@ -252,9 +258,10 @@ class Specialiser {
         channel->stage = channel == &leader || reuses ? variable("stage") : leader.stage;
         ring.tiles.insert(channel->staged);
         state_.note(
-            channel->load.location(),
-            fmt::format("a producer warp loads {} by TMA{}, in {} stages", channel->tile()->name,
-                        channel->splits ? " for two blocks at once" : "", stages));
+            channel->location(),
+            fmt::format("a producer warp loads {} by TMA{}, in {} stage{}", channel->tile()->name,
+                        channel->splits ? " for two blocks at once" : "", stages,
+                        stages == 1 ? "" : "s"));
       }
       state_.rings.push_back(std::move(ring));
     }
@@ -266,16 +273,20 @@ class Specialiser {
     return &*std::find_if(channels_.begin(), channels_.end(), shares) == &channel;
   }
 
-  Block produce(const Channel& channel) const {
+  static bool starts(const Channel& channel, const Stmt& load) {
+    return load.identity() == channel.loads[0].identity();
+  }
+
+  Block produce(const Channel& channel, const Stmt& load) const {
     const Ring& ring = state_.rings[channel.ring];
     Block block;
-    if (leads(channel)) {
+    if (leads(channel) && starts(channel, load)) {
       int64_t bytes = 0;
       for (const Channel& other : channels_)
         bytes += same(other.stage, channel.stage) ? other.bytes() : 0;
-      block = reserve_stage(ring, channel.stage, bytes, channel.load.location());
+      block = reserve_stage(ring, channel.stage, bytes, channel.location());
     }
-    Copy copy = channel.copy();
+    Copy copy = *load.as<Copy>();
     copy.path = CopyPath::TensorMap;
     copy.barrier = address(ring.full, {channel.stage});
     if (channel.splits) {
@@ -284,8 +295,8 @@ class Specialiser {
       copy.destination = half_of(copy.destination, rank);
       copy.multicast = true;
     }
-    append(block, replace_buffer({channel.load.with(copy)}, channel.tile(), channel.staged,
-                                 {channel.stage}));
+    append(block,
+           replace_buffer({load.with(copy)}, channel.tile(), channel.staged, {channel.stage}));
     return block;
   }
 
@@ -296,7 +307,7 @@ class Specialiser {
       const auto* store = stmt.as<Store>();
       const StmtKind kind = stmt.kind();
       if (const auto found = by_load_.find(stmt.identity()); found != by_load_.end()) {
-        append(out, produce(channels_[found->second]));
+        append(out, produce(channels_[found->second], stmt));
       } else if (kind == StmtKind::If || kind == StmtKind::For || kind == StmtKind::While) {
         if (hidden_.diverges(stmt)) continue;
         out.push_back(map_bodies(stmt, [&](const Block& body) { return producer_part(body); }));
@@ -314,7 +325,7 @@ class Specialiser {
     std::vector<const Channel*> open;
     for (const Stmt& stmt : block) {
       if (const auto found = by_load_.find(stmt.identity()); found != by_load_.end()) {
-        open.push_back(&channels_[found->second]);
+        if (starts(channels_[found->second], stmt)) open.push_back(&channels_[found->second]);
         continue;
       }
       Block use{map_bodies(stmt, [&](const Block& body) { return consumer_part(body); })};
@@ -322,7 +333,7 @@ class Specialiser {
         use = replace_buffer(use, channel->tile(), channel->staged, {channel->stage});
         if (!leads(*channel)) continue;
         const Ring& ring = state_.rings[channel->ring];
-        const SourceLocation& at = channel->load.location();
+        const SourceLocation& at = channel->location();
         if (channel->first_use == stmt.identity())
           append(out, acquire_stage(ring, channel->stage, at));
         if (channel->last_use == stmt.identity()) use.push_back(release_marker(ring, at));

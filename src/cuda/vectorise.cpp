@@ -85,15 +85,18 @@ class Mover {
   }
 
   /// cp.async from this element to `target`, which fills what is outside the tensor with zeros.
-  std::optional<Block> copy_async(const Mover& target) const {
+  std::optional<Block> copy_async(const Mover& target, const Expr& condition) const {
     const int64_t width = std::min(this->width(), target.width());
     const int64_t bytes = width * bits_ / 8;
     const Expr safe = state_.kernel.safe_value(element_->buffer);
     if (bytes < 4 || safe.op() != Op::Constant || safe->bits != 0) return std::nullopt;
     bool possible = true;
     Block block = by_pieces(width, [&](const Piece& piece) {
-      possible = piece.is_whole;
-      const Expr valid = select(in_bounds(piece.element, analyzer_), bytes, 0);
+      const Expr inner = counter(width);
+      const Expr wanted =
+          analyzer_.simplify(substitute(condition, {{run_.lane, piece.lane + inner}}));
+      possible = piece.is_whole && !uses(wanted, inner);
+      const Expr valid = select(wanted && in_bounds(piece.element, analyzer_), bytes, 0);
       return Block{masked(piece.lane, issue(at_, fmt::format("cp.async.{}", bytes),
                                             {substitute(target.element_, {{run_.lane, piece.lane}}),
                                              piece.element, valid}))};
@@ -295,11 +298,10 @@ class Vectoriser {
 
   std::optional<Block> copy_async() const {
     const auto* store = run_.body.size() == 1 ? run_.body[0].as<Store>() : nullptr;
-    if (store == nullptr || store->value.op() != Op::Load ||
-        store->value->buffer->scope != Scope::Global)
-      return std::nullopt;
-    return Mover(state_, run_, analyzer_, store->value)
-        .copy_async(Mover(state_, run_, analyzer_, store->target));
+    const auto source = store != nullptr ? as_masked_load(store->value) : std::nullopt;
+    if (!source) return std::nullopt;
+    return Mover(state_, run_, analyzer_, source->element)
+        .copy_async(Mover(state_, run_, analyzer_, store->target), source->condition);
   }
 
   /// `certain` says that the expression is evaluated whenever its statement runs.
@@ -362,6 +364,14 @@ class Vectoriser {
 };
 
 }  // namespace
+
+std::optional<MaskedLoad> as_masked_load(const Expr& value) {
+  const bool is_masked =
+      value.op() == Op::Select && value.arg(2).op() == Op::Constant && value.arg(2)->bits == 0;
+  const Expr& element = is_masked ? value.arg(1) : value;
+  if (element.op() != Op::Load || element->buffer->scope != Scope::Global) return std::nullopt;
+  return MaskedLoad{element, is_masked ? value.arg(0) : bool_constant(true)};
+}
 
 int64_t useful_lanes(const Block& body, int64_t count) {
   // Two even without memory, so that conversions can be paired.

@@ -18,6 +18,13 @@ struct Run {
   bool is_async = false;  ///< The body is a copy to shared memory that may complete later.
 };
 
+/// A value that cp.async can deliver: an element of a tensor where `condition` holds, else zero.
+struct MaskedLoad {
+  Expr element;
+  Expr condition;
+};
+std::optional<MaskedLoad> as_masked_load(const Expr& value);
+
 /// The most lanes, up to a divisor of `count`, that the body's memory accesses can gain from.
 int64_t useful_lanes(const Block& body, int64_t count);
 

@@ -225,7 +225,8 @@ class Printer {
     } else if (const auto* parallel = stmt.as<Parallel>()) {
       const std::string counters = list(parallel->variables);
       nest(fmt::format("for {} in parallel({}{})", counters, list(parallel->extents),
-                       flag(static_cast<bool>(parallel->layout), parallel->layout.text)),
+                       flag(static_cast<bool>(parallel->layout), parallel->layout.text) +
+                           flag(parallel->is_async, "async")),
            parallel->body);
     } else {
       const std::string result = result_of(defined_variable(stmt));

@@ -237,6 +237,8 @@ struct Parallel {
   std::vector<Expr> extents;
   Block body;
   Handle<Layout> layout;  ///< Optional: which thread runs which point.
+  /// Set by a GPU back end on a loop that only loads a shared tile: as for CopyPath::Async.
+  bool is_async = false;
 };
 
 /// How a GPU moves a tile.

@@ -37,7 +37,10 @@ Use first_use(const Stmt& stmt, const Buffer& tile) {
 Use first_use(std::span<const Stmt> block, const Buffer& tile) {
   bool may_have_left = false;
   for (const Stmt& stmt : block) {
-    const Use use = first_use(stmt, tile);
+    const auto* copy = stmt.as<Copy>();
+    const bool fills = copy != nullptr && copy->destination.buffer() == tile &&
+                       filling_copies(block.subspan(&stmt - block.data())) > 0;
+    const Use use = fills ? Use::Overwritten : first_use(stmt, tile);
     if (use == Use::Overwritten && may_have_left) return Use::Untouched;
     if (use != Use::Untouched) return use;
     may_have_left = may_have_left || leaves_early({stmt});
@@ -69,6 +72,32 @@ std::optional<Use> use_after(const Block& block, const Stmt& target, const Buffe
 
 bool reads_old_contents(const Block& block, const Buffer& tile) {
   return first_use(block, storage_of(tile)) == Use::Read;
+}
+
+size_t filling_copies(std::span<const Stmt> block) {
+  const Analyzer analyzer;
+  std::vector<Access> parts;
+  int64_t filled = 0;
+  for (const Stmt& stmt : block) {
+    const auto* copy = stmt.as<Copy>();
+    if (copy == nullptr || copy->destination.scope() == Scope::Global) return 0;
+    const Region& region = copy->destination;
+    const Access part{.buffer = region.buffer(),
+                      .base = region.origin->args,
+                      .extents = to_exprs(region.extents)};
+    const auto clashes = [&](const Access& other) {
+      return other.buffer != part.buffer || may_overlap(other, part, analyzer);
+    };
+    if (effects_of(stmt).reads.contains(storage_of(part.buffer)) || part.buffer->base ||
+        std::ranges::any_of(parts, clashes) ||
+        !std::ranges::all_of(part.base, [](const Expr& e) { return e.as_int().has_value(); })) {
+      return 0;
+    }
+    parts.push_back(part);
+    filled += product(region.extents);
+    if (filled == product(static_shape(part.buffer))) return parts.size();
+  }
+  return 0;
 }
 
 bool overwrites(const Stmt& stmt, const Buffer& tile) {

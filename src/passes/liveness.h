@@ -1,6 +1,8 @@
 // Whether what a tile holds can still be read.
 #pragma once
 
+#include <span>
+
 #include "ir/stmt.h"
 
 namespace smalti {
@@ -9,6 +11,9 @@ namespace smalti {
 bool reads_old_contents(const Block& block, const Buffer& tile);
 /// Whether `stmt` writes all of `tile` before it reads any.
 bool overwrites(const Stmt& stmt, const Buffer& tile);
+/// How many Copy statements at the start of `block` fill one tile between them, each a part of its
+/// own and from another buffer; 0 if they do not.
+size_t filling_copies(std::span<const Stmt> block);
 /// Whether what `tile` holds after `stmt`, which stands somewhere in `root`, may be read later.
 bool is_live_after(const Block& root, const Stmt& stmt, const Buffer& tile);
 

@@ -148,8 +148,8 @@ std::unique_ptr<Case> product(const Instruction& entry, int variant) {
     const DataType word = registers->type == kFloat32 ? kFloat32 : kUInt32;
     const int64_t count = static_shape(registers)[0] * registers->type.bytes() / 4;
     const Buffer words = word == kFloat32 ? registers : make_view(registers, word, {count});
-    k->add(k->unrolled(
-        count, [&](const Expr& i) { return k->issue("pin." + word.name(), {at(words, i)}); }));
+    const std::string name = registers == sums ? "pin." + word.name() : "pin.renew";
+    k->add(k->unrolled(count, [&](const Expr& i) { return k->issue(name, {at(words, i)}); }));
   };
   if (is_async) {
     pin(sums);

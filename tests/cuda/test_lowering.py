@@ -1,0 +1,113 @@
+"""Programs that take the GPU back end's less common ways, on every target."""
+
+import numpy as np
+
+import smalti
+import smalti.language as T
+
+
+def integers(*shape, dtype=np.float16):
+    return np.random.default_rng(len(shape)).integers(-2, 3, shape).astype(dtype)
+
+
+def two_products():
+    @T.prim_func
+    def kernel(
+        Q: T.Tensor((64, 32), T.float16),
+        K: T.Tensor((224, 32), T.float16),
+        Out: T.Tensor((64, 32), T.float32),
+    ):
+        with T.Kernel(1):
+            q = T.alloc_fragment((64, 32), T.float16)
+            p = T.alloc_fragment((64, 32), T.float16)
+            s, out = T.alloc_fragment((64, 32), T.float32), T.alloc_fragment((64, 32), T.float32)
+            k = T.alloc_shared((32, 32), T.float16)
+            T.copy(Q, q)
+            T.clear(out)
+            for step in T.Pipelined(7, num_stages=2):
+                T.copy(K[step * 32, 0], k)
+                T.gemm(q, k, s, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(64, 32):
+                    p[i, j] = T.cast(s[i, j], T.int32) % 7
+                T.gemm(p, k, out)
+            T.copy(out, Out)
+
+    return kernel
+
+
+def test_an_operand_in_registers_survives_every_iteration(target):
+    q, k, out = integers(64, 32), integers(7, 32, 32).reshape(224, 32), np.zeros((64, 32), "f")
+    target.run(two_products(), q, k, out)
+    np.testing.assert_array_equal(out, q.astype(float) @ k.T % 7 @ k)
+
+
+def test_only_a_reused_operand_is_renewed_for_the_assembler():
+    source = smalti.compile(two_products(), target="cuda:sm_90a").get_kernel_source()
+    renewed = [line for line in source.splitlines() if "prmt.b32" in line]
+    assert len(renewed) == 1
+    assert "&q_[" in renewed[0]
+
+
+def test_gathered_and_piecewise_tiles_are_loaded_ahead(target):
+    @T.prim_func
+    def kernel(
+        A: T.Tensor((100, 64), T.float16),
+        Rows: T.Tensor((5, 64), T.int32),
+        B: T.Tensor((320, 64), T.float16),
+        Out: T.Tensor((64, 64), T.float32),
+    ):
+        with T.Kernel(1):
+            a = T.alloc_shared((64, 64), T.float16)
+            b = T.alloc_shared((64, 64), T.float16)
+            out = T.alloc_fragment((64, 64), T.float32)
+            T.clear(out)
+            for step in T.Pipelined(5, num_stages=3):
+                for i, j in T.Parallel(64, 64):
+                    a[i, j] = T.if_then_else(Rows[step, i] != 7, A[Rows[step, i], j], 0)
+                T.copy(B[step * 32, 0], b[:32, :])
+                T.copy(B[160 + step * 32, 0], b[32:, :])
+                T.gemm(a, b, out)
+            T.copy(out, Out)
+
+    a, b, out = integers(100, 64), integers(2, 5, 32, 64), np.zeros((64, 64), np.float32)
+    rows = np.random.default_rng(0).integers(0, 110, (5, 64), np.int32)
+    notes = target.run(kernel, a, rows, b.reshape(320, 64), out).explain()
+    padded = np.concatenate([a, np.zeros((10, 64))])
+    padded[7] = 0
+    np.testing.assert_array_equal(out, (padded[rows] @ np.concatenate(b, axis=1)).sum(0))
+    if target not in ("cpu", "reference"):
+        assert "a is loaded ahead" in notes
+        assert "loads b by TMA" in notes or "b is loaded ahead" in notes
+
+
+def test_fragments_too_large_for_the_threads_get_more_threads(target):
+    @T.prim_func
+    def kernel(X: T.Tensor((256, 128), T.float32), Y: T.Tensor((256, 128), T.float32)):
+        with T.Kernel(1, threads=128):
+            x, peak = T.alloc_fragment((256, 128), T.float32), T.alloc_fragment((256,), T.float32)
+            T.copy(X, x)
+            T.reduce_max(x, peak)
+            for i, j in T.Parallel(256, 128):
+                Y[i, j] = x[i, j] - peak[i]
+
+    x, y = integers(256, 128, dtype=np.float32), np.zeros((256, 128), np.float32)
+    notes = target.run(kernel, x, y).explain()
+    np.testing.assert_array_equal(y, x - x.max(1, keepdims=True))
+    assert ("has 256 threads" in notes) == (target not in ("cpu", "reference"))
+
+
+def test_a_reshaped_accumulator_stays_in_its_registers(target):
+    @T.prim_func
+    def kernel(A: T.Tensor((64, 64), T.float16), Out: T.Tensor((64, 2), T.float32)):
+        with T.Kernel(1):
+            a, s = T.alloc_shared((64, 64), T.float16), T.alloc_fragment((64, 64), T.float32)
+            sums = T.alloc_fragment((64, 2), T.float32)
+            T.copy(A, a)
+            T.gemm(a, a, s, clear_accum=True)
+            T.reduce_sum(T.reshape(s, (64, 2, 32)), sums)
+            T.copy(sums, Out)
+
+    a, out = integers(64, 64), np.zeros((64, 2), np.float32)
+    notes = target.run(kernel, a, out).explain()
+    np.testing.assert_array_equal(out, (a.astype(float) @ a).reshape(64, 2, 32).sum(2))
+    assert "converted" not in notes
