@@ -161,8 +161,9 @@ std::vector<Instruction> gpu_matrix_instructions() {
         "pin." + type.name(), Meaning::PinRegister,
         {{.name = "register", .kind = OperandKind::Registers, .type = type, .written = true}}, ""));
   }
-  // Up to CUDA 13.0 at least, ptxas may reuse the registers of wgmma's `a` although a later iteration
-  // needs them. This identity, which it cannot see through, gives each product a value of its own.
+  // Up to CUDA 13.0 at least, ptxas may reuse the registers of wgmma's `a` although a later
+  // iteration needs them. This identity, which it cannot see through, gives each product a value of
+  // its own.
   Instruction& renew = entries.emplace_back(entries.back());
   renew.name = "pin.renew";
   renew.spelling = "prmt.b32 $register, $register, $register, 0x3210;";

@@ -19,7 +19,9 @@ Expr element_of(const Region& region, const Expr& row, const Expr& column, bool 
 class ProductLowerer {
  public:
   ProductLowerer(const Lowering& state, const Stmt& stmt, const Site& site)
-      : state_(state), stmt_(stmt), at_(stmt.location()),
+      : state_(state),
+        stmt_(stmt),
+        at_(stmt.location()),
         site_(site),
         gemm_(*stmt.as<Gemm>()),
         space_(gemm_.instruction->space),
@@ -130,7 +132,8 @@ class ProductLowerer {
 
 }  // namespace
 
-Block pin_registers(const Lowering& state, const Buffer& fragment, const SourceLocation& at, bool renews) {
+Block pin_registers(const Lowering& state, const Buffer& fragment, const SourceLocation& at,
+                    bool renews) {
   const Layout& layout = state.layout(fragment);
   const char* plain = fragment->type == kFloat32 ? "pin.float32" : "pin.uint32";
   const int per_register = 32 / fragment->type.bits;

@@ -22,7 +22,6 @@ struct InFlight {
   Effects effects;
   std::vector<const Ring*> releases;
   bool may_not_have_run = false;
-  
 };
 
 using Queue = std::deque<InFlight>;
@@ -131,7 +130,7 @@ class WaitPlacer {
         },
         out);
     out.push_back(stmt);
-    
+
     if (gemm != nullptr) queue.push_back({stmt, effects});
     if (as_issue(stmt, Meaning::MatrixWait) != nullptr) {
       for (const Buffer& sums : self_timed_)

@@ -8,7 +8,6 @@
 //
 // Two consumer warpgroups also take turns to issue, so that one's products hide the other's work.
 #include <algorithm>
-#include <cstdlib>
 
 #include "cuda/passes.h"
 #include "cuda/rings.h"
@@ -93,7 +92,6 @@ struct Turns {
 
 Turns make_turns(Lowering& state, const Site& site, const SourceLocation& at) {
   if (site.range.count != 2 * kWarpgroup || state.named_barriers > 8) return {};
-  if (std::getenv("X_NO_TURNS")) return {};
   const int id = state.take_named_barrier(at);
   state.take_named_barrier(at);
   const Expr group = site.thread / kWarpgroup;
@@ -106,7 +104,7 @@ Turns make_turns(Lowering& state, const Site& site, const SourceLocation& at) {
 }  // namespace
 
 void rotate_loops(Lowering& state) {
-  if (!state.has_producer || std::getenv("X_NO_ROTATE")) return;
+  if (!state.has_producer) return;
   state.rewrite([&](const Stmt& stmt, const Site& site, Block& out) {
     out.push_back(stmt);
     const auto* loop = stmt.as<For>();

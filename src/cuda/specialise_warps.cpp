@@ -11,7 +11,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <map>
 
 #include "cuda/passes.h"
@@ -207,14 +206,13 @@ class Specialiser {
     }
     // Where rows and columns of blocks both share loads, a compact wave of them reuses L2 best.
     if (sharing_axes == 2 && kernel_.order.panel == 0) kernel_.order.panel = 16;
-    // Sharing pays where one block fills a multiprocessor and tensor cores wait on L2.
+    // Pairs wait for each other, which only such a product, with large blocks, can afford.
     const bool multiplies =
         contains(kernel_.body, [](const Stmt& s) { return as_async_gemm(s) != nullptr; });
-    if (!multiplies || state_.consumer_threads() < 2 * kWarpgroup || !state_.persistent || (sharing_axes < 2 && !std::getenv("X_CLUSTER"))) {
+    if (!multiplies || state_.consumer_threads() < 2 * kWarpgroup || !state_.persistent ||
+        sharing_axes < 2) {
       state_.cluster_axis = -1;
     }
-    if (std::getenv("X_NO_CLUSTER")) state_.cluster_axis = -1;
-    if (std::getenv("X_NO_PERSIST")) state_.persistent = false;
   }
 
   bool is_common(const Channel& channel, const Variance& variance) const {

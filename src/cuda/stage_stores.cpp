@@ -6,7 +6,6 @@
 //
 //   parallel: C[...] = f(c[i, j])   ->   for chunk: parallel: s[warp] = f(c[...]); tma(s[warp], C)
 #include <algorithm>
-#include <cstdlib>
 #include <numeric>
 
 #include "cuda/passes.h"
@@ -271,7 +270,6 @@ const void* final_store(const Lowering& state) {
 }  // namespace
 
 void stage_stores(Lowering& state) {
-  if (std::getenv("X_NO_STAGE")) return;
   const void* last = final_store(state);
   state.rewrite([&](const Stmt& stmt, const Site& site, Block& out) {
     const auto* loop = stmt.as<Parallel>();
