@@ -113,8 +113,7 @@ class CudaExecutable final : public Executable {
 
  private:
   CudaBinary compile(const std::string& architecture) const {
-    const bool imports = std::ranges::any_of(
-        function_.kernels, [](const Kernel& kernel) { return !kernel.imported_source.empty(); });
+    const bool imports = source_.find("\n#include <") != std::string::npos;
     std::string source = source_;
     if (has_maps(function_)) {
       source += fmt::format("\nextern \"C\" {{ __device__ __align__(128) char {}[{}] = {{}}; }}\n",

@@ -71,3 +71,13 @@ def test_elementwise_work_moves_sixteen_bytes_at_a_time():
     source, _ = compiled(double, "sm_90a")
     assert "*(const uint4*)&A_[" in source
     assert "*(uint4*)&B_[" in source
+
+
+def test_a_function_of_cudas_headers_needs_no_imported_source():
+    @T.prim_func
+    def kernel(A: T.Tensor((128,), "float16")):
+        with T.Kernel(1):
+            for i in T.Parallel(128):
+                A[i] = T.call_extern("float16", "hsqrt", A[i])
+
+    assert "hsqrt(" in compiled(kernel, "sm_90a")[0]
