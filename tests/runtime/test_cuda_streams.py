@@ -1,0 +1,43 @@
+"""A launch joins the caller's stream, and so a CUDA graph. These need a GPU."""
+
+import torch
+
+import smalti
+from examples.gemm import gemm
+
+
+def product(target):
+    """A kernel, its operands, and a check of a result against the operands as they are then."""
+    kernel = smalti.compile(gemm(256, 256, 256, 64, 64, 32), out_idx=[2], target=str(target))
+    a, b = torch.zeros(2, 256, 256, dtype=torch.float16, device="cuda")
+
+    def check(result):
+        assert result.any()
+        torch.testing.assert_close(result.double(), a.double() @ b.double(), rtol=0, atol=0)
+
+    return kernel, (a, b), check
+
+
+def test_a_launch_waits_for_the_work_on_its_stream(gpu_target):
+    kernel, operands, check = product(gpu_target)
+    kernel(*operands)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        for operand in operands:
+            operand.random_(-2, 3)
+        result = kernel(*operands)
+    torch.cuda.synchronize()
+    check(result)
+
+
+def test_a_first_launch_can_be_captured_and_replayed(gpu_target):
+    kernel, operands, check = product(gpu_target)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = kernel(*operands)
+    for _ in range(2):
+        for operand in operands:
+            operand.random_(-2, 3)
+        graph.replay()
+        check(result)
