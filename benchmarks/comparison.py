@@ -47,15 +47,18 @@ def relative_error(result: Any, expected: torch.Tensor) -> float:
 
 def seconds_per_call(work: Work, calls: int, device: str) -> float:
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    if device == "cpu":
+    # One thread is timed by its own clock, which stops while other programs have the core.
+    alone = device == "cpu" and torch.get_num_threads() == 1
+    clock = time.thread_time if alone else time.perf_counter
+    if device == "cpu" and not alone:
         time.sleep(CPU_PAUSE_SECONDS)
     work()
     wait()
-    start = time.perf_counter()
+    start = clock()
     for _ in range(calls):
         work()
     wait()
-    return (time.perf_counter() - start) / calls
+    return max(clock() - start, 1e-9) / calls
 
 
 def compare(name: str, device: str, contest: Contest, rounds: int) -> Result:
