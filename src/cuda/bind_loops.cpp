@@ -49,20 +49,6 @@ class Binder {
     return out;
   }
 
-  /// A conversion moves every element, those that the program has not set too.
-  Block clear_converted() const {
-    Block out;
-    for (const Buffer& fragment : converted_) {
-      const Layout& layout = state_.layout(fragment);
-      append(out, unrolled(fragment->location, "slot", layout.slot_count(), [&](const Expr& slot) {
-               const Store zero{address(fragment, layout.index(0, slot)),
-                                int_constant(fragment->type, 0)};
-               return Block{Stmt(fragment->location, zero)};
-             }));
-    }
-    return out;
-  }
-
  private:
   /// A copy between whole tiles, under the layout of the fragment `by`.
   Stmt transfer(const Buffer& from, const Buffer& to, const Buffer& by, const Stmt& cause) const {
@@ -76,7 +62,6 @@ class Binder {
   }
 
   Buffer scratch_for(const Buffer& fragment, const Stmt& cause, const char* reason) {
-    converted_.insert(fragment);
     state_.note(cause.location(),
                 fmt::format("{} is converted through shared memory: {}", fragment->name, reason));
     return state_.kernel.allocate(fragment->name + "_moved", fragment->type, Scope::Shared,
@@ -183,16 +168,13 @@ class Binder {
 
   Lowering& state_;
   Analyzer analyzer_;
-  BufferSet converted_;
 };
 
 }  // namespace
 
 void bind_loops(Lowering& state) {
-  Binder binder(state);
-  const Block body = binder.bind(state.kernel.body, state.kernel.threads);
-  state.kernel.body = binder.clear_converted();
-  append(state.kernel.body, body);
+  const Block body = state.kernel.body;
+  state.kernel.body = Binder(state).bind(body, state.kernel.threads);
 }
 
 }  // namespace smalti::cuda

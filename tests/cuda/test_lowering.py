@@ -111,3 +111,21 @@ def test_a_reshaped_accumulator_stays_in_its_registers(target):
     notes = target.run(kernel, a, out).explain()
     np.testing.assert_array_equal(out, (a.astype(float) @ a).reshape(64, 2, 32).sum(2))
     assert "converted" not in notes
+
+
+def test_a_half_written_fragment_can_change_its_layout(target):
+    @T.prim_func
+    def kernel(X: T.Tensor((32, 64), T.float32), Y: T.Tensor((64, 32), T.float32)):
+        with T.Kernel(1):
+            x = T.alloc_fragment((64, 64), T.float32)
+            y = T.alloc_fragment((64, 64), T.float32)
+            T.copy(X, x[:32, :])
+            T.clear(y)
+            for i, j in T.Parallel(32, 32):
+                y[i, j] = x[i, j] + x[j, i]
+            T.copy(y[:, :32], Y)
+
+    x, y = integers(32, 64, dtype=np.float32), np.ones((64, 32), np.float32)
+    notes = target.run(kernel, x, y).explain()
+    np.testing.assert_array_equal(y, np.pad(x[:, :32] + x[:, :32].T, ((0, 32), (0, 0))))
+    assert ("converted" in notes) == (target not in ("cpu", "reference"))

@@ -461,7 +461,8 @@ TEST(Device, EveryKindOfEntryAssembles) {
     if (entry->meaning == Meaning::AsyncMultiplyAccumulate && entry->space[1] != 24) continue;
     Cases cases;
     add_cases(*entry, cases);
-    if (!cases.empty()) EXPECT_NO_THROW(build(*cases.front()(), "sm_90a")) << entry->name;
+    if (cases.empty()) continue;
+    EXPECT_NO_THROW(build(*cases.front()(), "sm_90a")) << entry->name;
   }
 }
 
