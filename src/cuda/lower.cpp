@@ -106,6 +106,17 @@ Lowering lower_with_enough_threads(const Lowering& start) {
   }
 }
 
+/// A producer's tiles are all live from the start, so a kernel may fit only without one.
+Lowering lower_to_fit(const Lowering& start, const CompileOptions& without_producer) {
+  try {
+    return lower_with_enough_threads(start);
+  } catch (const CompileError& error) {
+    Lowering plain{start.function, start.machine, without_producer, start.kernel};
+    plain.note(start.kernel.location, "there is no producer warp, since with one " + error.cause());
+    return lower_with_enough_threads(plain);
+  }
+}
+
 }  // namespace
 
 Function lower(const Function& function, const Machine& machine, const CompileOptions& options) {
@@ -114,8 +125,10 @@ Function lower(const Function& function, const Machine& machine, const CompileOp
                             {"simplify", [](const Function& each) { return simplify(each); }}});
   Function result = variants;
   NameTable symbols("_kernel");
+  CompileOptions without_producer = options;
+  without_producer.warp_specialisation = false;
   for (Kernel& kernel : result.kernels) {
-    const Lowering state = lower_with_enough_threads({variants, machine, options, kernel});
+    const Lowering state = lower_to_fit({variants, machine, options, kernel}, without_producer);
     kernel = state.kernel;
     kernel.name = symbols.fresh(kernel.name);
     result.notes.insert(result.notes.end(), state.notes.begin(), state.notes.end());

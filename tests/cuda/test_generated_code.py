@@ -54,7 +54,7 @@ def test_a_copy_that_cannot_use_tma_says_why():
 
 
 def test_too_much_shared_memory_names_the_stages_that_fit():
-    with pytest.raises(smalti.CompileError, match=r"gemm\.py:\d+: .* 289 KiB") as caught:
+    with pytest.raises(smalti.CompileError, match=r"gemm\.py:\d+: .* 288 KiB") as caught:
         compiled(gemm.gemm(512, 512, 512, 128, 256, 64, stages=6, threads=256), "sm_90a")
     assert "num_stages=4 would fit" in str(caught.value)
 
@@ -81,3 +81,22 @@ def test_a_function_of_cudas_headers_needs_no_imported_source():
                 A[i] = T.call_extern("float16", "hsqrt", A[i])
 
     assert "hsqrt(" in compiled(kernel, "sm_90a")[0]
+
+
+def test_tiles_that_fit_only_one_after_another_do_without_a_producer():
+    @T.prim_func
+    def kernel(A: T.Tensor((1024, 256), "float16"), C: T.Tensor((128, 256), "float32")):
+        with T.Kernel(1, threads=256):
+            bias = T.alloc_shared((128, 256), "float16")
+            a = T.alloc_shared((128, 256), "float16")
+            c = T.alloc_fragment((128, 256), "float32")
+            T.copy(A[0, 0], bias)
+            T.copy(bias, c)
+            for k in T.Pipelined(8, num_stages=3):
+                T.copy(A[k * 128, 0], a)
+                T.gemm(a[:, :128], a, c)
+            T.copy(c, C)
+
+    source, notes = compiled(kernel, "sm_90a")
+    assert "there is no producer warp" in notes
+    assert "cp.async.cg" in source
