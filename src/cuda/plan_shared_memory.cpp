@@ -179,10 +179,9 @@ void plan_shared_memory(Lowering& state) {
   const int64_t limit = state.machine.shared_bytes_per_block;
   Plan plan = place(state, lifetimes.spans(), false);
   // The order of the text says nothing of roles that the program runs side by side.
-  const bool is_ordered =
-      state.has_producer || !contains(state.kernel.body, [](const Stmt& stmt) {
-        return stmt.kind() == StmtKind::Threads || stmt.kind() == StmtKind::Extern;
-      });
+  const bool is_ordered = state.has_producer || !contains(state.kernel.body, [](const Stmt& stmt) {
+                            return stmt.kind() == StmtKind::Threads;
+                          });
   if (is_ordered) {
     const Plan tight = place(state, lifetimes.spans(), true);
     if (plan.bytes > limit ||
