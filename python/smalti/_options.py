@@ -83,7 +83,7 @@ def flag_list(flags: str | Iterable[str] | None) -> list[str]:
 
 
 def compile_options(
-    pass_configs: Mapping[str, Any], flags: list[str], fast_math: bool, mix: bool
+    pass_configs: Mapping[str, Any], flags: list[str], fast_math: bool = False, mix: bool = True
 ) -> _core.Options:
     try:
         configs = {PassConfigKey(key): value for key, value in pass_configs.items()}

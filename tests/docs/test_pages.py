@@ -21,7 +21,7 @@ def examples_of(page: Path) -> str:
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
-@pytest.mark.parametrize("page", filter(examples_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples_of, PAGES)), ids=lambda page: page.name)
 def test_the_examples_of_a_page_run_in_order(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text(examples_of(page))

@@ -72,6 +72,8 @@ MISTAKES = {
     "T.alloc_shared(X[0], 'int32')  # <-": "not a constant",
     "T.alloc_shared((0, 4), 'int32')  # <-": "has no elements",
     "T.sync_warp(0xFF)  # <-": "only some lanes",
+    "T.gemm(X, X, X, policy=7)  # <-": "not a valid GemmWarpPolicy",
+    "T.annotate_compile_flags('-DX')  # <-": "could change the kernel's meaning",
     "T.view(X, 3)  # <-": "differ in size",
     "X[0] = T.dynamic('m')  # <-": "m has no value here",
     "T.atomic_add(T.alloc_local(1, 'int32')[0], 1)  # <-": "needs global or shared memory",
@@ -226,5 +228,5 @@ def test_no_call_gives_a_crash_or_an_internal_error(name, picks):
         run(ints(8))(body)
     except smalti.CompileError as error:
         assert "internal error" not in str(error) and error.line is not None
-    except smalti.CheckError:
-        pass  # The tiles were never written.
+    except (smalti.CheckError, MemoryError):
+        pass  # A fair program that fails when it runs, as one with a workspace of terabytes does.

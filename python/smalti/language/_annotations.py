@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from smalti._errors import refusal
-from smalti._options import flag_list
+from smalti._options import compile_options, flag_list
 from smalti.language._buffers import buffer_of
 from smalti.language._trace import builder, current
 from smalti.language._values import constant_int, node_of
@@ -41,10 +41,12 @@ def annotate_min_blocks_per_sm(n: int) -> None:
 
 def annotate_pass_configs(configs: Mapping[str, Any]) -> None:
     """As `pass_configs`, which overrides it."""
+    compile_options(configs, [])  # Refuses here what a compile would.
     current().pass_configs.update(configs)
 
 
 def annotate_compile_flags(flags: str | Iterable[str]) -> None:
+    compile_options({}, flag_list(flags))
     current().compile_flags.extend(flag_list(flags))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dis
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -111,9 +112,10 @@ def _was_raised_by_user(error: Exception) -> bool:
     last = error.__traceback__
     while last is not None and last.tb_next is not None:
         last = last.tb_next
-    if last is None or last.tb_frame.f_globals.get("__name__", "").startswith(
-        ("smalti.", "inspect")
-    ):
+    if last is None:
+        return False
+    package = last.tb_frame.f_globals.get("__name__", "").partition(".")[0]
+    if package == "smalti" or package in sys.stdlib_module_names:
         return False
     return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
