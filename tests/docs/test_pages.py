@@ -25,7 +25,7 @@ def examples_of(page: Path) -> str:
 def test_the_examples_of_a_page_run_in_order(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text(examples_of(page))
-    environment = {**os.environ, "PYTHONPATH": str(Path(smalti.__file__).parents[1])}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT / "python"), str(ROOT)])}
     done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
