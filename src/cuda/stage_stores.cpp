@@ -132,19 +132,17 @@ class StoreStager {
         state_.machine.shared_bytes_per_block,
         state_.machine.memory("shared").bytes / state_.resident_blocks - kReservedSharedBytes);
     const int64_t end = round_up(launch.shared_bytes, 1024);
+    // The body does not yet hold the staging tiles of earlier stores.
+    const Effects used = is_last ? effects_of(state_.kernel.body) : Effects{};
     int64_t tiles_end = 0;
     for (const auto& [tile, offset] : launch.shared_offsets) {
-      if (tile->arrivals.empty() && state_.kernel.layouts.contains(tile) && !is_staging(tile)) {
+      if (tile->arrivals.empty() && state_.kernel.layouts.contains(tile) && used.touches(tile)) {
         tiles_end = std::max(tiles_end, offset + shared_bytes(state_, tile));
       }
     }
     const int64_t over = is_last && !state_.persistent ? slots_in(tiles_end) : 0;
     return over > slots_in(limit - end) ? std::pair{int64_t{0}, over}
                                         : std::pair{end, slots_in(limit - end)};
-  }
-
-  bool is_staging(const Buffer& tile) const {
-    return !effects_of(state_.kernel.body).touches(tile);
   }
 
   /// TMA clips a store at the far edges of a tensor, but faults on a negative coordinate.
