@@ -100,3 +100,10 @@ def test_tiles_that_fit_only_one_after_another_do_without_a_producer():
     source, notes = compiled(kernel, "sm_90a")
     assert "there is no producer warp" in notes
     assert "cp.async.cg" in source
+
+
+@pytest.mark.parametrize(("rows", "is_read_by_threads"), [(32, True), (64, False)])
+def test_a_stage_that_threads_read_is_fenced_before_tma_refills_it(rows, is_read_by_threads):
+    source, _ = compiled(gemm.gemm(256, 256, 256, rows, 64, 32), "sm_90a")
+    before_release = source[: source.index("mbarrier.arrive.shared::cta")]
+    assert ("fence.proxy.async" in before_release) == is_read_by_threads

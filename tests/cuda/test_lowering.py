@@ -129,3 +129,18 @@ def test_a_half_written_fragment_can_change_its_layout(target):
     notes = target.run(kernel, x, y).explain()
     np.testing.assert_array_equal(y, np.pad(x[:, :32] + x[:, :32].T, ((0, 32), (0, 0))))
     assert ("converted" in notes) == (target not in ("cpu", "reference"))
+
+
+def test_a_store_stops_at_the_end_of_a_row_that_is_no_multiple_of_sixteen_bytes(target):
+    @T.prim_func
+    def kernel(A: T.Tensor((64, 64), T.float16), Out: T.StridedTensor((64, 6), (16, 1), T.float32)):
+        with T.Kernel(1):
+            a, s = T.alloc_shared((64, 64), T.float16), T.alloc_fragment((64, 64), T.float32)
+            T.copy(A, a)
+            T.gemm(a, a, s, clear_accum=True)
+            T.copy(s, Out[0, 0])
+
+    a, out = integers(64, 64), np.full((64, 16), 99, np.float32)
+    assert "by TMA" not in target.run(kernel, a, out[:, :6]).explain()
+    np.testing.assert_array_equal(out[:, :6], (a.astype(float) @ a)[:, :6])
+    assert (out[:, 6:] == 99).all()
