@@ -97,8 +97,12 @@ Turns make_turns(Lowering& state, const Site& site, const SourceLocation& at) {
   const Expr group = site.thread / kWarpgroup;
   const Stmt take = issue(at, "bar.sync", {group + id, site.range.count});
   const Stmt pass = issue(at, "bar.arrive", {id + 1 - group, site.range.count});
-  return {
-      {Stmt(at, If{eq(group, 1), {pass}})}, {take}, {pass}, {Stmt(at, If{eq(group, 0), {take}})}};
+  // The second group waits until its last pass has been taken. If it ran on and opened the loop
+  // again, its two passes would complete the barrier between them.
+  return {{Stmt(at, If{eq(group, 1), {pass}})},
+          {take},
+          {pass},
+          {take, Stmt(at, If{eq(group, 0), {pass}})}};
 }
 
 }  // namespace

@@ -119,3 +119,34 @@ def test_each_iteration_runs_once_when_the_limits_are_arguments(target):
     kernel = smalti.compile(partial_product(None, None), target=target)
     for start, stop in [(0, 0), (0, 1), (0, 2), (0, 3), (0, 8), (2, 6), (7, 8), (5, 2)]:
         check_partial_product(target, kernel, start, stop)
+
+
+def test_warpgroups_that_take_turns_finish_one_short_loop_before_the_next(target):
+    rows, full_row = 12 * 128, T.GemmWarpPolicy.FullRow
+
+    @T.prim_func
+    def chain(
+        Q: T.Tensor((rows, M), T.float16),
+        K: T.Tensor((3, M, M), T.float16),
+        Out: T.Tensor((rows, M), T.float32),
+        steps: T.int32,
+    ):
+        with T.Kernel(12, threads=256) as bx:
+            q, weights = (T.alloc_fragment((128, M), T.float16) for _ in range(2))
+            scores, out = (T.alloc_fragment((128, M), T.float32) for _ in range(2))
+            k, v = (T.alloc_shared((M, M), T.float16) for _ in range(2))
+            T.copy(Q[bx * 128, 0], q)
+            T.clear(out)
+            for step in T.Pipelined(steps, num_stages=2):
+                T.copy(K[step, 0, 0], k)
+                T.copy(K[step, 0, 0], v)
+                T.gemm(q, k, scores, clear_accum=True, policy=full_row)
+                T.copy(scores, weights)
+                T.gemm(weights, v, out, policy=full_row)
+            T.copy(out, Out[bx * 128, 0])
+
+    q, k = integers(rows, M, dtype=np.float16), integers(3, M, M, dtype=np.float16)
+    kernel, out = smalti.compile(chain, target=target), np.zeros((rows, M), np.float32)
+    for steps in (1, 2, 3):
+        target.call(kernel, q, k, out, steps)
+        np.testing.assert_array_equal(out, sum(q.astype(np.float64) @ x @ x for x in k[:steps]))
