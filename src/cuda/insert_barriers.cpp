@@ -182,7 +182,7 @@ class BarrierInserter {
     if (const auto* sync = stmt.as<Barrier>(); sync != nullptr && !sync->warp_only) {
       pending.clear();
       out.push_back(stmt);
-    } else if (kind == StmtKind::Threads) {
+    } else if (kind == StmtKind::Threads || is_role(stmt)) {
       add_range(stmt, pending, closing, out);
     } else if (kind == StmtKind::If && !variance_.diverges(stmt)) {
       Touches joined;
@@ -218,6 +218,14 @@ class BarrierInserter {
       if (std::none_of(into.begin(), into.begin() + static_cast<ptrdiff_t>(old), repeats))
         into.push_back(touch);
     }
+  }
+
+  /// Whether a branch of some threads waits on mbarriers, and so runs beside the other ranges.
+  bool is_role(const Stmt& stmt) const {
+    return stmt.kind() == StmtKind::If && variance_.diverges(stmt) &&
+           contains({stmt}, [](const Stmt& inner) {
+             return as_issue(inner, Meaning::MbarrierWait) != nullptr;
+           });
   }
 
   /// Whether a loop is per-thread code in which no thread meets another's elements.
@@ -293,6 +301,7 @@ class BarrierInserter {
     if (conflicts(rivals, touches)) barrier(stmt, pending, out);
     if (closing) return out.push_back(stmt);
     out.push_back(map_bodies_in_context(stmt, analyzer_, [&](const Block& original) {
+      if (stmt.kind() != StmtKind::Threads) return original;
       Touches inside;
       Block body = insert(original, inside, false);
       if (state_.persistent && !repeats_safely(body, inside)) body.push_back(stmt.with(Barrier{}));

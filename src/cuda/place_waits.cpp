@@ -35,6 +35,10 @@ class WaitPlacer {
           (copy != nullptr && !copy->barrier.defined())) {
         rewritten_.merge(effects_of(stmt).writes);
       }
+      if (as_async_gemm(stmt) == nullptr) {
+        read_by_threads_.merge(
+            effects_of(map_bodies(stmt, [](const Block&) { return Block{}; })).reads);
+      }
     });
   }
 
@@ -139,6 +143,11 @@ class WaitPlacer {
   }
 
   void add_release(const Ring& ring, const Stmt& stmt, Queue& queue, Block& out) const {
+    // An mbarrier alone does not keep TMA from overtaking a thread's own reads of the stage.
+    if (std::ranges::any_of(ring.tiles,
+                            [&](const Buffer& tile) { return read_by_threads_.contains(tile); })) {
+      out.push_back(issue(stmt.location(), "fence.proxy"));
+    }
     const auto reader = std::find_if(queue.rbegin(), queue.rend(), [&](const InFlight& each) {
       return std::ranges::any_of(ring.tiles,
                                  [&](const Buffer& tile) { return each.effects.touches(tile); });
@@ -200,8 +209,9 @@ class WaitPlacer {
   }
 
   Lowering& state_;
-  BufferSet rewritten_;   ///< What threads write, as opposed to TMA.
-  BufferSet self_timed_;  ///< The accumulators that the program waits for itself.
+  BufferSet rewritten_;        ///< What threads write, as opposed to TMA.
+  BufferSet read_by_threads_;  ///< As opposed to wgmma.
+  BufferSet self_timed_;       ///< The accumulators that the program waits for itself.
 };
 
 }  // namespace

@@ -76,7 +76,8 @@ class StoreStager {
                                stmt_.location());
     const Expr inside = starts_inside();
     // TMA and plain stores could not be ordered if they took turns in a loop.
-    const bool by_tma = is_only_access() && (inside.is_int(1) || !site_.in_loop) &&
+    const bool by_tma = is_only_access() && has_whole_pieces() &&
+                        (inside.is_int(1) || !site_.in_loop) &&
                         plan(variable("chunk"), variable("slot"));
     if (store_.adds && !by_tma) return false;
     Launch& launch = state_.kernel.launch;
@@ -150,6 +151,12 @@ class StoreStager {
     Expr inside = bool_constant(true);
     for (const Expr& index : store_.box.origin->args) inside = inside && index >= 0;
     return site_.analyzer.simplify(inside);
+  }
+
+  /// TMA clips a row only to whole pieces of 16 bytes, and would write on past any other end.
+  bool has_whole_pieces() const {
+    const Buffer& tensor = store_.box.buffer();
+    return site_.analyzer.divisor(tensor->shape.back()) * tensor->type.bytes() % kVectorBytes == 0;
   }
 
   /// TMA's writes are not ordered with the threads' own accesses.

@@ -144,3 +144,25 @@ def test_a_store_stops_at_the_end_of_a_row_that_is_no_multiple_of_sixteen_bytes(
     assert "by TMA" not in target.run(kernel, a, out[:, :6]).explain()
     np.testing.assert_array_equal(out[:, :6], (a.astype(float) @ a)[:, :6])
     assert (out[:, 6:] == 99).all()
+
+
+def test_a_role_of_per_thread_code_runs_beside_the_others():
+    @T.prim_func
+    def kernel(X: T.Tensor((4, 128), T.float32), Y: T.Tensor((4, 128), T.float32)):
+        with T.Kernel(1, threads=256):
+            tx = T.get_thread_binding()
+            tile = T.alloc_shared((128,), T.float32)
+            full, empty = T.alloc_barrier(128), T.alloc_barrier(128)
+            if tx < 128:
+                for k in T.serial(4):
+                    T.barrier_wait(full, k % 2)
+                    T.copy(tile, Y[k, :])
+                    T.barrier_arrive(empty)
+            else:
+                for k in T.serial(4):
+                    T.barrier_wait(empty, (k + 1) % 2)
+                    tile[255 - tx] = X[k, tx - 128]
+                    T.barrier_arrive(full)
+
+    x = integers(4, 128, dtype=np.float32)
+    np.testing.assert_array_equal(smalti.compile(kernel, -1, "emulator")(x), x[:, ::-1])
