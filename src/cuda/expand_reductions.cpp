@@ -114,6 +114,10 @@ class ReductionExpander {
           }));
       for (int64_t chain = 1; chain < chains; ++chain)
         body.push_back(merge_into(first, load(sums, {chain})));
+      // Of nothing but NaNs, the least or greatest is the identity, as on the other targets.
+      if (type_.is_float() && reduce_.combiner.op >= Op::Min) {
+        body.push_back(merge_into(first, reduce_.combiner.identity(type_)));
+      }
       for (const int64_t mask : lane_masks_) {
         const Expr other = variable("other", type_);
         body.push_back(stmt_.with(WarpExchange{Exchange::Xor, other, load(first), mask}));

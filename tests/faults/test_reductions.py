@@ -93,3 +93,18 @@ def test_absolute_values_are_taken_before_the_cast(target):
     x, y = integers(4, 64), np.zeros(4, np.uint8)
     target.run(peak, x, y)
     np.testing.assert_array_equal(y, np.abs(x).max(1))
+
+
+def test_the_greatest_of_nothing_but_nans_is_minus_infinity(target):
+    @T.prim_func
+    def peak(X: T.Tensor((4, 64), T.float32), Y: T.Tensor((4,), T.float32)):
+        with T.Kernel(1):
+            tile, result = T.alloc_fragment((4, 64), T.float32), T.alloc_fragment((4,), T.float32)
+            T.copy(X, tile)
+            T.reduce_max(tile, result, dim=1)
+            T.copy(result, Y)
+
+    x, y = np.full((4, 64), np.nan, np.float32), np.zeros(4, np.float32)
+    x[1, 40] = 3
+    target.run(peak, x, y)
+    np.testing.assert_array_equal(y, [-np.inf, 3, -np.inf, -np.inf])
