@@ -113,7 +113,11 @@ class CudaExecutable final : public Executable {
 
  private:
   CudaBinary compile(const std::string& architecture) const {
-    const bool imports = source_.find("\n#include <") != std::string::npos;
+    const bool imports = std::ranges::any_of(function_.kernels, [](const Kernel& kernel) {
+      return !kernel.imported_source.empty() || contains(kernel.body, [](const Stmt& stmt) {
+        return stmt.kind() == StmtKind::Extern;
+      });
+    });
     std::string source = source_;
     if (has_maps(function_)) {
       source += fmt::format("\nextern \"C\" {{ __device__ __align__(128) char {}[{}] = {{}}; }}\n",
