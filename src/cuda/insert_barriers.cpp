@@ -298,7 +298,9 @@ class BarrierInserter {
     Touches touches = touches_of(stmt);
     Touches rivals = pending;
     if (self_ordered_) std::erase_if(rivals, [](const Touch& touch) { return touch.by_range; });
-    if (conflicts(rivals, touches)) barrier(stmt, pending, out);
+    // Once one role waits for another, no barrier can come between them; so the first takes it.
+    const bool opens_roles = self_ordered_ && !pending.empty() && rivals.size() == pending.size();
+    if (opens_roles || conflicts(rivals, touches)) barrier(stmt, pending, out);
     if (closing) return out.push_back(stmt);
     out.push_back(map_bodies_in_context(stmt, analyzer_, [&](const Block& original) {
       if (stmt.kind() != StmtKind::Threads) return original;

@@ -151,18 +151,20 @@ def test_a_role_of_per_thread_code_runs_beside_the_others():
     def kernel(X: T.Tensor((4, 128), T.float32), Y: T.Tensor((4, 128), T.float32)):
         with T.Kernel(1, threads=256):
             tx = T.get_thread_binding()
-            tile = T.alloc_shared((128,), T.float32)
+            tile, first = T.alloc_shared((128,), T.float32), T.alloc_shared((128,), T.float32)
             full, empty = T.alloc_barrier(128), T.alloc_barrier(128)
-            if tx < 128:
-                for k in T.serial(4):
-                    T.barrier_wait(full, k % 2)
-                    T.copy(tile, Y[k, :])
-                    T.barrier_arrive(empty)
-            else:
+            T.copy(X[0, :], first)
+            if tx >= 128:
                 for k in T.serial(4):
                     T.barrier_wait(empty, (k + 1) % 2)
                     tile[255 - tx] = X[k, tx - 128]
                     T.barrier_arrive(full)
+            else:
+                for k in T.serial(4):
+                    T.barrier_wait(full, k % 2)
+                    for i in T.Parallel(128):
+                        Y[k, i] = tile[i] + first[127 - i]
+                    T.barrier_arrive(empty)
 
     x = integers(4, 128, dtype=np.float32)
-    np.testing.assert_array_equal(smalti.compile(kernel, -1, "emulator")(x), x[:, ::-1])
+    np.testing.assert_array_equal(smalti.compile(kernel, -1, "emulator")(x), (x + x[0])[:, ::-1])
