@@ -4,13 +4,12 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ir/limits.h"
 #include "ir/walk.h"
 
 namespace smalti {
 namespace {
 
-/// The runtime refuses larger int32 sizes, so that a tile's overhang cannot overflow an index.
-constexpr int64_t kLargestSize = (int64_t{1} << 31) - (1 << 24);
 /// Only the innermost facts are tried, which keeps proofs cheap in deeply nested code.
 constexpr size_t kFactsTried = 24;
 
@@ -19,7 +18,7 @@ constexpr size_t kFactsTried = 24;
 Analyzer::Analyzer(const Function& function, const Kernel& kernel) : thread_(kernel.thread) {
   const auto bind_size = [&](const Expr& size) {
     if (size.op() != Op::Variable) return;
-    bind_bounds(size, {0, size.type() == kInt32 ? kLargestSize : Interval::kInfinity});
+    bind_bounds(size, {0, size.type() == kInt32 ? kInt32SizeLimit : Interval::kInfinity});
   };
   for (const Buffer& tensor : function.tensors()) {
     for (const Expr& extent : tensor->shape) bind_size(extent);
