@@ -20,6 +20,12 @@ enum class Meaning : uint8_t {
   /// and `a` unless it is in registers, are matrix descriptors. The transposes are there for 16-bit
   /// types only (transpose_a only with a descriptor); 1 means that m or n is the contiguous axis.
   AsyncMultiplyAccumulate,
+  /// (d, a, b), over two steps of k: d += (a₀ + b₁)(a₁ + b₀). That is the product plus a₀a₁ + b₀b₁,
+  /// which depend on one operand each and must be taken off.
+  PairedProduct,
+  /// (d, a): for every point, d = function(a), or for a function of two, d = function(d, a).
+  /// Expressions stand for these entries, so no statement issues one.
+  Function,
   MatrixFence,   ///< (): orders earlier register accesses before the wgmmas that follow.
   MatrixCommit,  ///< (): closes a group of wgmmas.
   MatrixWait,    ///< (count): until at most `count` groups are pending.
@@ -97,6 +103,11 @@ struct Operand {
   bool is_descriptor = false;
 };
 
+struct UnitUse {
+  std::string unit;
+  double cycles = 0;
+};
+
 struct Instruction {
   std::string name;
   Meaning meaning = Meaning::Move;
@@ -107,7 +118,7 @@ struct Instruction {
   std::vector<Operand> operands;
   int bytes = 0;             ///< What one thread moves.
   bool transposed = false;   ///< Of LoadMatrix and StoreMatrix.
-  bool approximate = false;  ///< Rounds its inputs (float32 to tf32), so it needs `fast_math`.
+  bool approximate = false;  ///< Rounds worse than a reordered sum, so it needs `fast_math`.
   std::string unit;          ///< Where it issues.
   double latency = 1;        ///< Cycles until the result can be used.
   double interval = 1;       ///< Cycles for which it occupies the unit.
@@ -115,6 +126,10 @@ struct Instruction {
   std::string spelling;
   bool is_ptx = true;
   uint32_t (*formula)(uint32_t a, uint32_t b, uint32_t c) = nullptr;  ///< Of Compute.
+  std::vector<UnitUse> other_units;                                   ///< What else it occupies.
+  Op function = Op::Add;                                              ///< Of Function.
+  /// Of a Function that stands for a sequence: the same in plain arithmetic.
+  Expr (*expansion)(const Expr& argument) = nullptr;
 };
 
 /// Every built-in entry.
@@ -125,6 +140,7 @@ const Handle<Instruction>& instruction_named(const std::string& name);
 // The families that make up the table.
 std::vector<Instruction> gpu_matrix_instructions();
 std::vector<Instruction> gpu_memory_instructions();
+std::vector<Instruction> gpu_scalar_instructions();
 std::vector<Instruction> cpu_instructions();
 
 }  // namespace smalti

@@ -27,7 +27,8 @@ struct MemoryLevel {
 /// An execution unit that table entries issue on.
 struct Unit {
   std::string name;
-  int count = 1;  ///< In a core.
+  int count = 1;       ///< In a core.
+  std::string shares;  ///< If it has no ports of its own, the unit on whose ports it issues.
 };
 
 struct Machine {
@@ -49,7 +50,8 @@ struct Machine {
   std::map<std::string, double, std::less<>> peaks;
   /// The (m, n, k) of a GPU's 16-bit matrix instruction, where the table has no entries for it.
   Shape matrix_shape;
-  std::shared_ptr<const Mesh> mesh;  ///< Of a mesh: see arch/mesh.h.
+  std::shared_ptr<const Mesh> mesh;        ///< Of a mesh: see arch/mesh.h.
+  std::vector<Handle<Instruction>> added;  ///< The entries that its file adds to the table.
 
   /// Reads a machine file. A mistake in it is a CompileError at its line.
   static Machine load(const std::string& path);

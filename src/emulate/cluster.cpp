@@ -224,6 +224,9 @@ bool Cluster::issue() {
     case Meaning::AsyncMultiplyAccumulate:
       multiply_accumulate();
       break;
+    case Meaning::PairedProduct:
+    case Meaning::Function:
+      internal_error("no statement issues " + step().instruction->name);
     case Meaning::MatrixFence:
       require_whole_warp();
       warp.matrix_fence = warp.order.tick();

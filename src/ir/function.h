@@ -78,7 +78,8 @@ struct Parameter {
 struct Note {
   SourceLocation location;
   std::string text;
-  bool warning = false;  ///< A slow path that the user should hear of without asking.
+  bool warning = false;             ///< A slow path that the user should hear of without asking.
+  Handle<tessellate::Cover> cover;  ///< The cover that the text tells of, if any.
 };
 
 struct Function {

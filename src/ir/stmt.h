@@ -23,6 +23,9 @@ namespace smalti {
 
 class Layout;
 struct Instruction;
+namespace tessellate {
+struct Cover;
+}
 
 /// A reference to something that a later folder defines, with the text that stands for it.
 template <typename T>
@@ -283,6 +286,7 @@ struct Gemm {
   WarpPolicy policy = WarpPolicy::Square;
   Handle<Instruction> instruction;  ///< Chosen by a back end.
   bool self_timed = false;          ///< The program itself waits for an asynchronous instruction.
+  Handle<tessellate::Cover> cover;  ///< Chosen by a back end: what computes each part.
 
   int64_t m() const { return c.extents[c.extents.size() - 2]; }
   int64_t n() const { return c.extents.back(); }
