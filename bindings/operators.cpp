@@ -113,7 +113,8 @@ void bind_operators(nb::module_& module) {
       .def("sources", &Operators::sources)
       .def("repack", repack, nb::arg(), tensor, tensor, nb::arg(), nb::arg())
       .def("quant_matmul", quant_matmul, tensor, nb::arg(), tensor, nb::arg("tiles") = Shape{})
-      .def(nb::init<Target>())
+      .def(nb::init<Target, bool, bool>(), nb::arg(), nb::arg("fast_math") = false,
+           nb::arg("mix") = true)
       .def_prop_ro("kernel_count", &Operators::kernel_count)
       .def(
           "matmul",

@@ -47,6 +47,23 @@ inline std::optional<TensorView> with_rank(const TensorView& tensor, int rank) {
   return result;
 }
 
+inline bool is_transposed(const TensorView& tensor) {
+  return tensor.rank == 2 && tensor.strides[0] == 1 && tensor.strides[1] != 1 &&
+         tensor.shape[0] > 1;
+}
+
+inline TensorView transposed(TensorView tensor) {
+  std::swap(tensor.shape[0], tensor.shape[1]);
+  std::swap(tensor.strides[0], tensor.strides[1]);
+  return tensor;
+}
+
+inline Shape product_shape(const TensorView& a, const TensorView& b) {
+  Shape shape = shape_of(a);
+  shape.back() = b.shape[1];
+  return shape;
+}
+
 class Checks {
  public:
   Checks(const char* name, DeviceKind device,

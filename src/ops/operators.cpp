@@ -4,7 +4,6 @@
 
 #include "ops/calls.h"
 #include "ops/programs.h"
-#include "runtime/thread_pool.h"
 
 namespace smalti::ops {
 namespace {
@@ -12,27 +11,11 @@ namespace {
 constexpr int kGatherRank = 4;
 constexpr int64_t kGpuAlignment = 16;
 
-bool is_transposed(const TensorView& tensor) {
-  return tensor.rank == 2 && tensor.strides[0] == 1 && tensor.strides[1] != 1 &&
-         tensor.shape[0] > 1;
-}
-
-TensorView transposed(TensorView tensor) {
-  std::swap(tensor.shape[0], tensor.shape[1]);
-  std::swap(tensor.strides[0], tensor.strides[1]);
-  return tensor;
-}
-
-Shape product_shape(const TensorView& a, const TensorView& b) {
-  Shape shape = shape_of(a);
-  shape.back() = b.shape[1];
-  return shape;
-}
-
 }  // namespace
 
-Operators::Operators(Target target)
+Operators::Operators(Target target, bool fast_math, bool mix)
     : target_(std::move(target)),
+      options_{.fast_math = fast_math, .approximate_functions = true, .mix = mix},
       machine_(target_.backend == Backend::Reference ? host_machine() : target_.machine),
       tiles_(machine_) {}
 
@@ -54,7 +37,7 @@ const CompiledFunction& Operators::kernel(const Key& key, const std::function<Fu
     if (const auto found = kernels_.find(key); found != kernels_.end()) return found->second;
   }
   // Without the lock, so that a compile holds up no other call.
-  CompiledFunction compiled = compile(make(), target_, {.approximate_functions = true});
+  CompiledFunction compiled = compile(make(), target_, options_);
   const std::lock_guard lock(mutex_);
   return kernels_.try_emplace(key, std::move(compiled)).first->second;
 }
@@ -129,9 +112,7 @@ TensorView Operators::matmul(const Context& context, const TensorView& a, const 
   checks.require(b.rank == 2 && length_of(a) == b.shape[0],
                  "a must be (..., k) and b must be (k, n)");
 
-  if (!has_gpu_programs() && b.shape[1] <= kThinRows) return thin_matmul(context, a, b, true);
-  if (!has_gpu_programs() && with_rank(shape_of(a), 2)[0] <= kThinRows)
-    return thin_matmul(context, a, b, false);
+  if (!has_gpu_programs()) return cpu_matmul(context, a, b);
 
   const MatmulKind kind{a.type, is_transposed(a), is_transposed(b)};
   const TensorView left = usable(context, kind.transpose_a ? transposed(a) : a, 2);
@@ -140,33 +121,12 @@ TensorView Operators::matmul(const Context& context, const TensorView& a, const 
   if (result.is_empty()) return result;
   const TensorView c = reshaped(result, with_rank(shape_of(result), 2));
   const MatmulTiles tiles = tiles_.matmul(kind, c.shape[0], c.shape[1], b.shape[0]);
-  const CompiledFunction& compiled = kernel(
-      {"matmul",
-       {code_of(a.type), code_of(kind.transpose_a), code_of(kind.transpose_b), tiles.m, tiles.n,
-        tiles.stages}},
-      [&] { return has_gpu_programs() ? gpu_matmul(kind, tiles) : cpu_matmul(kind, tiles); });
-  std::vector<Scalar> block;
-  if (!has_gpu_programs()) {
-    const auto [rows, columns] = matmul_block(tiles, c.shape[0], c.shape[1], thread_count());
-    block = {Scalar::from_int(kInt32, rows), Scalar::from_int(kInt32, columns)};
-  }
-  launch(context, compiled, {left, right, c}, block);
-  return result;
-}
-
-TensorView Operators::thin_matmul(const Context& context, const TensorView& a, const TensorView& b,
-                                  bool swapped) {
-  const TensorView& large = swapped ? a : b;
-  const TensorView thin = usable(context, swapped ? transposed(b) : a, 2);
-  const TensorView stored = usable(context, is_transposed(large) ? transposed(large) : large, 2);
-  const MatmulKind kind{.type = a.type, .transpose_b = is_transposed(large) != swapped};
-  const TensorView result = context.allocate(product_shape(a, b), kind.result_type());
-  if (result.is_empty()) return result;
-  TensorView c = reshaped(result, with_rank(shape_of(result), 2));
-  if (swapped) c = transposed(c);
-  const Key key{"thin_matmul", {code_of(a.type), code_of(kind.transpose_b)}};
-  launch(context, kernel(key, [&] { return cpu_thin_matmul(kind); }), {thin, stored, c},
-         {Scalar::from_int(kInt32, thin_matmul_block(c.shape[1], b.shape[0], thread_count()))});
+  const CompiledFunction& compiled =
+      kernel({"matmul",
+              {code_of(a.type), code_of(kind.transpose_a), code_of(kind.transpose_b), tiles.m,
+               tiles.n, tiles.stages}},
+             [&] { return gpu_matmul(kind, tiles); });
+  launch(context, compiled, {left, right, c});
   return result;
 }
 

@@ -24,7 +24,7 @@ struct Context {
 /// may have any strides and alignment; those that do not fit each other are an ArgumentError.
 class Operators {
  public:
-  explicit Operators(Target target);
+  explicit Operators(Target target, bool fast_math = false, bool mix = true);
 
   TensorView matmul(const Context& context, const TensorView& a, const TensorView& b);
   TensorView attention(const Context& context, const TensorView& q, const TensorView& k,
@@ -54,6 +54,7 @@ class Operators {
   /// The tensor with its leading axes merged down to `rank`, as a kernel can take it: itself where
   /// it can be, else a dense copy.
   TensorView usable(const Context& context, const TensorView& tensor, int rank);
+  TensorView cpu_matmul(const Context& context, const TensorView& a, const TensorView& b);
   /// With `swapped`, it is b that is thin, and the transposes are multiplied the other way round.
   TensorView thin_matmul(const Context& context, const TensorView& a, const TensorView& b,
                          bool swapped);
@@ -64,6 +65,7 @@ class Operators {
   void copy(const Context& context, const TensorView& source, const TensorView& destination);
 
   Target target_;
+  CompileOptions options_;
   Machine machine_;
   TileChooser tiles_;
   mutable std::mutex mutex_;

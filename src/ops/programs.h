@@ -15,10 +15,6 @@ constexpr DataType sum_type(DataType type) {
 
 /// (a, b, c)
 Function gpu_matmul(const MatmulKind& kind, const MatmulTiles& tiles);
-/// (a, b, c, a block's rows, a block's columns)
-Function cpu_matmul(const MatmulKind& kind, const MatmulTiles& tiles);
-/// (a, b, c, a block's columns), for an `a` of at most kThinRows that is not transposed.
-Function cpu_thin_matmul(const MatmulKind& kind);
 
 /// (q, k, v, out)
 inline Function attention(const AttentionKind& kind, const carver::Config& tiles) {

@@ -57,17 +57,7 @@ bool uses_amx(const Machine& machine, DataType type) {
          (type == kInt8 && machine.has("amx_int8"));
 }
 
-MatmulTiles tiles_of(const Config& config, const Machine& machine, DataType type) {
-  MatmulTiles tiles{config.m, config.n, config.k, config.threads, config.stages};
-  if (machine.kind == MachineKind::Gpu) return tiles;
-  const bool amx = uses_amx(machine, type);
-  tiles.strip = amx ? 32 : 12;
-  tiles.panel = machine.has("avx512") ? 32 : 16;
-  tiles.sliver = amx ? 16 : 4;
-  tiles.step = amx ? 64 : 32;
-  tiles.m = round_up(tiles.m, tiles.strip);
-  return tiles;
-}
+MatmulTiles tiles_of(const Config& c) { return {c.m, c.n, c.k, c.threads, c.stages}; }
 
 std::vector<Config> gpu_matmul_list(DataType type) {
   std::vector<Config> list;
@@ -84,29 +74,6 @@ std::vector<Config> gpu_matmul_list(DataType type) {
     }
   }
   return list;
-}
-
-/// A CPU's program is ranked by the part that its tiles decide: a packed block of b, and the strips
-/// of a that pass over it.
-Config best_cpu_matmul(const cost::Model& model, const MatmulKind& kind) {
-  constexpr int64_t kRows = 1024;
-  const Machine& machine = model.machine();
-  const int64_t bytes =
-      uses_amx(machine, kind.type) ? kind.type.bytes() : sum_type(kind.type).bytes();
-  std::vector<carver::Hint> hints;
-  for (const int64_t n : {256, 512, 1024}) {
-    const Config config{kRows, n, 1024 / bytes, 1, 2};
-    const MatmulTiles tiles = tiles_of(config, machine, kind.type);
-    const cost::Sizes sizes{{"m", tiles.m * machine.cores},
-                            {"n", 4096},
-                            {"k", 4096},
-                            {"height", tiles.m},
-                            {"width", n}};
-    hints.push_back({config, model.predict(cost::workload_of(cpu_matmul(kind, tiles), sizes))});
-  }
-  std::ranges::stable_sort(hints, {},
-                           [](const carver::Hint& hint) { return hint.estimate.seconds; });
-  return best_of(hints);
 }
 
 /// Which of the template's candidates the operator has. The lists are narrowest where the model was
@@ -151,17 +118,11 @@ Config TileChooser::remembered(const Shape& key, const std::function<Config()>& 
 }
 
 MatmulTiles TileChooser::matmul(const MatmulKind& kind, int64_t m, int64_t n, int64_t k) {
-  const Machine& machine = model_.machine();
   const DataType type = kind.type;
-  if (machine.kind == MachineKind::Cpu) {
-    const auto choose = [&] { return best_cpu_matmul(model_, {type}); };
-    return tiles_of(remembered({kMatmul, code_of(type)}, choose), machine, type);
-  }
   const auto ranked = [&](int64_t rows, int64_t columns, int64_t depth) {
-    return rank(
-        Listed(gpu_matmul_list(type), {{"m", rows}, {"n", columns}, {"k", depth}},
-               [&](const Config& c) { return gpu_matmul(kind, tiles_of(c, machine, type)); }),
-        model_);
+    return rank(Listed(gpu_matmul_list(type), {{"m", rows}, {"n", columns}, {"k", depth}},
+                       [&](const Config& c) { return gpu_matmul(kind, tiles_of(c)); }),
+                model_);
   };
   const int64_t form = code_of(type) * 4 + (kind.transpose_a ? 2 : 0) + (kind.transpose_b ? 1 : 0);
   const Shape key{kMatmul, form, size_class(m), size_class(n), power_above(size_class(k))};
@@ -170,7 +131,7 @@ MatmulTiles TileChooser::matmul(const MatmulKind& kind, int64_t m, int64_t n, in
         remembered({kMatmul, form}, [&] { return best_of(ranked(8192, 8192, 8192)); });
     return best_of(ranked(key[2], key[3], key[4]), usual);
   });
-  return tiles_of(config, machine, type);
+  return tiles_of(config);
 }
 
 Config TileChooser::attention(const AttentionKind& kind, int64_t heads, int64_t queries,
@@ -224,39 +185,6 @@ RowTiles TileChooser::rows(DataType type, int64_t length) {
     };
     return best_of(rank(Listed(list, sizes, make), model_));
   }));
-}
-
-std::pair<int64_t, int64_t> matmul_block(const MatmulTiles& tiles, int64_t m, int64_t n,
-                                         int threads) {
-  constexpr double kPackingCost = 16;           // Of an element, in multiply-adds.
-  constexpr int64_t kSmallestShared = 64 * 64;  // Less is done before a second thread wakes.
-  std::pair<int64_t, int64_t> best{tiles.m, tiles.n};
-  double least = 0;
-  const int64_t fewest_waves = ceil_div(ceil_div(m, tiles.m) * ceil_div(n, tiles.n), threads);
-  for (int64_t down = 0; down < threads; ++down) {
-    const int64_t rows = round_up(ceil_div(m, ceil_div(m, tiles.m) + down), tiles.strip);
-    for (int64_t across = 0; across < threads; ++across) {
-      const int64_t columns = round_up(ceil_div(n, ceil_div(n, tiles.n) + across), tiles.panel);
-      const int64_t waves = ceil_div(ceil_div(m, rows) * ceil_div(n, columns), threads);
-      if (waves > fewest_waves + 1) break;
-      const double cost =
-          static_cast<double>(waves) * (static_cast<double>(rows * columns) +
-                                        kPackingCost * static_cast<double>(rows + columns));
-      if (least == 0 || cost < least) {
-        least = cost;
-        best = {rows, columns};
-      }
-      if (columns == tiles.panel) break;
-    }
-    if (rows == tiles.strip || m * n <= kSmallestShared) break;
-  }
-  return best;
-}
-
-int64_t thin_matmul_block(int64_t n, int64_t k, int threads) {
-  constexpr int64_t kSmallestShare = 1 << 16;  // In elements of b.
-  const int64_t blocks = std::clamp<int64_t>(n * k / kSmallestShare, 1, threads);
-  return round_up(ceil_div(n, round_up(ceil_div(n, kThinColumns), blocks)), 16);
 }
 
 }  // namespace smalti::ops

@@ -10,10 +10,6 @@
 
 namespace smalti::ops {
 
-/// On a CPU, a product with no more rows or columns than this is not worth packing for.
-inline constexpr int64_t kThinRows = 4;
-inline constexpr int64_t kThinColumns = 4096;  ///< The most in one of its blocks.
-
 struct MatmulKind {
   DataType type;
   bool transpose_a = false;  ///< The tensor is (k, m).
@@ -23,17 +19,11 @@ struct MatmulKind {
 };
 
 struct MatmulTiles {
-  int64_t m = 0;  ///< On a CPU, m and n are the most that a call may choose for a block.
+  int64_t m = 0;
   int64_t n = 0;
   int64_t k = 0;
   int threads = 1;
   int stages = 1;
-  // A CPU's block is covered with products of strip × panel × k. At the tensor's ends they have
-  // `sliver` rows, or `step` of k.
-  int64_t strip = 0;
-  int64_t panel = 0;
-  int64_t sliver = 0;
-  int64_t step = 0;
 };
 
 using carver::AttentionKind;
@@ -62,11 +52,5 @@ class TileChooser {
   std::mutex mutex_;
   std::map<Shape, carver::Config> chosen_;
 };
-
-/// The rows and columns of a CPU's blocks that keep `threads` busy and repack least.
-std::pair<int64_t, int64_t> matmul_block(const MatmulTiles& tiles, int64_t m, int64_t n,
-                                         int threads);
-/// The columns of a thin product's blocks.
-int64_t thin_matmul_block(int64_t n, int64_t k, int threads);
 
 }  // namespace smalti::ops
