@@ -130,7 +130,7 @@ void bind_mesh(nb::module_& module) {
       .def("notes",
            [](const mesh::Plan& self) {
              nb::list notes;
-             for (const auto& [at, text, warning] : self.notes()) {
+             for (const auto& [at, text, warning, cover] : self.notes()) {
                notes.append(nb::make_tuple(at ? at->file : "", at ? at->line : 0, text));
              }
              return notes;
