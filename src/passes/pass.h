@@ -17,6 +17,7 @@ struct CompileOptions {
   bool warp_specialisation = true;     ///< Allows a producer warp.
   bool warpgroup_matrices = true;      ///< Allows wgmma.
   bool automatic_barriers = true;
+  bool line_info = false;  ///< Tells profilers the program's line for each generated one.
 
   /// Every field, for cache keys.
   std::string to_string() const;
