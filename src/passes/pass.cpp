@@ -30,14 +30,6 @@ void dump(const std::filesystem::path& folder, const Function& function, const P
 
 }  // namespace
 
-std::string CompileOptions::to_string() const {
-  return fmt::format(
-      "fast_math={} approximate_functions={} mix={} tensor_maps={} warp_specialisation={} "
-      "warpgroup_matrices={} automatic_barriers={}",
-      fast_math, approximate_functions, mix, tensor_maps, warp_specialisation, warpgroup_matrices,
-      automatic_barriers);
-}
-
 Function run_passes(Function function, const std::vector<Pass>& passes) {
   const char* folder = std::getenv("SMALTI_DUMP");
   const bool verifying = std::getenv("SMALTI_VERIFY") != nullptr;

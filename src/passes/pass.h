@@ -18,9 +18,6 @@ struct CompileOptions {
   bool warpgroup_matrices = true;      ///< Allows wgmma.
   bool automatic_barriers = true;
   bool line_info = false;  ///< Tells profilers the program's line for each generated one.
-
-  /// Every field, for cache keys.
-  std::string to_string() const;
 };
 
 struct Pass {
