@@ -17,13 +17,20 @@ CPU_PAUSE_SECONDS = 0.15
 
 @dataclass(frozen=True)
 class Contest:
-    """The contenders return the same tensor, to within `tolerance` of each row's largest value."""
+    """The contenders return the same tensors, to within `tolerance` of each row's largest value.
+
+    A row whose values are unusually small is held to the mean of those.
+    """
 
     smalti: Work
     peers: dict[str, Work]
-    expected: torch.Tensor
+    expected: torch.Tensor | tuple[torch.Tensor, ...]
     tolerance: float
     operations: float | None = None
+    bytes: int | None = None
+    """The fewest that the work must move, where that is what bounds it."""
+    alike: bool = True
+    """If not, the peers compute something else, and are not checked."""
 
 
 @dataclass(frozen=True)
@@ -35,14 +42,19 @@ class Result:
     ratio: float
     """The peer's time over Smalti's: above 1, Smalti is faster."""
     seconds: dict[str, float]
-    operations: float | None
-    error: float
+    operations: float | None = None
+    error: float | None = None
+    bytes: int | None = None
 
 
-def relative_error(result: Any, expected: torch.Tensor) -> float:
+def relative_error(result: Any, expected: torch.Tensor | tuple[torch.Tensor, ...]) -> float:
+    if isinstance(expected, tuple):
+        errors = [relative_error(*pair) for pair in zip(result, expected, strict=True)]
+        return float(torch.tensor(errors).max())
     wanted = expected.double()
     gap = (torch.as_tensor(result).double() - wanted).abs().amax(-1)
-    return float((gap / wanted.abs().amax(-1)).max())
+    largest = wanted.abs().amax(-1)
+    return float((gap / largest.clamp(min=largest.mean())).max())
 
 
 def seconds_per_call(work: Work, calls: int, device: str) -> float:
@@ -61,15 +73,18 @@ def seconds_per_call(work: Work, calls: int, device: str) -> float:
     return max(clock() - start, 1e-9) / calls
 
 
-def compare(name: str, device: str, contest: Contest, rounds: int) -> Result:
+def compare(
+    name: str, device: str, contest: Contest, rounds: int, turn: float = TURN_SECONDS
+) -> Result:
     """The contenders take turns, so that each meets the same clocks and heat."""
     contenders = {"smalti": contest.smalti, **contest.peers}
-    errors = {who: relative_error(work(), contest.expected) for who, work in contenders.items()}
+    checked = contenders if contest.alike else {"smalti": contest.smalti}
+    errors = {who: relative_error(work(), contest.expected) for who, work in checked.items()}
     for who, error in errors.items():
         if not error <= contest.tolerance:
             raise SystemExit(f"{name}: the result of {who} is wrong, by {error:.3g}")
     calls = {
-        who: max(1, round(TURN_SECONDS / seconds_per_call(work, 1, device)))
+        who: max(1, round(turn / seconds_per_call(work, 3 if device == "cuda" else 1, device)))
         for who, work in contenders.items()
     }
     turns: dict[str, list[float]] = {who: [] for who in contenders}
@@ -79,4 +94,6 @@ def compare(name: str, device: str, contest: Contest, rounds: int) -> Result:
     seconds = {who: statistics.median(times) for who, times in turns.items()}
     peer = min(contest.peers, key=lambda who: seconds[who])
     ratio = seconds[peer] / seconds["smalti"]
-    return Result(name, device, peer, ratio, seconds, contest.operations, errors["smalti"])
+    return Result(
+        name, device, peer, ratio, seconds, contest.operations, errors["smalti"], contest.bytes
+    )

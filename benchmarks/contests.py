@@ -67,14 +67,33 @@ def softmax(device: str, dtype: str, shape: Shape) -> Contest:
     x = random(device, dtype, *shape)
     peers: dict[str, Work] = {"PyTorch": lambda: x.softmax(-1)}
     expected = x.double().softmax(-1)
-    return Contest(lambda: smalti.ops.softmax(x), peers, expected, TOLERANCES[dtype])
+    return Contest(
+        lambda: smalti.ops.softmax(x), peers, expected, TOLERANCES[dtype], bytes=2 * x.nbytes
+    )
 
 
 def rms_norm(device: str, dtype: str, shape: Shape) -> Contest:
     x, weight = random(device, dtype, *shape), random(device, dtype, shape[-1])
     peers: dict[str, Work] = {"PyTorch": lambda: functional.rms_norm(x, shape[-1:], weight, 1e-6)}
     expected = functional.rms_norm(x.double(), shape[-1:], weight.double(), 1e-6)
-    return Contest(lambda: smalti.ops.rms_norm(x, weight), peers, expected, TOLERANCES[dtype])
+    return Contest(
+        lambda: smalti.ops.rms_norm(x, weight),
+        peers,
+        expected,
+        TOLERANCES[dtype],
+        bytes=2 * x.nbytes,
+    )
+
+
+def layer_norm(device: str, dtype: str, shape: Shape) -> Contest:
+    tensors = [random(device, dtype, *sides) for sides in (shape, shape[-1:], shape[-1:])]
+    x, weight, bias = tensors
+    peers: dict[str, Work] = {
+        "PyTorch": partial(functional.layer_norm, x, shape[-1:], weight, bias)
+    }
+    expected = functional.layer_norm(x.double(), shape[-1:], weight.double(), bias.double())
+    ours = partial(smalti.ops.layer_norm, *tensors)
+    return Contest(ours, peers, expected, TOLERANCES[dtype], bytes=2 * x.nbytes)
 
 
 def contests(device: str) -> dict[str, Callable[[], Contest]]:

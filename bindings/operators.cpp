@@ -1,6 +1,8 @@
 // The operator library.
 #include "ops/operators.h"
 
+#include <nanobind/stl/pair.h>
+
 #include <cstring>
 
 #include "bindings.h"
@@ -29,7 +31,7 @@ class OperatorCall {
     return view;
   }
 
-  /// Gives the operator's result, in the framework of the first tensor.
+  /// Gives the operator's last tensor, in the framework of the first argument.
   template <typename Operator>
   nb::object run(const Operator& call) {
     const auto allocate = [this](const Shape& shape, DataType type) {
@@ -48,8 +50,20 @@ class OperatorCall {
     return held_.back();
   }
 
+  /// The result that was allocated `earlier` tensors before the last.
+  nb::object result(size_t earlier) const { return held_[held_.size() - 1 - earlier]; }
+
+  ops::ProductOptions product_options(nb::handle bias,
+                                      const std::optional<std::string>& activation) {
+    ops::ProductOptions options;
+    if (!bias.is_none()) options.bias = &(bias_ = read("bias", bias));
+    if (activation) options.activation = ops::activation_named(*activation);
+    return options;
+  }
+
  private:
   const char* name_;
+  TensorView bias_;
   nb::handle like_;
   Device device_;
   std::vector<nb::object> held_;
@@ -102,6 +116,87 @@ nb::object quant_matmul(ops::Operators& operators, nb::handle x, const HeldWeigh
   });
 }
 
+using Name = std::optional<std::string>;
+using Pair = std::pair<int64_t, int64_t>;
+
+nb::object matmul(ops::Operators& operators, nb::handle a, nb::handle b, nb::handle bias,
+                  const Name& activation, std::optional<double> scale, const Name& result,
+                  bool fast_sums) {
+  OperatorCall call("matmul");
+  const std::array views{call.read("a", a), call.read("b", b)};
+  ops::ProductOptions options = call.product_options(bias, activation);
+  options.scale = scale;
+  if (result) options.result = type_named(*result);
+  options.fast_sums = fast_sums;
+  return call.run(
+      [&](const ops::Context& context) { operators.matmul(context, views[0], views[1], options); });
+}
+
+nb::object gated_matmul(ops::Operators& operators, nb::handle x, nb::handle gate, nb::handle up,
+                        const Name& activation) {
+  OperatorCall call("gated_matmul");
+  const std::array views{call.read("x", x), call.read("gate", gate), call.read("up", up)};
+  const ops::Activation function = call.product_options(nb::none(), activation).activation;
+  return call.run([&](const ops::Context& context) {
+    operators.gated_matmul(context, views[0], views[1], views[2], function);
+  });
+}
+
+nb::object conv2d(ops::Operators& operators, nb::handle x, nb::handle w, Pair stride, Pair padding,
+                  Pair dilation, nb::handle bias, const Name& activation) {
+  OperatorCall call("conv2d");
+  const std::array views{call.read("x", x), call.read("w", w)};
+  const ops::ProductOptions options = call.product_options(bias, activation);
+  const ops::Window window{{stride.first, stride.second},
+                           {padding.first, padding.second},
+                           {dilation.first, dilation.second}};
+  return call.run([&](const ops::Context& context) {
+    operators.conv2d(context, views[0], views[1], window, options);
+  });
+}
+
+nb::object attention(ops::Operators& operators, nb::handle q, nb::handle k, nb::handle v,
+                     bool causal, bool with_log_sums) {
+  OperatorCall call("attention");
+  const std::array views{call.read("q", q), call.read("k", k), call.read("v", v)};
+  const nb::object out = call.run([&](const ops::Context& context) {
+    TensorView logs;
+    operators.attention(context, views[0], views[1], views[2], causal,
+                        with_log_sums ? &logs : nullptr);
+  });
+  return with_log_sums ? nb::make_tuple(out, call.result(1)) : out;
+}
+
+nb::object attention_backward(ops::Operators& operators, nb::handle q, nb::handle k, nb::handle v,
+                              nb::handle out, nb::handle logs, nb::handle gradient, bool causal) {
+  OperatorCall call("attention_backward");
+  const std::array views{call.read("q", q),      call.read("k", k),
+                         call.read("v", v),      call.read("out", out),
+                         call.read("lse", logs), call.read("grad_out", gradient)};
+  const nb::object dv = call.run([&](const ops::Context& context) {
+    operators.attention_backward(context, views[0], views[1], views[2], views[3], views[4],
+                                 views[5], causal);
+  });
+  return nb::make_tuple(call.result(2), call.result(1), dv);
+}
+
+nb::object layer_norm(ops::Operators& operators, nb::handle x, nb::handle weight, nb::handle bias,
+                      double epsilon) {
+  OperatorCall call("layer_norm");
+  const std::array views{call.read("x", x), call.read("weight", weight), call.read("bias", bias)};
+  return call.run([&](const ops::Context& context) {
+    operators.layer_norm(context, views[0], views[1], views[2], epsilon);
+  });
+}
+
+/// `tiles` are the fields of a Config, or none.
+void impose_tiles(const Shape& tiles, bool pairs) {
+  if (tiles.empty()) return ops::TileChooser::impose({}, pairs);
+  const auto count = [&](size_t field) { return static_cast<int>(tiles.at(field)); };
+  ops::TileChooser::impose(
+      carver::Config{count(0), count(1), count(2), count(3), count(4), count(5)}, pairs);
+}
+
 }  // namespace
 
 void bind_operators(nb::module_& module) {
@@ -116,25 +211,14 @@ void bind_operators(nb::module_& module) {
       .def(nb::init<Target, bool, bool>(), nb::arg(), nb::arg("fast_math") = false,
            nb::arg("mix") = true)
       .def_prop_ro("kernel_count", &Operators::kernel_count)
-      .def(
-          "matmul",
-          [](Operators& self, nb::handle a, nb::handle b) {
-            OperatorCall call("matmul");
-            const std::array views{call.read("a", a), call.read("b", b)};
-            return call.run(
-                [&](const Context& context) { self.matmul(context, views[0], views[1]); });
-          },
-          tensor, tensor)
-      .def(
-          "attention",
-          [](Operators& self, nb::handle q, nb::handle k, nb::handle v, bool causal) {
-            OperatorCall call("attention");
-            const std::array views{call.read("q", q), call.read("k", k), call.read("v", v)};
-            return call.run([&](const Context& context) {
-              self.attention(context, views[0], views[1], views[2], causal);
-            });
-          },
-          tensor, tensor, tensor, nb::arg())
+      .def_static("impose_tiles", impose_tiles)
+      .def("matmul", matmul, tensor, tensor, tensor, tensor, tensor, tensor, nb::arg())
+      .def("layer_norm", layer_norm, tensor, tensor, tensor, nb::arg())
+      .def("gated_matmul", gated_matmul, tensor, tensor, tensor, tensor)
+      .def("conv2d", conv2d, tensor, tensor, nb::arg(), nb::arg(), nb::arg(), tensor, tensor)
+      .def("attention", attention, tensor, tensor, tensor, nb::arg(), nb::arg())
+      .def("attention_backward", attention_backward, tensor, tensor, tensor, tensor, tensor, tensor,
+           nb::arg())
       .def(
           "softmax",
           [](Operators& self, nb::handle x) {

@@ -258,8 +258,46 @@ class Operators:
     ) -> _Tensor: ...
     kernel_count: int
     def __init__(self, target: Target, /, fast_math: bool = False, mix: bool = True) -> None: ...
-    def matmul(self, a: _Tensor, b: _Tensor, /) -> _Tensor: ...
-    def attention(self, q: _Tensor, k: _Tensor, v: _Tensor, causal: bool, /) -> _Tensor: ...
+    @staticmethod
+    def impose_tiles(tiles: Sequence[int], pairs: bool, /) -> None: ...
+    def matmul(
+        self,
+        a: _Tensor,
+        b: _Tensor,
+        bias: object,
+        activation: str | None,
+        scale: float | None,
+        result: str | None,
+        fast_sums: bool,
+        /,
+    ) -> _Tensor: ...
+    def gated_matmul(
+        self, x: _Tensor, gate: _Tensor, up: _Tensor, activation: str | None, /
+    ) -> _Tensor: ...
+    def conv2d(
+        self,
+        x: _Tensor,
+        w: _Tensor,
+        stride: tuple[int, int],
+        padding: tuple[int, int],
+        dilation: tuple[int, int],
+        bias: object,
+        activation: str | None,
+        /,
+    ) -> _Tensor: ...
+    def attention(self, q: _Tensor, k: _Tensor, v: _Tensor, causal: bool, lse: bool, /) -> Any: ...
+    def attention_backward(
+        self,
+        q: _Tensor,
+        k: _Tensor,
+        v: _Tensor,
+        out: _Tensor,
+        lse: _Tensor,
+        grad: _Tensor,
+        causal: bool,
+        /,
+    ) -> tuple[_Tensor, _Tensor, _Tensor]: ...
+    def layer_norm(self, x: _Tensor, w: _Tensor, bias: _Tensor, eps: float, /) -> _Tensor: ...
     def softmax(self, x: _Tensor, /) -> _Tensor: ...
     def rms_norm(self, x: _Tensor, weight: _Tensor, epsilon: float, /) -> _Tensor: ...
 

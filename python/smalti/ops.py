@@ -4,8 +4,9 @@ Each runs where its tensors are, or on SMALTI_TARGET if that is set, and returns
 """
 
 import functools
+import operator
 import os
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
 
@@ -15,7 +16,17 @@ from smalti._frameworks import is_on_gpu, is_torch_tensor, like_tensor, on_host,
 from smalti.quant import QuantizedWeight
 from smalti.quant._codes import type_name
 
-__all__ = ["attention", "matmul", "quant_matmul", "rms_norm", "softmax"]
+__all__ = [
+    "attention",
+    "attention_backward",
+    "conv2d",
+    "gated_matmul",
+    "layer_norm",
+    "matmul",
+    "quant_matmul",
+    "rms_norm",
+    "softmax",
+]
 
 Tensor = TypeVar("Tensor")
 
@@ -32,9 +43,55 @@ def _operators_for(tensor: object) -> _core.Operators:
     return _operators_on(os.environ.get("SMALTI_TARGET") or ("cuda" if on_gpu else "cpu"))
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`, for `a` of shape (..., k) and `b` of shape (k, n). int8 gives int32."""
-    return _operators_for(a).matmul(a, b)
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    bias: Any = None,
+    activation: str | None = None,
+    scale: float | None = None,
+    out_dtype: Any = None,
+    fast_sums: bool = False,
+) -> Tensor:
+    """`activation(scale * (a @ b) + bias)`, for `a` of shape (..., k) and `b` of shape (k, n).
+
+    Unless `out_dtype` says otherwise, int8 gives int32 and float8 gives bfloat16. `fast_sums` lets
+    a GPU sum float8 products with fewer bits than float32 has.
+    """
+    result = None if out_dtype is None else type_name(out_dtype)
+    factor = None if scale is None else float(scale)
+    return _operators_for(a).matmul(a, b, bias, activation, factor, result, bool(fast_sums))
+
+
+def gated_matmul(x: Tensor, gate: Tensor, up: Tensor, activation: str | None = "silu") -> Tensor:
+    """`activation(x @ gate) * (x @ up)`: the first half of a gated MLP."""
+    return _operators_for(x).gated_matmul(x, gate, up, activation)
+
+
+def _pair(name: str, value: Any) -> tuple[int, int]:
+    try:
+        down, across = value if isinstance(value, tuple | list) else (value, value)
+        return operator.index(down), operator.index(across)
+    except (TypeError, ValueError):
+        raise ArgumentError(f"conv2d: {name} must be an integer or two, not {value!r}") from None
+
+
+def conv2d(
+    x: Tensor,
+    w: Tensor,
+    stride: int | tuple[int, int] = 1,
+    padding: int | tuple[int, int] = 0,
+    dilation: int | tuple[int, int] = 1,
+    *,
+    bias: Any = None,
+    activation: str | None = None,
+) -> Tensor:
+    """As PyTorch's, with channels last.
+
+    `x` is (batch, height, width, channels) and `w` is (filters, height, width, channels).
+    """
+    window = _pair("stride", stride), _pair("padding", padding), _pair("dilation", dilation)
+    return _operators_for(x).conv2d(x, w, *window, bias, activation)
 
 
 def quant_matmul(
@@ -76,13 +133,35 @@ def _counts(x: Any, counts: Any) -> Any:
     return like_tensor(x, given.astype(np.int32))
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool = False, *, return_lse: Literal[False] = False
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool = False, *, return_lse: Literal[True]
+) -> tuple[Tensor, Tensor]: ...
+def attention(q: Any, k: Any, v: Any, causal: bool = False, *, return_lse: bool = False) -> Any:
     """`softmax(q @ k.T / sqrt(size)) @ v` over tensors of shape (batch, heads, length, size).
 
     The causal mask is aligned bottom right: the last query sees every key. A query that sees no
-    key gives zeros. `k` and `v` may have fewer heads, each serving a run of `q`'s.
+    key gives zeros. `k` and `v` may have fewer heads, each serving a run of `q`'s. `return_lse`
+    adds the logarithm of each query's sum of exponentials, which `attention_backward` needs.
     """
-    return _operators_for(q).attention(q, k, v, bool(causal))
+    return _operators_for(q).attention(q, k, v, bool(causal), bool(return_lse))
+
+
+def attention_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    causal: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of `q`, `k` and `v`, for `out, lse = attention(..., return_lse=True)`."""
+    return _operators_for(q).attention_backward(q, k, v, out, lse, grad_out, bool(causal))
 
 
 def softmax(x: Tensor) -> Tensor:
@@ -93,3 +172,8 @@ def softmax(x: Tensor) -> Tensor:
 def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
     """`x / sqrt(mean(x ** 2) + eps) * weight`, along the last axis."""
     return _operators_for(x).rms_norm(x, weight, float(eps))
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, along the last axis."""
+    return _operators_for(x).layer_norm(x, weight, bias, float(eps))

@@ -76,11 +76,8 @@ std::vector<Config> AttentionSchedule::for_cpu(const Machine& machine) const {
 }
 
 cost::Sizes AttentionSchedule::sizes() const {
-  return {{"batch", sizes_.batch},
-          {"heads", sizes_.heads},
-          {"key_heads", sizes_.heads},
-          {"queries", sizes_.queries},
-          {"keys", sizes_.keys}};
+  return {{"batch", sizes_.batch},     {"heads", sizes_.heads}, {"key_heads", sizes_.heads},
+          {"queries", sizes_.queries}, {"keys", sizes_.keys},   {"parts", 1}};
 }
 
 Tiling AttentionSchedule::tiling(const Config& config, const cost::Model& model) const {
@@ -116,10 +113,19 @@ Function AttentionSchedule::program(const Config& config) const {
   const Buffer all_q = input("Q", {batch, heads, queries, kind.key_size});
   const Buffer all_k = input("K", {batch, key_heads, keys, kind.key_size});
   const Buffer all_v = input("V", {batch, key_heads, keys, kind.value_size});
-  const Buffer result =
-      b.tensor("Out", kind.result_type.value_or(type), {batch, heads, queries, kind.value_size});
-
+  const Expr parts = kind.is_split ? variable("parts") : 1;
+  // The indices of a result, which has an axis of parts only if there are several.
+  const auto in_result = [&](Indices all) {
+    if (!kind.is_split) all.erase(all.begin() + 2);
+    return all;
+  };
+  const Buffer result = b.tensor("Out", kind.result_type.value_or(type),
+                                 in_result({batch, heads, parts, queries, kind.value_size}));
   const DataType sum = merge_type(type);
+  const Buffer logs = kind.gives_log_sums
+                          ? b.tensor("Logs", sum, in_result({batch, heads, parts, queries}))
+                          : nullptr;
+
   const Expr scale =
       float_constant(sum, std::numbers::log2e / std::sqrt(static_cast<double>(kind.key_size)));
   const Expr nothing = constant(lowest_value(sum));
@@ -128,7 +134,7 @@ Function AttentionSchedule::program(const Config& config) const {
   const int64_t value_blocks = ceil_div(kind.value_size, tiles.width);
 
   // With dynamic sizes the grid has one axis, since a GPU limits the others to 65535.
-  const Expr others = value_blocks * heads * batch;
+  const Expr others = value_blocks * parts * heads * batch;
   const Indices grid = is_dynamic_ ? Indices{row_blocks * others} : Indices{row_blocks, others};
   b.launch(grid, config.threads, [&](const Indices& block) {
     const Buffer q = b.shared("q", type, {tiles.queries, tiles.depth});
@@ -153,24 +159,32 @@ Function AttentionSchedule::program(const Config& config) const {
     const Expr row = (row_blocks - 1 - block[0] % row_blocks) * tiles.queries;  // Longest first.
     const Expr rest = is_dynamic_ ? block[0] / row_blocks : block[1];
     const Expr column = rest % value_blocks * tiles.width;
-    const Expr head = rest / value_blocks % heads;
-    const Expr item = rest / value_blocks / heads;
+    const Expr head = rest / value_blocks / parts % heads;
+    const Expr item = rest / value_blocks / parts / heads;
+    const Expr part = rest / value_blocks % parts;
     const Expr key_head = head / (heads / key_heads);
     const Expr lead = keys - queries;  // Query i sees the keys up to i + lead.
     const Expr seen = kind.causal ? maximum(minimum(row + tiles.queries + lead, keys), 0) : keys;
+    Expr steps = ceil_div(seen, tiles.keys);
+    Expr skipped = 0;
+    if (kind.is_split) {
+      // A share that lies past the last key is masked.
+      steps = ceil_div(steps, parts);
+      skipped = part * steps;
+    }
     const bool holds_head = kind.key_size <= tiles.depth;
 
     if (holds_head) b.copy(load(all_q, {item, head, row, 0}), q);
     b.fill(out, 0);
     b.fill(total, 0);
     b.fill(peak, nothing);
-    b.pipelined(ceil_div(seen, tiles.keys), holds_head ? config.stages : 0, [&](const Expr& step) {
-      const Expr first = step * tiles.keys;
-      const auto score = [&](const Expr& part) {
-        if (!holds_head) b.copy(load(all_q, {item, head, row, part * tiles.depth}), q);
-        b.copy(load(all_k, {item, key_head, first, part * tiles.depth}), k);
+    b.pipelined(steps, holds_head ? config.stages : 0, [&](const Expr& step) {
+      const Expr first = (skipped + step) * tiles.keys;
+      const auto score = [&](const Expr& piece) {
+        if (!holds_head) b.copy(load(all_q, {item, head, row, piece * tiles.depth}), q);
+        b.copy(load(all_k, {item, key_head, first, piece * tiles.depth}), k);
         b.gemm(q, k, scores,
-               {.transpose_b = true, .clear = eq(part, 0), .policy = WarpPolicy::FullRow});
+               {.transpose_b = true, .clear = eq(piece, 0), .policy = WarpPolicy::FullRow});
       };
       if (holds_head) {
         score(0);
@@ -202,11 +216,20 @@ Function AttentionSchedule::program(const Config& config) const {
       b.copy(load(all_v, {item, key_head, first, column}), v);
       b.gemm(weights, v, out, {.policy = WarpPolicy::FullRow});
     });
+    if (logs) {
+      each_row([&](const Indices& i) {
+        b.when(eq(column, 0), [&] {
+          b.store(logs, in_result({item, head, part, row + i[0]}),
+                  (load(peak, i) * scale + apply(Op::Log2, {load(total, i)})) *
+                      float_constant(sum, std::numbers::ln2));
+        });
+      });
+    }
     each_row([&](const Indices& i) {
       b.store(total, i, select(eq(load(total, i), 0), 0, 1 / load(total, i)));
     });
     update(out, [&](const Expr& value, const Indices& i) { return value * load(total, {i[0]}); });
-    b.copy(out, load(result, {item, head, row, column}));
+    b.copy(out, load(result, in_result({item, head, part, row, column})));
   });
   return b.finish();
 }

@@ -14,6 +14,10 @@ struct AttentionKind {
   int64_t value_size = 0;
   bool causal = false;                  ///< The last query sees every key.
   std::optional<DataType> result_type;  ///< If it is not `type`.
+  /// A last tensor gets the logarithm of each query's sum of exponentials.
+  bool gives_log_sums = false;
+  /// The results have an axis of parts before the queries. Each part takes a share of the keys.
+  bool is_split = false;
 };
 
 struct AttentionSizes {

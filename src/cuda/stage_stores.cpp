@@ -21,12 +21,37 @@ namespace {
 
 constexpr int64_t kRows = 16;
 
-/// A Parallel loop that only writes, or adds to, a box of a tensor.
+/// A Parallel loop that only writes, or adds to, a box of a tensor with each group of 16 rows.
 struct BoxStore {
-  Region box;
+  Expr group;               ///< A variable.
+  Region box;               ///< Of that group.
+  bool is_one_box = false;  ///< The groups follow each other.
   Expr value;
   bool adds = false;
+
+  /// The `columns` of a group from `first` on.
+  Region part(const Expr& number, const Expr& first, int64_t columns) const {
+    return Region{substitute(box.origin, {{group, number}}), box.extents}.slice(box.long_axes()[1],
+                                                                                first, columns);
+  }
 };
+
+/// The box that `target` covers as the two counters run up to `extents`.
+std::optional<Region> box_of(const Expr& target, const std::vector<Expr>& counters,
+                             const Shape& extents) {
+  Shape sides(target->args.size(), 1);
+  size_t next = 0;
+  for (size_t axis = 0; axis < sides.size(); ++axis) {
+    for (size_t counter = 0; counter < 2; ++counter) {
+      const auto step = slope(target.arg(axis), counters[counter]);
+      if (step == 0) continue;
+      if (step != 1 || counter != next++ || sides[axis] != 1) return std::nullopt;
+      sides[axis] = extents[counter];
+    }
+  }
+  if (next != 2 || sides.back() == 1) return std::nullopt;
+  return Region{substitute(target, {{counters[0], 0}, {counters[1], 0}}), sides};
+}
 
 std::optional<BoxStore> as_box_store(const Parallel& loop, const Expr& thread) {
   if (loop.body.size() != 1 || loop.variables.size() != 2) return std::nullopt;
@@ -39,19 +64,18 @@ std::optional<BoxStore> as_box_store(const Parallel& loop, const Expr& thread) {
   const Expr& target = adds ? atomic->target : store->target;
   if (target->buffer->scope != Scope::Global || target->reads_memory || uses(target, thread))
     return std::nullopt;
-  Shape extents(target->args.size(), 1);
-  size_t next = 0;
-  for (size_t axis = 0; axis < extents.size(); ++axis) {
-    for (size_t counter = 0; counter < 2; ++counter) {
-      const auto step = slope(target.arg(axis), loop.variables[counter]);
-      if (step == 0) continue;
-      if (step != 1 || counter != next++ || extents[axis] != 1) return std::nullopt;
-      extents[axis] = *loop.extents[counter].as_int();
-    }
-  }
-  if (next != 2 || extents.back() == 1) return std::nullopt;
-  const Expr origin = substitute(target, {{loop.variables[0], 0}, {loop.variables[1], 0}});
-  return BoxStore{{origin, extents}, adds ? atomic->value : store->value, adds};
+  const Expr group = variable("group");
+  const Expr row = variable("row");
+  Analyzer ranges;
+  ranges.bind_range(group, ceil_div(loop.extents[0], kRows));
+  ranges.bind_range(row, kRows);
+  const Shape extents{kRows, *loop.extents[1].as_int()};
+  const bool is_one_box = box_of(target, loop.variables, extents).has_value();
+  const Expr grouped = substitute(target, {{loop.variables[0], group * kRows + row}});
+  const auto box =
+      box_of(is_one_box ? grouped : ranges.simplify(grouped), {row, loop.variables[1]}, extents);
+  if (!box) return std::nullopt;
+  return BoxStore{group, *box, is_one_box, adds ? atomic->value : store->value, adds};
 }
 
 class StoreStager {
@@ -81,7 +105,13 @@ class StoreStager {
                         plan(variable("chunk"), variable("slot"));
     if (store_.adds && !by_tma) return false;
     Launch& launch = state_.kernel.launch;
-    if (offset < launch.shared_bytes) out.push_back(stmt_.with(Barrier{}));
+    if (offset < launch.shared_bytes) {
+      // A product into another fragment may still be reading the tiles that the chunks overlay.
+      const auto is_async = [](const Stmt& each) { return as_async_gemm(each) != nullptr; };
+      if (site_.has_whole(kWarpgroup) && contains(state_.kernel.body, is_async))
+        out.push_back(issue(stmt_.location(), "wgmma.wait", {0}));
+      out.push_back(stmt_.with(Barrier{}));
+    }
     launch.shared_offsets[staging_] = offset;
     launch.shared_bytes = std::max(launch.shared_bytes, offset + shared_bytes(state_, staging_));
 
@@ -149,7 +179,10 @@ class StoreStager {
   /// TMA clips a store at the far edges of a tensor, but faults on a negative coordinate.
   Expr starts_inside() const {
     Expr inside = bool_constant(true);
-    for (const Expr& index : store_.box.origin->args) inside = inside && index >= 0;
+    for (int64_t group = 0; group < (store_.is_one_box ? 1 : outer_->shape()[0]); ++group) {
+      for (const Expr& index : store_.box.origin->args)
+        inside = inside && substitute(index, {{store_.group, group}}) >= 0;
+    }
     return site_.analyzer.simplify(inside);
   }
 
@@ -175,30 +208,24 @@ class StoreStager {
     return mentions == 1 && !signals && !state_.function.may_alias.contains(tensor);
   }
 
-  /// Where a warp's chunk starts in the loop's points.
-  std::vector<Expr> corner(const Expr& warp, const Expr& chunk) const {
-    const std::vector<Expr> block = outer_->index(warp, chunk);
-    return {block[0] * kRows, block[1] * columns_};
-  }
-
   std::optional<TensorCopy> plan(const Expr& chunk, const Expr& slot) const {
     const Expr warp = site_.thread / kWarp;
-    const std::vector<Expr> start = corner(warp, chunk);
-    const std::vector<int> axes = store_.box.long_axes();
-    return plan_tensor_copy(
-        state_, store_.box.slice(axes[0], start[0], kRows).slice(axes[1], start[1], columns_),
-        {address(staging_, {warp, slot, 0, 0}), {1, 1, kRows, columns_}}, site_.analyzer);
+    const std::vector<Expr> block = outer_->index(warp, chunk);
+    return plan_tensor_copy(state_, store_.part(block[0], block[1] * columns_, columns_),
+                            {address(staging_, {warp, slot, 0, 0}), {1, 1, kRows, columns_}},
+                            site_.analyzer);
   }
 
-  /// A loop over the chunk of every warp; `body` gets the staged element and the loop's own point.
+  /// A loop over the chunk of every warp; `body` gets the staged element, its group of rows,
+  /// and its row and column in that group.
   Stmt over_chunks(const Layout& in_warp, const Expr& chunk, const Expr& slot,
                    const std::function<Store(const Expr&, const std::vector<Expr>&)>& body) const {
     const Layout layout = Layout::spatial({warps(), 1, 1}) * in_warp;
     Parallel loop =
         *parallel_loop(stmt_.location(), layout.shape(), [&](const std::vector<Expr>& point) {
-           const std::vector<Expr> start = corner(point[0], chunk);
+           const std::vector<Expr> block = outer_->index(point[0], chunk);
            return Block{stmt_.with(body(address(staging_, {point[0], slot, point[1], point[2]}),
-                                        {start[0] + point[1], start[1] + point[2]}))};
+                                        {block[0], point[1], block[1] * columns_ + point[2]}))};
          }).as<Parallel>();
     loop.layout = layout.handle();
     return stmt_.with(loop);
@@ -207,8 +234,9 @@ class StoreStager {
   Stmt fill(const Expr& chunk, const Expr& slot) const {
     return over_chunks(
         *chunk_, chunk, slot, [&](const Expr& staged, const std::vector<Expr>& point) {
-          return Store{staged, substitute(store_.value, {{loop_.variables[0], point[0]},
-                                                         {loop_.variables[1], point[1]}})};
+          return Store{staged,
+                       substitute(store_.value, {{loop_.variables[0], point[0] * kRows + point[1]},
+                                                 {loop_.variables[1], point[2]}})};
         });
   }
 
@@ -240,7 +268,9 @@ class StoreStager {
     return {sync, fill(chunk, chunk % slots), sync,
             over_chunks(by_rows, chunk, chunk % slots,
                         [&](const Expr& staged, const std::vector<Expr>& point) {
-                          return Store{store_.box.at_long(point), load(staged)};
+                          return Store{substitute(store_.box.at_long({point[1], point[2]}),
+                                                  {{store_.group, point[0]}}),
+                                       load(staged)};
                         })};
   }
 

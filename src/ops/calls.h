@@ -5,6 +5,7 @@
 #include <fmt/ranges.h>
 
 #include "ops/operators.h"
+#include "ops/programs.h"
 
 namespace smalti::ops {
 
@@ -101,10 +102,15 @@ class Checks {
   std::vector<std::pair<const char*, const TensorView*>> arguments_;
 };
 
-inline int64_t code_of(DataType type) {
-  return (static_cast<int64_t>(type.kind) * 256 + type.bits) * 256 + type.exponent_bits;
+/// Checks the options of a product of `input` that has `columns`.
+Epilogue epilogue_of(const Checks& checks, const TensorView& input, int64_t columns,
+                     const ProductOptions& options);
+
+/// 16 bytes' worth of elements if that divides `columns`, so that rows can be stored wide; else 1.
+inline int64_t column_multiple(int64_t columns, DataType type) {
+  const int64_t piece = kGpuAlignment / type.bytes();
+  return columns % piece == 0 ? piece : 1;
 }
-inline int64_t code_of(bool flag) { return flag ? 1 : 0; }
 
 inline void launch(const Context& context, const CompiledFunction& kernel,
                    const std::vector<TensorView>& tensors,

@@ -218,18 +218,22 @@ Function thin_product(const MatmulKind& kind) {
 
 }  // namespace
 
-TensorView Operators::cpu_matmul(const Context& context, const TensorView& a, const TensorView& b) {
-  if (b.shape[1] <= kThinRows) return thin_matmul(context, a, b, true);
-  if (with_rank(shape_of(a), 2)[0] <= kThinRows) return thin_matmul(context, a, b, false);
+TensorView Operators::cpu_matmul(const Context& context, const TensorView& a, const TensorView& b,
+                                 DataType result_type) {
+  if (b.shape[1] <= kThinRows) return thin_matmul(context, a, b, true, result_type);
+  if (with_rank(shape_of(a), 2)[0] <= kThinRows)
+    return thin_matmul(context, a, b, false, result_type);
 
-  const MatmulKind kind{a.type, is_transposed(a), is_transposed(b)};
+  const MatmulKind kind{a.type, is_transposed(a), is_transposed(b), result_type};
   const TensorView left = usable(context, kind.transpose_a ? transposed(a) : a, 2);
   const TensorView right = usable(context, kind.transpose_b ? transposed(b) : b, 2);
   const TensorView result = context.allocate(product_shape(a, b), kind.result_type());
   if (result.is_empty()) return result;
   const TensorView c = reshaped(result, with_rank(shape_of(result), 2));
   const CpuTiles tiles = tiles_for_machine(machine_, a.type);
-  const Key key{"matmul", {code_of(a.type), code_of(kind.transpose_a), code_of(kind.transpose_b)}};
+  const Key key{"matmul",
+                {code_of(a.type), code_of(result_type), code_of(kind.transpose_a),
+                 code_of(kind.transpose_b)}};
   const auto [rows, columns] = matmul_block(tiles, c.shape[0], c.shape[1], thread_count());
   launch(context, kernel(key, [&] { return packed_product(kind, tiles); }), {left, right, c},
          {Scalar::from_int(kInt32, rows), Scalar::from_int(kInt32, columns)});
@@ -237,16 +241,17 @@ TensorView Operators::cpu_matmul(const Context& context, const TensorView& a, co
 }
 
 TensorView Operators::thin_matmul(const Context& context, const TensorView& a, const TensorView& b,
-                                  bool swapped) {
+                                  bool swapped, DataType result_type) {
   const TensorView& large = swapped ? a : b;
   const TensorView thin = usable(context, swapped ? transposed(b) : a, 2);
   const TensorView stored = usable(context, is_transposed(large) ? transposed(large) : large, 2);
-  const MatmulKind kind{.type = a.type, .transpose_b = is_transposed(large) != swapped};
+  const MatmulKind kind{
+      .type = a.type, .transpose_b = is_transposed(large) != swapped, .result = result_type};
   const TensorView result = context.allocate(product_shape(a, b), kind.result_type());
   if (result.is_empty()) return result;
   TensorView c = reshaped(result, with_rank(shape_of(result), 2));
   if (swapped) c = transposed(c);
-  const Key key{"thin_matmul", {code_of(a.type), code_of(kind.transpose_b)}};
+  const Key key{"thin_matmul", {code_of(a.type), code_of(result_type), code_of(kind.transpose_b)}};
   launch(context, kernel(key, [&] { return thin_product(kind); }), {thin, stored, c},
          {Scalar::from_int(kInt32, thin_matmul_block(c.shape[1], b.shape[0], thread_count()))});
   return result;

@@ -1,47 +1,135 @@
+// Matrix products: their arguments' checks, and the kernels that each call launches.
+#include "ops/calls.h"
 #include "ops/programs.h"
 
 namespace smalti::ops {
 namespace {
 
-Indices oriented(const Expr& row, const Expr& column, bool transposed) {
-  return transposed ? Indices{column, row} : Indices{row, column};
+constexpr bool is_float8(DataType type) { return type == kFloat8E4M3 || type == kFloat8E5M2; }
+
+void check_factors(const Checks& checks, const TensorView& a, const TensorView& b) {
+  checks.require(a.type == b.type, "a and b must have one type");
+  checks.require(a.type == kInt8 || is_float8(a.type) || (a.type.is_float() && a.type.bits >= 16),
+                 "the type must be int8, float8_e4m3fn, float8_e5m2, float16, bfloat16, float32 or "
+                 "float64");
+  checks.require(b.rank == 2 && length_of(a) == b.shape[0],
+                 "a must be (..., k) and b must be (k, n)");
 }
-
-struct Matmul {
-  Builder builder{"matmul"};
-  Expr m = variable("m");
-  Expr n = variable("n");
-  Expr k = variable("k");
-  Buffer a, b, c;
-
-  explicit Matmul(const MatmulKind& kind)
-      : a(strided_tensor(builder, "A", kind.type, oriented(m, k, kind.transpose_a))),
-        b(strided_tensor(builder, "B", kind.type, oriented(k, n, kind.transpose_b))),
-        c(builder.tensor("C", kind.result_type(), {m, n})) {}
-};
 
 }  // namespace
 
-Function gpu_matmul(const MatmulKind& kind, const MatmulTiles& tiles) {
-  Matmul p(kind);
-  Builder& b = p.builder;
-  b.launch(
-      {ceil_div(p.n, tiles.n), ceil_div(p.m, tiles.m)}, tiles.threads, [&](const Indices& block) {
-        const Buffer left = b.shared("a", kind.type, oriented(tiles.m, tiles.k, kind.transpose_a));
-        const Buffer right = b.shared("b", kind.type, oriented(tiles.k, tiles.n, kind.transpose_b));
-        const Buffer sums = b.fragment("c", sum_type(kind.type), {tiles.m, tiles.n});
-        const Expr row = block[1] * tiles.m;
-        const Expr column = block[0] * tiles.n;
-        b.kernel().order.panel = 8;
-        b.fill(sums, 0);
-        b.pipelined(ceil_div(p.k, tiles.k), tiles.stages, [&](const Expr& step) {
-          b.copy(load(p.a, oriented(row, step * tiles.k, kind.transpose_a)), left);
-          b.copy(load(p.b, oriented(step * tiles.k, column, kind.transpose_b)), right);
-          b.gemm(left, right, sums, {kind.transpose_a, kind.transpose_b});
-        });
-        b.copy(sums, load(p.c, {row, column}));
-      });
-  return b.finish();
+Epilogue epilogue_of(const Checks& checks, const TensorView& input, int64_t columns,
+                     const ProductOptions& options) {
+  const DataType usual = is_float8(input.type) ? kBFloat16 : MatmulKind{input.type}.result_type();
+  Epilogue epilogue{.result = options.result.value_or(usual),
+                    .scaled = options.scale.has_value(),
+                    .activation = options.activation};
+  if (const TensorView* bias = options.bias) {
+    checks.require(bias->device == input.device, "bias must be on the same device");
+    checks.require(bias->rank == 1 && bias->shape[0] == columns,
+                   "bias must have one axis, as long as the result's last");
+    checks.require(bias->type.is_float() && bias->type.bits >= 16,
+                   "bias must be float16, bfloat16, float32 or float64");
+    checks.require(
+        bias->is_empty() || reinterpret_cast<uintptr_t>(bias->data) % bias->type.bytes() == 0,
+        "bias must be aligned to the size of its elements");
+    epilogue.bias = bias->type;
+  }
+  const bool is_exact = input.type == kInt8 && epilogue.result == kInt32;
+  checks.require(is_exact || (epilogue.result.is_float() && epilogue.result.bits >= 16),
+                 "out_dtype must be float16, bfloat16, float32 or float64, or int32 for int8");
+  checks.require(!is_exact || epilogue.only_casts(),
+                 "a scale, bias or activation on int8 needs a float out_dtype");
+  return epilogue;
+}
+
+TensorView Operators::matmul(const Context& context, const TensorView& a, const TensorView& b,
+                             const ProductOptions& options) {
+  const Checks checks("matmul", target_.device(), {{"a", &a}, {"b", &b}});
+  check_factors(checks, a, b);
+  return multiply(context, a, {&b, 1}, epilogue_of(checks, a, b.shape[1], options), options);
+}
+
+TensorView Operators::gated_matmul(const Context& context, const TensorView& x,
+                                   const TensorView& gate, const TensorView& up,
+                                   Activation activation) {
+  const Checks checks("gated_matmul", target_.device(), {{"x", &x}, {"gate", &gate}, {"up", &up}});
+  checks.require_float(x);
+  checks.require(x.type == gate.type && x.type == up.type, "x, gate and up must have one type");
+  checks.require(gate.rank == 2 && length_of(x) == gate.shape[0] && shape_of(gate) == shape_of(up),
+                 "x must be (..., k), and gate and up must both be (k, n)");
+  return multiply(context, x, std::array{gate, up},
+                  {.result = x.type, .activation = activation, .gated = true}, {});
+}
+
+TensorView Operators::multiply(const Context& context, const TensorView& a,
+                               std::span<const TensorView> weights, const Epilogue& epilogue,
+                               const ProductOptions& options) {
+  const Shape shape = product_shape(a, weights[0]);
+  const Shape flat = with_rank(shape, 2);
+  if (product(flat) == 0) return context.allocate(shape, epilogue.result);
+  std::vector<TensorView> sums;
+  if (!has_gpu_programs()) {
+    if (epilogue.only_casts()) return cpu_matmul(context, a, weights[0], epilogue.result);
+    for (const TensorView& weight : weights) {
+      sums.push_back(
+          reshaped(cpu_matmul(context, a, weight, sum_type(a.type)), with_rank(flat, 3)));
+    }
+    return finish(context, sums, shape, epilogue, options);
+  }
+
+  // Tensor cores turn only 16-bit elements as they read them.
+  const bool is_bytes = a.type.bits == 8;
+  GpuMatmulKind kind{{a.type, !is_bytes && is_transposed(a), is_bytes || is_transposed(weights[0])},
+                     epilogue};
+  kind.column_multiple = column_multiple(flat[1], epilogue.result);
+  kind.shortens_sums = is_float8(a.type) && !options.fast_sums && machine_.has("sm_90a");
+  const MatmulTiles tiles = tiles_.matmul(kind, flat[0], flat[1], length_of(a));
+  const Key key{"matmul",
+                {kind.code(), epilogue.code(), tiles.m, tiles.n, tiles.k, tiles.threads,
+                 tiles.stages, code_of(tiles.is_split()), tiles.paired_axis}};
+  const CompiledFunction& compiled = kernel(key, [&] { return gpu_matmul(kind, tiles); });
+
+  std::vector<TensorView> tensors;
+  tensors.reserve(5);
+  tensors.push_back(aligned(context, kind.transpose_a ? transposed(a) : a, 2));
+  for (const TensorView& weight : weights)
+    tensors.push_back(aligned(context, kind.transpose_b ? transposed(weight) : weight, 2));
+  if (!tiles.is_split())
+    return launch_with_epilogue(context, compiled, std::move(tensors), shape, flat, epilogue,
+                                options);
+  while (sums.size() < weights.size()) {
+    sums.push_back(context.allocate({tiles.parts, flat[0], flat[1]}, sum_type(a.type)));
+    tensors.push_back(sums.back());
+  }
+  launch(context, compiled, tensors);
+  return finish(context, sums, shape, epilogue, options);
+}
+
+TensorView Operators::finish(const Context& context, const std::vector<TensorView>& sums,
+                             const Shape& shape, const Epilogue& epilogue,
+                             const ProductOptions& options) {
+  const DataType sum = sums[0].type;
+  const CompiledFunction& compiled = kernel({"finish_sums", {code_of(sum), epilogue.code()}}, [&] {
+    return finish_sums(sum, epilogue, has_gpu_programs());
+  });
+  return launch_with_epilogue(context, compiled, sums, shape, with_rank(shape, 2), epilogue,
+                              options);
+}
+
+TensorView Operators::launch_with_epilogue(const Context& context, const CompiledFunction& compiled,
+                                           std::vector<TensorView> tensors, const Shape& shape,
+                                           const Shape& as_stored, const Epilogue& epilogue,
+                                           const ProductOptions& options) {
+  const TensorView bias = epilogue.bias ? usable(context, *options.bias, 1) : TensorView{};
+  const TensorView result = context.allocate(shape, epilogue.result);
+  tensors.push_back(reshaped(result, as_stored));
+  if (epilogue.bias) tensors.push_back(bias);
+  std::vector<Scalar> scalars;
+  if (epilogue.scaled)
+    scalars.push_back(Scalar::from_double(compiled.signature.inputs().back().type, *options.scale));
+  launch(context, compiled, tensors, scalars);
+  return result;
 }
 
 }  // namespace smalti::ops

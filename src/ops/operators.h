@@ -15,9 +15,18 @@ namespace smalti::ops {
 /// What one call of an operator needs from its caller.
 struct Context {
   /// Gives a dense tensor on the arguments' device, which must last until the work is done. It is
-  /// called for each argument that has to be copied, and last for the result.
+  /// called for each temporary tensor, and last for the results.
   std::function<TensorView(const Shape&, DataType)> allocate;
   void* stream = nullptr;  ///< A CUstream.
+};
+
+/// A product's result is activation(scale × sums + bias).
+struct ProductOptions {
+  const TensorView* bias = nullptr;
+  Activation activation = Activation::None;
+  std::optional<double> scale;
+  std::optional<DataType> result;
+  bool fast_sums = false;  ///< Lets a GPU sum float8 products with fewer bits than float32's.
 };
 
 /// Compiles each kernel at its first use, and keeps it. Several threads may call at once. Arguments
@@ -26,12 +35,25 @@ class Operators {
  public:
   explicit Operators(Target target, bool fast_math = false, bool mix = true);
 
-  TensorView matmul(const Context& context, const TensorView& a, const TensorView& b);
+  TensorView matmul(const Context& context, const TensorView& a, const TensorView& b,
+                    const ProductOptions& options = {});
+  TensorView gated_matmul(const Context& context, const TensorView& x, const TensorView& gate,
+                          const TensorView& up, Activation activation);
+  TensorView conv2d(const Context& context, const TensorView& x, const TensorView& w,
+                    const Window& window, const ProductOptions& options = {});
+  /// `log_sums`, if given, receives a second result, which is allocated just before the first.
   TensorView attention(const Context& context, const TensorView& q, const TensorView& k,
-                       const TensorView& v, bool causal);
+                       const TensorView& v, bool causal, TensorView* log_sums = nullptr);
+  /// The gradients of q, k and v, given that of `out`.
+  std::array<TensorView, 3> attention_backward(const Context& context, const TensorView& q,
+                                               const TensorView& k, const TensorView& v,
+                                               const TensorView& out, const TensorView& log_sums,
+                                               const TensorView& gradient, bool causal);
   TensorView softmax(const Context& context, const TensorView& x);
   TensorView rms_norm(const Context& context, const TensorView& x, const TensorView& weight,
                       double epsilon);
+  TensorView layer_norm(const Context& context, const TensorView& x, const TensorView& weight,
+                        const TensorView& bias, double epsilon);
 
   /// For activations like `x`, which each call first rounds to `rounded` if that is given.
   RepackedWeight repack(const quant::Weight& weight, const TensorView& x,
@@ -52,17 +74,40 @@ class Operators {
   bool has_gpu_programs() const { return machine_.kind == MachineKind::Gpu; }
   const CompiledFunction& kernel(const Key& key, const std::function<Function()>& make);
   /// The tensor with its leading axes merged down to `rank`, as a kernel can take it: itself where
-  /// it can be, else a dense copy.
-  TensorView usable(const Context& context, const TensorView& tensor, int rank);
-  TensorView cpu_matmul(const Context& context, const TensorView& a, const TensorView& b);
+  /// it can be, else a copy. Its strides are multiples of `multiple`.
+  TensorView usable(const Context& context, const TensorView& tensor, int rank,
+                    int64_t multiple = 1);
+  /// The same, with rows that start on 16 bytes.
+  TensorView aligned(const Context& context, const TensorView& tensor, int rank);
+  TensorView dense(const Context& context, const TensorView& tensor);
+  /// A dense copy with `width` pixels of `channels` in a row. The image's start at `before`.
+  TensorView padded_pixels(const Context& context, const TensorView& images, int64_t width,
+                           int64_t channels, int64_t before);
+  /// The product with one weight, or with two if the epilogue is gated.
+  TensorView multiply(const Context& context, const TensorView& a,
+                      std::span<const TensorView> weights, const Epilogue& epilogue,
+                      const ProductOptions& options);
+  /// The result of `shape` from each product's sums, which are (parts, m, n).
+  TensorView finish(const Context& context, const std::vector<TensorView>& sums, const Shape& shape,
+                    const Epilogue& epilogue, const ProductOptions& options);
+  /// Passes `tensors`, then a new result of `shape` that is viewed `as_stored`, then what the
+  /// epilogue needs.
+  TensorView launch_with_epilogue(const Context& context, const CompiledFunction& compiled,
+                                  std::vector<TensorView> tensors, const Shape& shape,
+                                  const Shape& as_stored, const Epilogue& epilogue,
+                                  const ProductOptions& options);
+  TensorView cpu_matmul(const Context& context, const TensorView& a, const TensorView& b,
+                        DataType result_type);
   /// With `swapped`, it is b that is thin, and the transposes are multiplied the other way round.
   TensorView thin_matmul(const Context& context, const TensorView& a, const TensorView& b,
-                         bool swapped);
+                         bool swapped, DataType result_type);
   /// x as the low-bit product multiplies it, and its scales if it has any.
   std::vector<TensorView> prepared(const Context& context, const TensorView& x,
                                    const RepackedWeight& weight);
   QuantTiles tiles_for(const RepackedWeight& weight, int64_t tokens);
-  void copy(const Context& context, const TensorView& source, const TensorView& destination);
+  /// Into a dense tensor whose rows have `pitch` elements.
+  void copy(const Context& context, const TensorView& source, const TensorView& destination,
+            int64_t pitch);
 
   Target target_;
   CompileOptions options_;

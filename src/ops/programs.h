@@ -13,13 +13,31 @@ constexpr DataType sum_type(DataType type) {
   return type == kFloat64 ? kFloat64 : kFloat32;
 }
 
-/// (a, b, c)
-Function gpu_matmul(const MatmulKind& kind, const MatmulTiles& tiles);
+inline constexpr int64_t kGpuAlignment = 16;
 
-/// (q, k, v, out)
+// For the keys of kernels.
+inline int64_t code_of(bool flag) { return flag ? 1 : 0; }
+inline int64_t code_of(DataType type) {
+  return (static_cast<int64_t>(type.kind) * 256 + type.bits) * 256 + type.exponent_bits;
+}
+
+/// (a, b, [up], c, [bias], [scale]). If it is split: (a, b, [up], sums, [up's sums]).
+Function gpu_matmul(const GpuMatmulKind& kind, const MatmulTiles& tiles);
+
+/// (q, k, v, out, [log-sums])
 inline Function attention(const AttentionKind& kind, const carver::Config& tiles) {
   return carver::AttentionSchedule(kind, {}, true).program(tiles);
 }
+
+/// Statistics are (batch, heads, 2, queries rounded up to this): for each query, the log-sum of its
+/// scores in bits, and the mean of its weights' gradients.
+inline constexpr int64_t kGradientRowMultiple = 128;
+/// (out, d out, log-sums, statistics, sums of dq): writes the statistics, and clears the sums.
+Function prepare_attention_gradients(const AttentionKind& kind, bool on_gpu);
+/// (q, k, v, d out, statistics, sums of dq, dk, dv). A tile has `m` keys and `n` queries.
+Function attention_gradients(const AttentionKind& kind, const carver::Config& tiles);
+/// (sums, result), both flat.
+Function narrow_sums(DataType type, bool on_gpu);
 
 /// (x, y). A CPU takes long rows one at a time.
 Function softmax_by_tiles(DataType type, const RowTiles& tiles);
@@ -29,10 +47,12 @@ Function softmax_by_rows(DataType type, const RowTiles& tiles);
 Function rms_norm_by_tiles(DataType type, DataType weight_type, const RowTiles& tiles);
 Function rms_norm_by_rows(DataType type, DataType weight_type, const RowTiles& tiles);
 
-/// (source, destination, where each starts, then the size and the source's stride on each of four
-/// axes): makes a dense copy of a view. Both tensors are flat, so that strides may be negative.
-Function gather(DataType type);
+/// (x, weight, bias, y, epsilon)
+Function layer_norm(DataType type, DataType weight_type, const RowTiles& tiles, bool by_tiles);
 
+/// A tensor parameter whose last axis is contiguous, and whose rows start on 16 bytes.
+Buffer aligned_tensor(Builder& builder, const std::string& name, DataType type,
+                      const Indices& shape);
 using carver::strided_tensor;
 
 }  // namespace smalti::ops

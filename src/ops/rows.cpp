@@ -1,4 +1,4 @@
-// Softmax and RMS norm: each reduces a row, then scales it.
+// Softmax and the norms: each reduces a row, then scales it.
 #include "ops/programs.h"
 
 namespace smalti::ops {
@@ -186,6 +186,38 @@ Function rms_norm_by_rows(DataType type, DataType weight_type, const RowTiles& t
       b.store(y, {p.row, j[0]}, p.value({p.row, j[0]}) * factor * cast(p.sum, load(weight, j)));
     });
   });
+  return b.finish();
+}
+
+Function layer_norm(DataType type, DataType weight_type, const RowTiles& tiles, bool by_tiles) {
+  Rows p("layer_norm", type, tiles);
+  Builder& b = p.b;
+  const Buffer weight = b.tensor("W", weight_type, {p.length});
+  const Buffer bias = b.tensor("B", weight_type, {p.length});
+  const Buffer y = b.tensor("Y", type, {p.count, p.length});
+  const Expr epsilon = b.scalar("epsilon", p.sum);
+  const auto body = [&] {
+    const Buffer kept = tiles.holds_row ? p.tile("kept") : nullptr;
+    if (kept) b.copy(load(p.x, {p.row, 0}), kept);
+    const auto element = [&](const Indices& i, const Indices& at) {
+      return kept ? load(kept, i) : p.value(at);
+    };
+    const Buffer means = p.fold("mean", Op::Add, element);
+    b.parallel({tiles.rows},
+               [&](const Indices& i) { b.store(means, i, load(means, i) / p.length); });
+    const auto centred = [&](const Indices& i, const Indices& at) {
+      return element(i, at) - load(means, {i[0]});
+    };
+    const Buffer factors = rms_factors(p, epsilon, [&](const Indices& i, const Indices& at) {
+      return select(at[1] < p.length, centred(i, at), 0);
+    });
+    p.sweep([&](const Indices& i, const Indices& at) {
+      b.store(y, at,
+              centred(i, at) * load(factors, {i[0]}) * cast(p.sum, load(weight, {at[1]})) +
+                  cast(p.sum, load(bias, {at[1]})));
+    });
+  };
+  by_tiles ? p.launch_tiles(body) : p.launch_rows(body);
   return b.finish();
 }
 

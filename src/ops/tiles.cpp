@@ -14,10 +14,12 @@ using carver::Config;
 /// Another kernel is compiled only where it is predicted to beat the usual one by this factor.
 constexpr double kWorthwhile = 1.1;
 
-enum Operator : uint8_t { kMatmul, kAttention, kRows };
+enum Operator : uint8_t { kMatmul, kAttention, kGradients, kConvolution, kRows };
 
 int64_t power_above(int64_t value) { return static_cast<int64_t>(std::bit_ceil<uint64_t>(value)); }
-int64_t code_of(DataType type) { return type.bits * 256 + type.exponent_bits; }
+
+thread_local std::optional<Config> imposed;
+thread_local bool may_pair = true;
 
 /// Rounds up to one of four sizes in each octave.
 int64_t size_class(int64_t size) {
@@ -57,23 +59,36 @@ bool uses_amx(const Machine& machine, DataType type) {
          (type == kInt8 && machine.has("amx_int8"));
 }
 
-MatmulTiles tiles_of(const Config& c) { return {c.m, c.n, c.k, c.threads, c.stages}; }
-
-std::vector<Config> gpu_matmul_list(DataType type) {
+/// The tiles of a product on a GPU, for a block that keeps `sums` of them and loads `weights` tiles
+/// beside one of its rows. Each has the stages that fit alone, and beside a second block.
+std::vector<Config> product_list(const Machine& machine, DataType type, int64_t depth, int sums = 1,
+                                 int weights = 1) {
+  constexpr int64_t kMostSums = 192;  // In one thread.
+  constexpr int64_t kStagingBytes = 18 << 10;
+  std::vector<Config> blocks{{128, 256, 0, 256}, {256, 128, 0, 256}, {128, 192, 0, 256},
+                             {128, 128, 0, 256}, {256, 64, 0, 256},  {128, 64, 0, 256},
+                             {64, 128, 0, 128},  {64, 64, 0, 128},   {64, 32, 0, 128}};
+  if (type.bits > 16) blocks = {{64, 256 / type.bytes(), 0, 128}, {32, 32, 0, 128}};
   std::vector<Config> list;
-  const std::vector<Config> blocks =
-      type.bits > 16
-          ? std::vector<Config>{{64, 256 / type.bytes(), 16, 128}, {32, 32, 16, 128}}
-          : std::vector<Config>{
-                {128, 256, 0, 256}, {128, 128, 0, 256}, {64, 128, 0, 128}, {64, 64, 0, 128}};
   for (Config config : blocks) {
-    if (type.bits <= 16) config.k = 128 / type.bytes();
-    for (const int stages : {2, 3, 4, 6}) {
-      config.stages = stages;
-      list.push_back(config);
+    if (sums * config.m * config.n > kMostSums * config.threads) continue;
+    config.k = type.bits > 16 ? 16 : depth;
+    const int64_t stage = (config.m + weights * config.n) * config.k * type.bytes();
+    for (const int64_t room :
+         {machine.shared_bytes_per_block, machine.shared_bytes_per_block / 2}) {
+      config.stages = static_cast<int>(std::min<int64_t>((room - kStagingBytes) / stage, 8));
+      if (config.stages >= 2 && (list.empty() || list.back() != config)) list.push_back(config);
     }
   }
   return list;
+}
+
+/// Among how many blocks to share each sum, where the result's tiles leave most cores idle.
+int parts_for(const Config& config, const Machine& machine, int64_t m, int64_t n, int64_t k) {
+  constexpr int64_t kShortestPart = 2048;  // Less does not pay for a second kernel.
+  const int64_t blocks = ceil_div(m, config.m) * ceil_div(n, config.n);
+  return static_cast<int>(
+      std::max<int64_t>(std::min(machine.cores / blocks, k / kShortestPart), 1));
 }
 
 /// Which of the template's candidates the operator has. The lists are narrowest where the model was
@@ -108,6 +123,7 @@ TileChooser::TileChooser(const Machine& machine)
     : model_(with_pool(machine), {.approximate_functions = true}) {}
 
 Config TileChooser::remembered(const Shape& key, const std::function<Config()>& choose) {
+  if (imposed) return *imposed;
   {
     const std::lock_guard lock(mutex_);
     if (const auto found = chosen_.find(key); found != chosen_.end()) return found->second;
@@ -117,21 +133,88 @@ Config TileChooser::remembered(const Shape& key, const std::function<Config()>& 
   return chosen_.try_emplace(key, config).first->second;
 }
 
-MatmulTiles TileChooser::matmul(const MatmulKind& kind, int64_t m, int64_t n, int64_t k) {
-  const DataType type = kind.type;
+void TileChooser::impose(const std::optional<Config>& config, bool pairs) {
+  imposed = config;
+  may_pair = pairs;
+}
+
+int64_t GpuMatmulKind::code() const {
+  return code_of(type) << 16 | column_multiple << 3 | code_of(shortens_sums) << 2 |
+         code_of(transpose_a) << 1 | code_of(transpose_b);
+}
+
+MatmulTiles TileChooser::matmul(const GpuMatmulKind& kind, int64_t m, int64_t n, int64_t k) {
+  const Machine& machine = model_.machine();
+  const int weights = kind.epilogue.gated ? 2 : 1;
   const auto ranked = [&](int64_t rows, int64_t columns, int64_t depth) {
-    return rank(Listed(gpu_matmul_list(type), {{"m", rows}, {"n", columns}, {"k", depth}},
-                       [&](const Config& c) { return gpu_matmul(kind, tiles_of(c)); }),
-                model_);
+    const cost::Sizes sizes{
+        {"m", rows}, {"n", ceil_div(columns, kind.column_multiple)}, {"k", depth}};
+    const auto make = [&](const Config& c) {
+      return gpu_matmul(kind, {c.m, c.n, c.k, c.threads, c.stages});
+    };
+    const std::vector<Config> list = product_list(machine, kind.type, 128 / kind.type.bytes(),
+                                                  weights * (kind.shortens_sums ? 2 : 1), weights);
+    return rank(Listed(list, sizes, make), model_);
   };
-  const int64_t form = code_of(type) * 4 + (kind.transpose_a ? 2 : 0) + (kind.transpose_b ? 1 : 0);
-  const Shape key{kMatmul, form, size_class(m), size_class(n), power_above(size_class(k))};
-  const Config config = remembered(key, [&] {
-    const Config usual =
-        remembered({kMatmul, form}, [&] { return best_of(ranked(8192, 8192, 8192)); });
-    return best_of(ranked(key[2], key[3], key[4]), usual);
+  const Shape key{kMatmul,       kind.code(),   kind.epilogue.code(),
+                  size_class(m), size_class(n), power_above(size_class(k))};
+  const Config c = remembered(key, [&] { return best_of(ranked(key[3], key[4], key[5])); });
+  MatmulTiles tiles{c.m,       c.n,      c.k,
+                    c.threads, c.stages, imposed ? c.split : parts_for(c, machine, m, n, k)};
+  if (may_pair && machine.has("sm_90a") && c.threads >= 256) {
+    const bool rows_pair = ceil_div(m, c.m) % 2 == 0;
+    const bool columns_pair = ceil_div(n, c.n) % 2 == 0;
+    if (rows_pair || columns_pair)
+      tiles.paired_axis = rows_pair && (!columns_pair || weights * c.n >= c.m) ? 1 : 0;
+  }
+  return tiles;
+}
+
+Config TileChooser::convolution(const ConvolutionKind& kind, const Shape& shape) {
+  const Machine& machine = model_.machine();
+  const int64_t depth = std::clamp<int64_t>(power_above(kind.channels), 16, 64);
+  if (machine.kind == MachineKind::Cpu)
+    return {192, std::min<int64_t>(round_up(shape[3], 32), 256),
+            std::min<int64_t>(round_up(kind.channels, 4), 128), 1, 0};
+  Shape key = kind.code();
+  key.insert(key.begin(), {kConvolution, size_class(shape[0]), size_class(shape[1]),
+                           size_class(shape[2]), shape[3]});
+  return remembered(key, [&] {
+    const auto extent = [&](int axis) {
+      return (key[2 + axis] - 1) * kind.window.stride[axis] - 2 * kind.window.padding[axis] +
+             (kind.taps[axis] - 1) * kind.window.dilation[axis] + 1;
+    };
+    const cost::Sizes sizes{{"batch", key[1]},
+                            {"height", std::max<int64_t>(extent(0), 1)},
+                            {"width", std::max<int64_t>(extent(1), 1)},
+                            {"pixels", key[2] * key[3]},
+                            {"filters", shape[3] / kind.column_multiple}};
+    const auto make = [&](const Config& c) { return ops::convolution(kind, c); };
+    return best_of(rank(Listed(product_list(machine, kind.type, depth), sizes, make), model_));
   });
-  return tiles_of(config);
+}
+
+Config TileChooser::attention_gradients(const AttentionKind& kind) {
+  const Shape key{kGradients, code_of(kind.type), kind.key_size, kind.value_size,
+                  code_of(kind.causal)};
+  return remembered(key, [&] {
+    std::vector<Config> list{{128, 128, 0, 1, 0}};
+    if (model_.machine().kind == MachineKind::Gpu) {
+      list = {{32, 32, 0, 128, 1}, {16, 16, 0, 128, 1}, {8, 8, 0, 128, 1}};
+      if (kind.type.bits == 16) {
+        list = {{128, 128, 0, 256, 2},
+                {128, 64, 0, 256, 2},
+                {64, 64, 0, 256, 2},
+                {64, 64, 0, 256, 1},
+                {32, 32, 0, 128, 1}};
+      }
+    }
+    const cost::Sizes sizes{{"batch", 4},      {"heads", 16},
+                            {"key_heads", 16}, {"queries", 4096},
+                            {"keys", 4096},    {"row_groups", 4096 / kGradientRowMultiple}};
+    const auto make = [&](const Config& c) { return ops::attention_gradients(kind, c); };
+    return best_of(rank(Listed(list, sizes, make), model_));
+  });
 }
 
 Config TileChooser::attention(const AttentionKind& kind, int64_t heads, int64_t queries,
@@ -143,8 +226,8 @@ Config TileChooser::attention(const AttentionKind& kind, int64_t heads, int64_t 
                   [&](const Config& c) { return !is_listed(c, kind, sizes, model_.machine()); });
     return rank(schedule, list, model_);
   };
-  const Shape form{kAttention, code_of(kind.type), kind.key_size, kind.value_size,
-                   kind.causal ? 1 : 0};
+  const Shape form{kAttention,      code_of(kind.type),   kind.key_size,
+                   kind.value_size, code_of(kind.causal), code_of(kind.is_split)};
   const carver::AttentionSizes sizes{1, size_class(heads), size_class(queries),
                                      power_above(size_class(std::max<int64_t>(keys, 128)))};
   Shape key = form;

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "carver/attention.h"
+#include "ops/convolution.h"
 
 namespace smalti::ops {
 
@@ -14,8 +15,18 @@ struct MatmulKind {
   DataType type;
   bool transpose_a = false;  ///< The tensor is (k, m).
   bool transpose_b = false;  ///< The tensor is (n, k).
+  std::optional<DataType> result;
 
-  DataType result_type() const { return type.is_float() ? type : kInt32; }
+  DataType result_type() const { return result.value_or(type.is_float() ? type : kInt32); }
+};
+
+struct GpuMatmulKind : MatmulKind {
+  Epilogue epilogue;
+  int64_t column_multiple = 1;  ///< Divides n.
+  bool shortens_sums = false;   ///< Makes up for tensor cores that sum with too few bits.
+
+  /// With the epilogue's, tells it from every other.
+  int64_t code() const;
 };
 
 struct MatmulTiles {
@@ -24,6 +35,10 @@ struct MatmulTiles {
   int64_t k = 0;
   int threads = 1;
   int stages = 1;
+  int parts = 1;         ///< The blocks that share the terms of one result.
+  int paired_axis = -1;  ///< Of the grid: it is rounded up to even, so that blocks can pair up.
+
+  bool is_split() const { return parts > 1; }
 };
 
 using carver::AttentionKind;
@@ -40,10 +55,17 @@ class TileChooser {
  public:
   explicit TileChooser(const Machine& machine);
 
-  MatmulTiles matmul(const MatmulKind& kind, int64_t m, int64_t n, int64_t k);
+  MatmulTiles matmul(const GpuMatmulKind& kind, int64_t m, int64_t n, int64_t k);
   /// `heads` counts those of the whole batch.
   carver::Config attention(const AttentionKind& kind, int64_t heads, int64_t queries, int64_t keys);
+  carver::Config attention_gradients(const AttentionKind& kind);
+  /// `shape` is the result's.
+  carver::Config convolution(const ConvolutionKind& kind, const Shape& shape);
   RowTiles rows(DataType type, int64_t length);
+
+  /// From now on this thread gets `config` for every problem, or again the chosen tiles. For
+  /// measuring other tiles than those that would be chosen.
+  static void impose(const std::optional<carver::Config>& config, bool pairs = true);
 
  private:
   carver::Config remembered(const Shape& key, const std::function<carver::Config()>& choose);

@@ -1,33 +1,173 @@
 // How the operators take views of any strides.
+#include <algorithm>
+#include <utility>
+
+#include "ops/calls.h"
 #include "ops/programs.h"
 
 namespace smalti::ops {
+namespace {
 
-Function gather(DataType type) {
-  constexpr int64_t kRun = 1024;
+constexpr int kGatherRank = 4;
+
+/// How a gather's blocks cover the last two axes.
+enum class Sweep : uint8_t { LongRows, ShortRows, Columns };
+
+/// (source, destination, where each starts, the destination's pitch, then the size and the source's
+/// stride on each of four axes). Both tensors are flat, so that strides may be negative.
+Function gather(DataType type, Sweep sweep, bool on_gpu) {
+  const Shape tile = sweep == Sweep::LongRows ? Shape{1, 2048} : Shape{64, 64};
   Builder b("gather");
   const Buffer source = b.tensor("source", type, {variable("source_span", kInt64)});
   const Buffer destination = b.tensor("destination", type, {variable("destination_span", kInt64)});
   const Expr source_start = b.scalar("source_start", kInt64);
   const Expr destination_start = b.scalar("destination_start", kInt64);
+  const Expr pitch = b.scalar("pitch", kInt64);
   Indices shape;
   Indices steps;
   for (const char* axis : {"0", "1", "2", "3"}) {
-    shape.push_back(b.scalar(std::string("size") + axis, kInt64));
+    shape.push_back(b.scalar(std::string("size") + axis, kInt32));
     steps.push_back(b.scalar(std::string("step") + axis, kInt64));
   }
-  const Expr runs = ceil_div(shape[3], kRun);
-  b.launch({shape[0] * shape[1] * shape[2] * runs}, 128, [&](const Indices& block) {
-    const Expr row = block[0] / runs;
-    const Expr first = block[0] % runs * kRun;
-    const Expr from = source_start + row / shape[2] / shape[1] * steps[0] +
-                      row / shape[2] % shape[1] * steps[1] + row % shape[2] * steps[2];
-    b.parallel({minimum(kRun, shape[3] - first)}, [&](const Indices& i) {
-      b.store(destination, {destination_start + row * shape[3] + first + i[0]},
-              load(source, {from + (first + i[0]) * steps[3]}));
+  const Expr down = ceil_div(shape[2], tile[0]);
+  const Expr across = ceil_div(shape[3], tile[1]);
+  b.launch({shape[0] * shape[1] * down * across}, on_gpu ? 256 : 1, [&](const Indices& block) {
+    const Expr plane = b.let("plane", block[0] / across / down);
+    const Expr top = b.let("top", block[0] / across % down * tile[0]);
+    const Expr left = b.let("left", block[0] % across * tile[1]);
+    const Expr from =
+        b.let("from", source_start + plane / shape[1] * steps[0] + plane % shape[1] * steps[1] +
+                          top * steps[2] + left * steps[3]);
+    const Expr to =
+        b.let("to", destination_start + (cast(kInt64, plane) * shape[2] + top) * pitch + left);
+    // All of a thread's loads are under way before its first store. The extra columns spread a
+    // column over the banks.
+    const bool turns = sweep == Sweep::Columns;
+    const Buffer held =
+        turns ? b.shared("held", type, {tile[0], tile[1] + std::max(4 / type.bytes(), 1)})
+              : b.fragment("held", type, to_exprs(tile));
+    b.parallel(to_exprs(tile), [&](const Indices& i) {
+      const Indices at = turns ? Indices{i[1], i[0]} : i;
+      b.store(held, at, load(source, {from + at[0] * steps[2] + at[1] * steps[3]}));
+    });
+    b.parallel(to_exprs(tile), [&](const Indices& i) {
+      b.when(top + i[0] < shape[2] && left + i[1] < shape[3],
+             [&] { b.store(destination, {to + i[0] * pitch + i[1]}, load(held, i)); });
     });
   });
   return b.finish();
+}
+
+TensorView without_first_axis(TensorView tensor) {
+  std::shift_left(tensor.shape.begin(), tensor.shape.begin() + tensor.rank, 1);
+  std::shift_left(tensor.strides.begin(), tensor.strides.begin() + tensor.rank--, 1);
+  return tensor;
+}
+
+/// A flat tensor over all of a view, which starts on an aligned address; and where the view starts.
+std::pair<TensorView, int64_t> flattened(const TensorView& tensor) {
+  const int64_t bytes = tensor.type.bytes();
+  int64_t before = 0;
+  int64_t after = 1;
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    (tensor.strides[axis] < 0 ? before : after) +=
+        std::abs(tensor.strides[axis]) * (tensor.shape[axis] - 1);
+  }
+  const uintptr_t lowest = reinterpret_cast<uintptr_t>(tensor.data) - before * bytes;
+  before += static_cast<int64_t>(lowest % kGpuAlignment) / bytes;
+  TensorView flat = reshaped(tensor, {before + after});
+  flat.data = static_cast<char*>(tensor.data) - before * bytes;
+  return {flat, before};
+}
+
+/// The same memory as rows of `pitch` elements, of which `shape` takes the first.
+TensorView with_pitch(const TensorView& tensor, Shape shape, int64_t pitch) {
+  const int64_t length = std::exchange(shape.back(), pitch);
+  TensorView view = reshaped(tensor, shape);
+  view.shape[view.rank - 1] = length;
+  return view;
+}
+
+}  // namespace
+
+Buffer aligned_tensor(Builder& builder, const std::string& name, DataType type,
+                      const Indices& shape) {
+  Indices strides(shape.size(), 1);
+  for (size_t axis = 0; axis + 1 < shape.size(); ++axis) {
+    strides[axis] =
+        variable(name + "_stride" + std::to_string(axis), kInt64) * (kGpuAlignment / type.bytes());
+  }
+  return builder.tensor(name, type, shape, strides);
+}
+
+void Operators::copy(const Context& context, const TensorView& source,
+                     const TensorView& destination, int64_t pitch) {
+  if (source.rank > kGatherRank) {
+    TensorView from = without_first_axis(source);
+    TensorView to = without_first_axis(destination);
+    for (int64_t i = 0; i < source.shape[0]; ++i) {
+      from.data = static_cast<char*>(source.data) + i * source.strides[0] * source.type.bytes();
+      to.data = static_cast<char*>(destination.data) + i * destination.strides[0] * to.type.bytes();
+      copy(context, from, to, pitch);
+    }
+    return;
+  }
+  // Only bits move, so one kernel serves each width.
+  const DataType word = DataType::unsigned_integer(source.type.bits);
+  auto [from, from_start] = flattened(source);
+  auto [to, to_start] = flattened(destination);
+  from.type = to.type = word;
+  std::vector scalars{Scalar::from_int(kInt64, from_start), Scalar::from_int(kInt64, to_start),
+                      Scalar::from_int(kInt64, pitch)};
+  const TensorView box = with_rank(source, kGatherRank).value_or(source);
+  for (int axis = 0; axis < kGatherRank; ++axis) {
+    if (box.shape[axis] >= kInt32SizeLimit) throw ArgumentError("an axis is too long");
+    scalars.push_back(Scalar::from_int(kInt32, box.shape[axis]));
+    scalars.push_back(Scalar::from_int(kInt64, box.strides[axis]));
+  }
+  Sweep sweep = box.shape[3] < 1024 ? Sweep::ShortRows : Sweep::LongRows;
+  if (box.shape[2] >= 16 && box.strides[2] == 1) sweep = Sweep::Columns;
+  const Key key{"gather", {word.bits, static_cast<int>(sweep)}};
+  launch(context, kernel(key, [&] { return gather(word, sweep, has_gpu_programs()); }), {from, to},
+         scalars);
+}
+
+TensorView Operators::usable(const Context& context, const TensorView& tensor, int rank,
+                             int64_t multiple) {
+  const auto copied = [&] {
+    Shape padded = shape_of(tensor);
+    const int64_t pitch = padded.back() = round_up(padded.back(), multiple);
+    TensorView memory = tensor;
+    if (!tensor.is_empty()) {
+      memory = context.allocate(padded, tensor.type);
+      copy(context, tensor, memory, pitch);
+    }
+    return with_pitch(memory, with_rank(shape_of(tensor), rank), pitch);
+  };
+  std::optional<TensorView> view = with_rank(tensor, rank);
+  if (tensor.is_empty() || !view || view->strides[rank - 1] != 1) return copied();
+  if (has_gpu_programs() && reinterpret_cast<uintptr_t>(view->data) % kGpuAlignment != 0)
+    return copied();
+  for (int axis = 0; axis + 1 < rank; ++axis) {
+    int64_t& stride = view->strides[axis];
+    if (view->shape[axis] == 1) stride = round_up(stride, multiple);
+    // TMA takes no stride of zero.
+    if (stride < (has_gpu_programs() ? 1 : 0) || stride % multiple != 0) return copied();
+  }
+  return *view;
+}
+
+TensorView Operators::dense(const Context& context, const TensorView& tensor) {
+  const TensorView view = usable(context, tensor, tensor.rank);
+  const TensorView wanted = reshaped(view, shape_of(view));
+  if (view.is_empty() || is_same_view(view, wanted)) return wanted;
+  const TensorView result = context.allocate(shape_of(view), view.type);
+  copy(context, view, result, length_of(view));
+  return result;
+}
+
+TensorView Operators::aligned(const Context& context, const TensorView& tensor, int rank) {
+  return usable(context, tensor, rank, kGpuAlignment / tensor.type.bytes());
 }
 
 }  // namespace smalti::ops

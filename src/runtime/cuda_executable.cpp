@@ -168,17 +168,19 @@ class CudaExecutable final : public Executable {
       const auto place = plan.scalar_index(scalar);
       arguments.push_back(place ? &call.scalars[*place].bits : &processors);
     }
-    const bool starts_early = kernel.launch.starts_early && captures_early_starts(driver);
-    CudaDriver::LaunchAttribute attribute{
-        starts_early ? CudaDriver::kProgrammaticSerialisation : CudaDriver::kClusterDimension,
-        {static_cast<uint32_t>(kernel.launch.cluster), 1, 1}};
+    std::array<CudaDriver::LaunchAttribute, 2> attributes;
+    uint32_t count = 0;
+    if (kernel.launch.starts_early && captures_early_starts(driver))
+      attributes[count++] = {CudaDriver::kProgrammaticSerialisation, {1}};
+    if (const auto cluster = static_cast<uint32_t>(kernel.launch.cluster); cluster > 1)
+      attributes[count++] = {CudaDriver::kClusterDimension, {cluster, 1, 1}};
     const CudaDriver::LaunchConfig config{
         .grid = grid,
         .block = {static_cast<uint32_t>(kernel.threads), 1, 1},
         .shared_bytes = static_cast<uint32_t>(kernel.launch.shared_bytes),
         .stream = call.stream,
-        .attributes = &attribute,
-        .attribute_count = kernel.launch.cluster > 1 || starts_early ? 1U : 0U};
+        .attributes = attributes.data(),
+        .attribute_count = count};
     const CudaDriver::Result result = driver.launch(&config, module.kernels[index],
                                                     const_cast<void**>(arguments.data()), nullptr);
     if (result != 0) driver.check(result, "launching " + kernel.name);

@@ -6,10 +6,12 @@
 namespace smalti::ops {
 namespace {
 
+GpuMatmulKind plain(DataType type) { return {{type}, {type}, 16 / type.bytes()}; }
+
 TEST(OperatorTiles, ASmallProductGetsBlocksForMostCores) {
   TileChooser chooser(gpu_machine("sm_90a"));
-  const MatmulTiles large = chooser.matmul({kBFloat16}, 8192, 8192, 8192);
-  const MatmulTiles small = chooser.matmul({kBFloat16}, 1024, 1024, 1024);
+  const MatmulTiles large = chooser.matmul(plain(kBFloat16), 8192, 8192, 8192);
+  const MatmulTiles small = chooser.matmul(plain(kBFloat16), 1024, 1024, 1024);
   EXPECT_EQ(large.m * large.n, 128 * 256);
   EXPECT_GE(1024 / small.m * (1024 / small.n), 100);
 }
@@ -23,7 +25,7 @@ TEST(OperatorTiles, EveryChoiceFitsItsGpu) {
         const carver::Config c = chooser.attention({type, size, size}, 3, size, 1000);
         const int64_t tiles = c.m * c.k + c.stages * c.n * 2 * c.k;
         EXPECT_LE(tiles * type.bytes(), machine.shared_bytes_per_block) << architecture << size;
-        const MatmulTiles t = chooser.matmul({type}, size, 100 * size, 0);
+        const MatmulTiles t = chooser.matmul(plain(type), size, 100 * size, 0);
         EXPECT_LE((t.m + t.n) * t.k * t.stages * type.bytes(), machine.shared_bytes_per_block);
       }
     }

@@ -6,46 +6,8 @@ import pytest
 import torch
 
 import smalti
+from operator_bench import Bench, assert_close, wide
 from smalti import ops
-from targets import Target
-
-TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
-
-
-class Bench:
-    """Makes tensors where the target wants them."""
-
-    def __init__(self, target: Target) -> None:
-        self.device = target.device
-        self.is_native = target == "cpu" or self.device == "cuda"
-        self.generator = torch.Generator().manual_seed(0)
-
-    def random(self, *shape: int, dtype: str = "float16") -> torch.Tensor:
-        values = torch.randn(shape, generator=self.generator, dtype=torch.float64)
-        return (values * (30 if dtype == "int8" else 1)).to(self.device, getattr(torch, dtype))
-
-
-@pytest.fixture
-def bench(target: Target, monkeypatch: pytest.MonkeyPatch) -> Bench:
-    monkeypatch.setenv("SMALTI_TARGET", target)
-    return Bench(target)
-
-
-@pytest.fixture
-def cpu(monkeypatch: pytest.MonkeyPatch) -> Bench:
-    monkeypatch.delenv("SMALTI_TARGET", raising=False)
-    return Bench(Target("cpu"))
-
-
-def wide(tensor: torch.Tensor) -> np.ndarray:
-    return tensor.cpu().double().numpy()
-
-
-def assert_close(found: torch.Tensor, expected: np.ndarray) -> None:
-    assert found.shape == expected.shape
-    tolerance = TOLERANCES.get(str(found.dtype).removeprefix("torch."), 0)
-    scale = np.abs(np.nan_to_num(expected)).max(initial=0)
-    np.testing.assert_allclose(wide(found), expected, rtol=0, atol=tolerance * scale)
 
 
 def softmax(x: np.ndarray) -> np.ndarray:
@@ -71,6 +33,10 @@ def check_rows(x: torch.Tensor, weight: torch.Tensor) -> None:
     assert_close(ops.softmax(x), softmax(wide(x)))
     squares = (wide(x) ** 2).sum(-1, keepdims=True) / max(x.shape[-1], 1)
     assert_close(ops.rms_norm(x, weight, 0.25), wide(x) / np.sqrt(squares + 0.25) * wide(weight))
+    centred = wide(x + 3) - wide(x + 3).sum(-1, keepdims=True) / max(x.shape[-1], 1)
+    variance = (centred**2).sum(-1, keepdims=True) / max(x.shape[-1], 1)
+    expected = centred / np.sqrt(variance + 0.25) * wide(weight) - wide(weight)
+    assert_close(ops.layer_norm(x + 3, weight, -weight, 0.25), expected)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16", "int8"])
@@ -121,6 +87,13 @@ def test_attention_takes_views_and_shared_heads(bench: Bench) -> None:
     k = bench.random(2, 2, 64, 10).transpose(2, 3)
     v = bench.random(2, 2, 10, 65)[..., 1:]
     check_attention(q, k, v, causal=False)
+
+
+@pytest.mark.parametrize(("queries", "causal"), [(1, True), (3, True), (3, False)])
+def test_a_few_queries_share_out_many_keys(bench: Bench, queries: int, causal: bool) -> None:
+    keys = 9001 if bench.is_native else 770
+    q = bench.random(1, queries, 4, 64).transpose(1, 2)
+    check_attention(q, bench.random(1, 2, keys, 64), bench.random(1, 2, keys, 64), causal)
 
 
 def test_a_query_that_sees_no_key_gives_exact_zeros(bench: Bench) -> None:

@@ -1,0 +1,73 @@
+"""Times an operator on a GPU with other tiles than it chooses, to show what its choice loses.
+
+python -m benchmarks.tiles 'GEMM bfloat16: 2048.* NN' 128,128,64,256,6,1 128,256,64,256,4,1,alone
+
+A configuration is m, n, k, threads, stages and split. With "alone", its blocks form no pairs.
+"""
+
+import re
+import statistics
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import torch
+
+import smalti
+from benchmarks.comparison import Contest, Work, relative_error
+from benchmarks.gpu_contests import contests
+
+ROUNDS = 3
+CALLS = 8
+HEAD_START_CYCLES = 400_000
+
+
+def with_tiles(config: str, work: Work) -> torch.Tensor:
+    impose = smalti._core.Operators.impose_tiles
+    impose([int(each) for each in re.findall(r"\d+", config)], "alone" not in config)
+    try:
+        return work()
+    finally:
+        impose([], True)
+
+
+def device_seconds(work: Work) -> float:
+    """The calls queue up behind a pause, so that their launches cost nothing."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(HEAD_START_CYCLES)
+    work()
+    start.record()
+    for _ in range(CALLS):
+        work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3 / CALLS
+
+
+def sweep(contest: Contest, configs: Sequence[str]) -> dict[str, float]:
+    """The seconds of the peers, of the chosen tiles, and of each configuration that fits."""
+
+    def fits(work: Work) -> bool:
+        try:
+            error = relative_error(work(), contest.expected)
+        except smalti.CompileError:
+            return False
+        if not error <= contest.tolerance:
+            raise SystemExit(f"{work} is wrong, by {error:.3g}")
+        return True
+
+    works = {each: partial(with_tiles, each, contest.smalti) for each in ["chosen", *configs]}
+    with ThreadPoolExecutor() as pool:
+        valid = list(pool.map(fits, works.values()))
+    entrants = contest.peers | {who: works[who] for who, ok in zip(works, valid, strict=True) if ok}
+    turns = [{who: device_seconds(work) for who, work in entrants.items()} for _ in range(ROUNDS)]
+    return {who: statistics.median(turn[who] for turn in turns) for who in entrants}
+
+
+if __name__ == "__main__":
+    for name, make in contests().items():
+        if re.search(sys.argv[1], name):
+            print(name)
+            for who, seconds in sorted(sweep(make(), sys.argv[2:]).items(), key=lambda x: x[1]):
+                print(f"{1e6 * seconds:10.1f} µs  {who}")
