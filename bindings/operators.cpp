@@ -7,6 +7,7 @@
 
 #include "bindings.h"
 #include "ops/calls.h"
+#include "runtime/thread_pool.h"
 #include "tensors.h"
 
 namespace smalti::python {
@@ -92,12 +93,29 @@ HeldWeight repack(const ops::Operators& operators, const quant::Weight& weight, 
   };
   OperatorCall call("quant_matmul");
   const TensorView view = call.read("x", x);
-  const auto operand = rounded ? std::optional(type_named(*rounded)) : std::nullopt;
+  const bool rounds_blocks = rounded == "int8_blocks";
+  const auto operand =
+      rounded && !rounds_blocks ? std::optional(type_named(*rounded)) : std::nullopt;
   {
     const nb::gil_scoped_release release;
-    held.weight = operators.repack(weight, view, operand, has_experts, upload);
+    held.weight = operators.repack(weight, view, operand, rounds_blocks, has_experts, upload);
   }
   return held;
+}
+
+/// The same weight in copies of its tensors.
+HeldWeight with_tensors(const HeldWeight& held, const std::vector<nb::object>& tensors) {
+  HeldWeight copy{held.weight, tensors};
+  for (size_t i = 0; i < held.tensors.size(); ++i) {
+    TensorView view;
+    read_tensor(tensors.at(i), view);
+    TensorView& own = i < copy.weight.tensors.size() ? copy.weight.tensors[i] : *copy.weight.order;
+    if (view.rank != 1 || view.shape[0] != product(ops::shape_of(own)) * own.type.bytes())
+      internal_error("a copy of a repacked weight has another size");
+    own.data = view.data;
+    own.device = view.device;
+  }
+  return copy;
 }
 
 /// `tiles` are the fields of QuantTiles, for measuring others than those that would be chosen.
@@ -203,7 +221,10 @@ void bind_operators(nb::module_& module) {
   using ops::Context;
   using ops::Operators;
   const auto tensor = nb::arg().none();  // None gets the same message as any other non-tensor.
-  const nb::class_<HeldWeight> repacked(module, "RepackedWeight");
+  nb::class_<HeldWeight>(module, "RepackedWeight")
+      .def_ro("tensors", &HeldWeight::tensors)
+      .def("with_tensors", with_tensors);
+  module.def("thread_count", thread_count);
   nb::class_<Operators>(module, "Operators")
       .def("sources", &Operators::sources)
       .def("repack", repack, nb::arg(), tensor, tensor, nb::arg(), nb::arg())

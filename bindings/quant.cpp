@@ -34,15 +34,19 @@ void bind_quant(nb::module_& module) {
       .def("__init__",
            [](Weight* self, const std::string& type, int64_t group, const std::string& scale_type,
               bool has_zeros, bool is_sparse, const std::vector<float>& table, int64_t experts,
-              int64_t rows, int64_t columns) {
-             new (self) Weight(
-                 {type_named(type), group, type_named(scale_type), has_zeros, is_sparse, table},
-                 experts, rows, columns);
+              int64_t rows, int64_t columns, int64_t block, bool has_minimums) {
+             new (self) Weight({type_named(type), group, type_named(scale_type), has_zeros,
+                                is_sparse, table, block, has_minimums},
+                               experts, rows, columns);
            })
       .def_prop_ro("codes", [](Weight& w) { return contents(w.codes.bytes, w.all_rows()); })
       .def_prop_ro("positions", [](Weight& w) { return contents(w.positions.bytes, w.all_rows()); })
       .def_prop_ro("zeros", [](Weight& w) { return contents(w.zeros.bytes, w.scale_rows()); })
       .def_prop_ro("scales", [](Weight& w) { return contents(w.scales, w.scale_rows()); })
+      .def_prop_ro("minimums", [](Weight& w) { return contents(w.minimums, w.all_rows()); })
+      .def_prop_ro("block_scales", [](Weight& w) { return contents(w.block_scales, w.all_rows()); })
+      .def_prop_ro("block_minimums",
+                   [](Weight& w) { return contents(w.block_minimums, w.all_rows()); })
       .def_rw("factor", &Weight::factor)
       .def_rw("order", &Weight::order)
       .def("check", &Weight::check, released)

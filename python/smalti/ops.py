@@ -99,7 +99,8 @@ def quant_matmul(
 ) -> Tensor:
     """`x @ w.dequantize().T`, for `x` of shape (..., in).
 
-    `activations`, "int8" or "float8_e4m3fn", rounds each row of `x` to that type first. For a
+    `activations`, "int8" or "float8_e4m3fn", rounds each row of `x` to that type first, and on a
+    CPU "int8_blocks" rounds each 32 columns of it on their own. For a
     weight of (experts, out, in), `counts` says how many of the rows, in order, each expert takes.
     """
     operators = _operators_for(x)
@@ -116,7 +117,8 @@ def _repacked(
     if key not in w._repacked:
         if has_counts != (len(w.shape) == 3):
             raise ArgumentError("quant_matmul: counts go with a weight of (experts, out, in)")
-        rounded = activations and type_name("float8_e4m3" if activations == "fp8" else activations)
+        rounded = "float8_e4m3" if activations == "fp8" else activations
+        rounded = rounded if rounded in (None, "int8_blocks") else type_name(rounded)
         upload = functools.partial(like_tensor, x)
         w._repacked[key] = operators.repack(w._weight, x, rounded, has_counts, upload)
     return w._repacked[key]

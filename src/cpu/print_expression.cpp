@@ -289,6 +289,9 @@ std::string ExpressionPrinter::operation(const Expr& expr) {
   const Op op = expr.op();
   const bool is_vector = varies(expr);
   if (const Expr simpler = restate(expr); simpler.defined()) return value(simpler);
+  if (op == Op::Add && is_vector && has_dots) {
+    if (const std::optional<ByteDots> dots = find_byte_dots(expr)) return byte_dots(*dots);
+  }
   if (op == Op::Lt || op == Op::Le) {
     const Expr narrow =
         is_vector ? compare_lanes(expr, vector_->lane, vector_->count, vector_->lanes) : Expr();
@@ -314,6 +317,17 @@ std::string ExpressionPrinter::operation(const Expr& expr) {
                                             : fmt::format("({} {} {})", args[0], sign, args[1]);
   if (gives_bool(op)) return is_vector ? "sm::mask" + text : text;
   return !is_vector && type.bits < 32 ? type_name(type) + text : text;
+}
+
+std::string ExpressionPrinter::byte_dots(const ByteDots& dots) {
+  std::vector<std::string> codes;
+  std::vector<std::string> bytes;
+  for (const auto& [unsigned_word, signed_word] : dots.words) {
+    codes.push_back(value(unsigned_word, true));
+    bytes.push_back(value(signed_word, true));
+  }
+  return fmt::format("sm::byte_dots<{}, {}>({}, {{{}}}, {{{}}})", dots.mask, dots.words.size(),
+                     value(dots.rest, true), fmt::join(codes, ", "), fmt::join(bytes, ", "));
 }
 
 std::string ExpressionPrinter::function(const Expr& expr, const std::string& arguments) {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "cpu/byte_dots.h"
 #include "cpu/lanes.h"
 #include "ir/names.h"
 
@@ -23,6 +24,7 @@ class ExpressionPrinter {
   BufferSet padded;
   /// In a vector, the name of the mask of the lanes that run; empty for all.
   std::string active;
+  bool has_dots = false;  ///< Whether the machine has dot products of bytes.
 
   /// From here to `end_vector`, whatever depends on the loop's counter is a vector.
   void begin_vector(const For& loop);
@@ -54,6 +56,7 @@ class ExpressionPrinter {
   std::string conversion(const Expr& expr);
   std::string choice(const Expr& condition, const Expr& if_true, const Expr& if_false);
   std::string operation(const Expr& expr);
+  std::string byte_dots(const ByteDots& dots);
   std::string function(const Expr& expr, const std::string& arguments);
 
   std::optional<Vector> vector_;

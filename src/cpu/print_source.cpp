@@ -45,17 +45,22 @@ std::string prelude(const Target& target) {
 #include "embedded/cpu_prelude.inc"
   };
   std::string text = fmt::format(
-      "#define SM_VECTOR_BYTES {}\n#define SM_APPROXIMATE {:d}\n#define SM_ROUNDS_TO_BF16 {:d}\n\n",
+      "#define SM_VECTOR_BYTES {}\n#define SM_APPROXIMATE {:d}\n#define SM_ROUNDS_TO_BF16 {:d}\n"
+      "#define SM_AVX512_VNNI {:d}\n#define SM_AVX_VNNI {:d}\n\n",
       target.vector_bytes(), target.options.approximate_functions,
-      target.machine.has("avx512_bf16"));
+      target.machine.has("avx512_bf16"), target.machine.has("avx512_vnni"),
+      target.machine.has("avx_vnni"));
   for (const auto& [name, contents] : files) text += fmt::format("{}\n", contents);
   return text + "extern \"C\" int fflush(void*);\n\n";
 }
 
 class KernelPrinter {
  public:
-  KernelPrinter(const Function& function, const Kernel& kernel, Source& source)
-      : function_(function), kernel_(kernel), source_(source) {}
+  KernelPrinter(const Function& function, const Kernel& kernel, const Target& target,
+                Source& source)
+      : function_(function), kernel_(kernel), source_(source) {
+    text_.has_dots = has_byte_dots(target.machine);
+  }
 
   void print(size_t number) {
     source_.text += kernel_.imported_source;
@@ -290,7 +295,7 @@ class KernelPrinter {
 Source print_source(const Function& function, const Target& target) {
   Source source{.flags = compiler_flags(target)};
   for (size_t number = 0; number < function.kernels.size(); ++number) {
-    KernelPrinter(function, function.kernels[number], source).print(number);
+    KernelPrinter(function, function.kernels[number], target, source).print(number);
   }
   source.text =
       fmt::format("// {}, for {}. Needs {} bytes of scratch memory.\n// Compile with: {}\n{}{}",

@@ -55,9 +55,10 @@ class Operators {
   TensorView layer_norm(const Context& context, const TensorView& x, const TensorView& weight,
                         const TensorView& bias, double epsilon);
 
-  /// For activations like `x`, which each call first rounds to `rounded` if that is given.
+  /// For activations like `x`, which each call first rounds to `rounded` if that is given, or to
+  /// int8 in blocks.
   RepackedWeight repack(const quant::Weight& weight, const TensorView& x,
-                        std::optional<DataType> rounded, bool has_experts,
+                        std::optional<DataType> rounded, bool rounds_blocks, bool has_experts,
                         const Upload& upload) const;
   /// `counts` are the rows of x for each expert. `given` overrides a GPU's tiles.
   TensorView quant_matmul(const Context& context, const TensorView& x, const RepackedWeight& weight,

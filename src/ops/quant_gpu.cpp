@@ -50,7 +50,7 @@ class Template {
         p_(b_, kind),
         rows_(tiles.units * tiles.slices * kGpuUnitRows),
         columns_(tiles.depth * kGpuUnitColumns),
-        fields_(kind.has_zeros ? 2 : 1),
+        fields_(kind.gpu_fields()),
         part_groups_(ceil_div(columns_, kind.group)),
         scales_sums_(tiles.scales_sums || kind.rounds_x()) {}
 
@@ -200,7 +200,10 @@ class Template {
       const Expr zero = cast(kind_.type, load(part.groups, {index[0], group, 1}));
       level = cast(kInt32, level) - cast(kInt32, zero);
     }
-    return scales_sums_ ? level : cast(kind_.scale, level) * scale_of(part, index[0], group);
+    if (scales_sums_) return level;
+    const Expr scaled = cast(kind_.scale, level) * scale_of(part, index[0], group);
+    if (!kind_.has_minimums) return scaled;
+    return scaled + reinterpret(kind_.scale, load(part.groups, {index[0], group, 1}));
   }
 
   Buffer widen(const Part& part) {
@@ -294,7 +297,7 @@ class Template {
   QuantProduct p_;
   int64_t rows_;     ///< Of the first operand.
   int64_t columns_;  ///< Of a part.
-  int64_t fields_;   ///< Halfwords for a row's group: its scale, then any zero.
+  int64_t fields_;
   int64_t part_groups_;
   bool scales_sums_;
   Expr all_units_ = variable("units");

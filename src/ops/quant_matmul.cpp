@@ -3,6 +3,7 @@
 
 #include <bit>
 
+#include "cpu/byte_dots.h"
 #include "ops/calls.h"
 #include "ops/operators.h"
 
@@ -15,7 +16,10 @@ Shape key_of(const QuantKind& kind, const Shape& more) {
             code_of(kind.operand),
             code_of(kind.scale),
             kind.group,
+            kind.block,
+            code_of(kind.rounds_blocks),
             code_of(kind.has_zeros),
+            code_of(kind.has_minimums),
             code_of(kind.has_table),
             code_of(kind.is_sparse),
             code_of(kind.has_experts),
@@ -24,26 +28,39 @@ Shape key_of(const QuantKind& kind, const Shape& more) {
   return key;
 }
 
-int64_t cpu_tokens(int64_t m) {
-  if (m <= 2 * kFewTokens) return std::min<int64_t>(std::bit_ceil<uint64_t>(m), kFewTokens);
+/// Three digits are as much work as float32, whose microkernels do better with many rows.
+bool multiplies_digits(const Machine& machine, const QuantKind& kind, int64_t m) {
+  return kind.has_plain_integers() && cpu::has_byte_dots(machine) &&
+         (digits_of(kind) == 1 || m <= 24);
+}
+
+int64_t float_tokens(const QuantKind& kind, int64_t m) {
+  if (m <= 2 * kFewTokens && kind.block == 0)
+    return std::min<int64_t>(std::bit_ceil<uint64_t>(m), kFewTokens);
   return m <= 48 ? 24 : 144;
 }
 
 }  // namespace
 
 RepackedWeight Operators::repack(const quant::Weight& weight, const TensorView& x,
-                                 std::optional<DataType> rounded, bool has_experts,
-                                 const Upload& upload) const {
+                                 std::optional<DataType> rounded, bool rounds_blocks,
+                                 bool has_experts, const Upload& upload) const {
   const Checks checks("quant_matmul", target_.device(), {{"x", &x}});
   checks.require(
       x.type == kFloat16 || x.type == kBFloat16 || (x.type == kFloat32 && !has_gpu_programs()),
       has_gpu_programs() ? "on a GPU, x must be float16 or bfloat16"
                          : "x must be float16, bfloat16 or float32");
   checks.require(!rounded || rounded == kInt8 || rounded == kFloat8E4M3,
-                 "activations must be int8 or float8_e4m3fn");
+                 "activations must be int8 or float8_e4m3fn, or int8_blocks");
+  checks.require(!rounds_blocks || !has_gpu_programs(), "int8_blocks activations need a CPU");
   checks.require(rounded != kFloat8E4M3 || !has_gpu_programs() || machine_.has("sm_89"),
                  "float8 activations need a GPU of sm_89 or later");
-  return ops::repack(weight, machine_, x.type, rounded.value_or(x.type), has_experts, upload);
+  return ops::repack(weight, machine_,
+                     {.result = x.type,
+                      .operand = rounded.value_or(x.type),
+                      .rounds_blocks = rounds_blocks,
+                      .has_experts = has_experts},
+                     upload);
 }
 
 std::vector<TensorView> Operators::prepared(const Context& context, const TensorView& x,
@@ -110,13 +127,19 @@ TensorView Operators::quant_matmul(const Context& context, const TensorView& x,
                   key_of(kind, {t.units, t.slices, t.parts, t.depth, t.tokens, t.stages,
                                 code_of(t.splits > 1), code_of(t.scales_sums)})};
     compiled = &kernel(key, [&] { return gpu_quant_matmul(kind, t); });
+  } else if (multiplies_digits(machine_, kind, each)) {
+    const int64_t runs = round_up(weight.columns, kind.cpu_span()) / kCpuUnitColumns;
+    const int64_t tokens = each == 1 ? 1 : 64;
+    tensors.push_back(context.allocate({runs, m, digits_of(kind) * kCpuUnitColumns}, kInt8));
+    tensors.push_back(context.allocate({runs, m, pieces_of(kind) * 2}, kFloat32));
+    compiled = &kernel({"digit_matmul", key_of(kind, {tokens})},
+                       [&] { return cpu_digit_matmul(kind, weight.lanes, tokens); });
   } else {
-    const int64_t span = std::max(kind.group, kCpuUnitColumns);
-    const int64_t spans = ceil_div(weight.columns, span);
-    tensors.push_back(context.allocate({m, spans, span}, kFloat32));
-    tensors.push_back(context.allocate({m, spans * span / kind.group}, kFloat32));
-    compiled = &kernel({"quant_matmul", key_of(kind, {cpu_tokens(each)})},
-                       [&] { return cpu_quant_matmul(kind, weight.lanes, cpu_tokens(each)); });
+    const int64_t span = kind.cpu_span();
+    const int64_t tokens = float_tokens(kind, each);
+    tensors.push_back(context.allocate({m, ceil_div(weight.columns, span), span}, kFloat32));
+    compiled = &kernel({"quant_matmul", key_of(kind, {tokens})},
+                       [&] { return cpu_quant_matmul(kind, weight.lanes, tokens); });
   }
   const TensorView result = context.allocate(shape, x.type);
   tensors[y] = reshaped(result, {m, weight.rows});

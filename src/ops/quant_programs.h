@@ -1,6 +1,7 @@
 // The low-bit product y = x × wᵀ as tile programs, and the order in which they want w's bits.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "arch/machine.h"
@@ -9,6 +10,8 @@
 
 namespace smalti::ops {
 
+inline constexpr int64_t kCpuUnitColumns = 32;
+
 /// Everything about a repacked weight and its activations that a program depends on.
 struct QuantKind {
   DataType type;      ///< Of the codes.
@@ -16,13 +19,22 @@ struct QuantKind {
   DataType operand;   ///< Of x as it is multiplied: `result`, or int8 or float8 with a scale a row.
   DataType scale;     ///< Of the groups' scales and, on a GPU, of the table.
   int64_t group = 0;  ///< A power of two.
+  int64_t block = 0;  ///< On a CPU, the columns whose groups' integer scales share a `scale`.
+  bool rounds_blocks =
+      false;  ///< On a CPU, x is rounded to int8 with a scale for each few columns.
   bool has_zeros = false;
+  bool has_minimums = false;
   bool has_table = false;
   bool is_sparse = false;
   bool has_experts = false;
   int64_t row_multiple = 1;  ///< Divides the weight's rows.
 
   bool rounds_x() const { return operand != result; }
+  bool has_plain_integers() const { return type.is_integer() && !has_table && !is_sparse; }
+  /// Halfwords for a row's group: its scale, then any zero point or minimum.
+  int64_t gpu_fields() const { return has_zeros || has_minimums ? 2 : 1; }
+  /// The columns of a unit: whole groups, blocks and words.
+  int64_t cpu_span() const { return std::max({group, block, kCpuUnitColumns}); }
 };
 
 /// Weights are repacked in units, in which each thread or lane has its codes end to end.
@@ -37,7 +49,6 @@ struct Unit {
 
 inline constexpr int64_t kGpuUnitRows = 16;
 inline constexpr int64_t kGpuUnitColumns = 64;
-inline constexpr int64_t kCpuUnitColumns = 32;
 inline constexpr int64_t kLargestGpuGroup = 256;
 inline constexpr int64_t kLargestCpuGroup = 128;
 
@@ -74,11 +85,23 @@ QuantTiles quant_tiles(const Machine& machine, const QuantKind& kind, int64_t m,
 /// [table], [the splits' sums])
 Function gpu_quant_matmul(const QuantKind& kind, const QuantTiles& tiles);
 
-/// (x, [x's scales], [rows for each expert], y, codes, [positions], scales, [zeros], factors,
-/// [table], two tensors of room for x). Up to kFewTokens of `tokens` use each weight as it is
-/// widened; more share a tile of widened weights.
+/// A CPU's products take (x, [x's scales], [rows for each expert], y, the tensors of a CpuWeight,
+/// room for x).
+///
+/// This one widens the weights to float32. Up to kFewTokens of `tokens` use each weight as it is
+/// widened; more share a tile of widened weights. The room is (m, spans, span) of float32.
 Function cpu_quant_matmul(const QuantKind& kind, int64_t lanes, int64_t tokens);
 inline constexpr int64_t kFewTokens = 4;
+
+/// This one multiplies plain integers as bytes. The room is two tensors: (runs, m, digits × 32) of
+/// int8, and (runs, m, pieces × 2) of float32.
+Function cpu_digit_matmul(const QuantKind& kind, int64_t lanes, int64_t tokens);
+/// The bytes that stand for one element of x.
+inline int64_t digits_of(const QuantKind& kind) {
+  return kind.rounds_blocks || kind.operand == kInt8 ? 1 : 3;
+}
+/// The parts of a run of kCpuUnitColumns of x that have a scale of their own.
+inline int64_t pieces_of(const QuantKind& kind) { return ceil_div(kCpuUnitColumns, kind.group); }
 
 /// (x, [order], what is multiplied, [its scales]): puts x's columns in the weight's order, and
 /// rounds each row to `operand` against its own largest value.

@@ -34,6 +34,9 @@ void check_rounding(const quant::Format& format, const QuantKind& kind) {
         kind.operand.name(), format.table.empty() ? format.type.name() : "this table",
         format.has_zeros ? " less a zero point" : ""));
   }
+  if (kind.has_minimums) {
+    throw ArgumentError("quant_matmul: activations of 8 bits need a weight without minimums");
+  }
   if (kind.group < 32) {
     throw ArgumentError("quant_matmul: activations of 8 bits need groups of a multiple of 32");
   }
@@ -60,7 +63,7 @@ class Repacker {
     add_plane(weight_.codes, flip_);
     if (format_.is_sparse) add_plane(weight_.positions, 0);
     choose_factors();
-    add_groups();
+    kind.block > 0 ? add_blocks() : add_groups();
     out_.tensors.push_back(upload_(factors_.data(), {std::ssize(factors_)}, kFloat32));
     if (kind.has_table) add_table();
     if (!weight_.order.empty())
@@ -135,16 +138,18 @@ class Repacker {
           stream.write_row(0, own);
           uint8_t* to =
               &bytes[(number * across + turn / holders) * unit_bytes + turn % holders * piece];
-          for (size_t from = 0; from < stream.bytes.size(); from += piece)
-            std::memcpy(to + from * holders, &stream.bytes[from], piece);
+          for (size_t from = 0; from < stream.bytes.size(); from += piece) {
+            if (piece == 1) to[from * holders] = stream.bytes[from];
+            if (piece > 1) std::memcpy(to + from * holders, &stream.bytes[from], piece);
+          }
         }
       }
     });
     out_.tensors.push_back(
         is_gpu_ ? upload_(bytes.data(), {all_units, across, unit.pieces(), holders * piece / 2},
                           kUInt16)
-                : upload_(bytes.data(), {all_units, across * unit.pieces(), holders},
-                          DataType::unsigned_integer(unit.piece)));
+                : upload_(bytes.data(), {all_units, across * unit.pieces(), unit_rows_},
+                          DataType::unsigned_integer(unit.piece * holders / unit_rows_)));
   }
 
   void read_unit(const quant::Plane& plane, int64_t number, std::span<uint8_t> codes) const {
@@ -156,9 +161,9 @@ class Repacker {
     }
   }
 
-  std::span<const float> scales_of(int64_t row) const {
-    return std::span(weight_.scales)
-        .subspan(weight_.scale_row(row) * weight_.groups(), weight_.groups());
+  /// A GPU's codes are signed, so what it adds to a group is the weight at the middle code.
+  double middle_of(int64_t row, int64_t group) const {
+    return double{weight_.scale_of(row, group)} * flip_ - weight_.minimum_of(row, group);
   }
 
   /// Each row's sums are multiplied by a factor, so that its weights can sit high in float16's
@@ -168,8 +173,10 @@ class Repacker {
     for (int64_t padded = 0; padded < weight_.experts * units_ * unit_rows_; ++padded) {
       const int64_t row = source_row(padded);
       double size = 0;
-      for (const float scale : row < 0 ? std::span<const float>() : scales_of(row))
-        size = std::max<double>(size, std::fabs(scale));
+      for (int64_t group = 0; is_gpu_ && row >= 0 && group < weight_.groups(); ++group) {
+        size = std::max<double>({size, std::fabs(weight_.scale_of(row, group)),
+                                 std::fabs(weight_.minimum_of(row, group)) / reach});
+      }
       double divisor = 1;
       if (is_gpu_ && size > 0) {
         // One scale for the row need not be rounded at all.
@@ -185,10 +192,10 @@ class Repacker {
   /// Scales and zeros: (unit, group, row). A GPU has them side by side, with rows r and r + 8 too.
   void add_groups() {
     const QuantKind& kind = out_.kind;
-    const int64_t span = is_gpu_ ? kind.group : std::max(kind.group, kCpuUnitColumns);
+    const int64_t span = is_gpu_ ? kind.group : kind.cpu_span();
     const int64_t groups = round_up(weight_.columns, span) / kind.group;
     const int64_t all_units = weight_.experts * units_;
-    const int64_t fields = is_gpu_ && kind.has_zeros ? 2 : 1;
+    const int64_t fields = is_gpu_ ? kind.gpu_fields() : 1;
     const int64_t width = kind.scale.bytes() * fields;
     std::vector<uint8_t> scales(all_units * groups * unit_rows_ * width);
     std::vector<uint8_t> zeros(is_gpu_ ? 0 : all_units * groups * unit_rows_);
@@ -204,10 +211,14 @@ class Repacker {
           const int64_t at = (padded / unit_rows_ * groups + group) * unit_rows_ +
                              (is_gpu_ ? i % 8 * 2 + i / 8 : i);
           const Scalar scale =
-              Scalar::from_double(kind.scale, scales_of(row)[source] / divisors_[padded]);
+              Scalar::from_double(kind.scale, weight_.scale_of(row, source) / divisors_[padded]);
           std::memcpy(&scales[at * width], &scale.bits, kind.scale.bytes());
           if (kind.has_zeros)
             (is_gpu_ ? scales[at * width + 2] : zeros[at]) = points[source] ^ flip_;
+          if (!kind.has_minimums) continue;
+          const Scalar middle =
+              Scalar::from_double(kind.scale, middle_of(row, source) / divisors_[padded]);
+          std::memcpy(&scales[at * width + 2], &middle.bits, 2);
         }
       }
     });
@@ -215,6 +226,32 @@ class Repacker {
                                 : Shape{all_units, groups, unit_rows_};
     out_.tensors.push_back(upload_(scales.data(), shape, is_gpu_ ? kUInt16 : kind.scale));
     if (!is_gpu_ && kind.has_zeros) out_.tensors.push_back(upload_(zeros.data(), shape, kUInt8));
+  }
+
+  /// Values that `type` holds exactly, some for each row, as (unit, value, row).
+  void add_by_units(const std::vector<float>& values, DataType type) {
+    const int64_t count = std::ssize(values) / weight_.all_rows();
+    const int64_t all_units = weight_.experts * units_;
+    std::vector<uint8_t> bytes(all_units * count * unit_rows_ * type.bytes());
+    parallel_for(all_units * unit_rows_, [&](int64_t begin, int64_t end) {
+      for (int64_t padded = begin; padded < end; ++padded) {
+        const int64_t row = source_row(padded);
+        for (int64_t i = 0; row >= 0 && i < count; ++i) {
+          const int64_t at = (padded / unit_rows_ * count + i) * unit_rows_ + padded % unit_rows_;
+          const Scalar value = Scalar::from_double(type, values[row * count + i]);
+          std::memcpy(&bytes[at * type.bytes()], &value.bits, type.bytes());
+        }
+      }
+    });
+    out_.tensors.push_back(upload_(bytes.data(), {all_units, count, unit_rows_}, type));
+  }
+
+  void add_blocks() {
+    add_by_units(weight_.scales, kInt8);
+    add_by_units(weight_.block_scales, out_.kind.scale);
+    if (!format_.has_minimums) return;
+    add_by_units(weight_.minimums, kInt8);
+    add_by_units(weight_.block_minimums, out_.kind.scale);
   }
 
   void add_table() {
@@ -243,15 +280,15 @@ class Repacker {
 
 }  // namespace
 
-RepackedWeight repack(const quant::Weight& weight, const Machine& machine, DataType result,
-                      DataType operand, bool has_experts, const Upload& upload) {
-  return Repacker(weight, machine, upload)
-      .run({.result = result,
-            .operand = operand,
-            .has_zeros = weight.format.has_zeros,
-            .has_table = !weight.format.table.empty(),
-            .is_sparse = weight.format.is_sparse,
-            .has_experts = has_experts});
+RepackedWeight repack(const quant::Weight& weight, const Machine& machine, QuantKind kind,
+                      const Upload& upload) {
+  const quant::Format& format = weight.format;
+  kind.has_zeros = format.has_zeros;
+  kind.has_minimums = format.has_minimums;
+  kind.has_table = !format.table.empty();
+  kind.is_sparse = format.is_sparse;
+  kind.block = machine.kind == MachineKind::Gpu ? 0 : format.block;
+  return Repacker(weight, machine, upload).run(kind);
 }
 
 }  // namespace smalti::ops

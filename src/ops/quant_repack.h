@@ -22,9 +22,9 @@ struct RepackedWeight {
 /// Gives a copy of a dense tensor of the host on the target's device, which must then last.
 using Upload = std::function<TensorView(const void* data, const Shape&, DataType)>;
 
-/// `operand` is `result`, or what x is to be rounded to. A weight whose levels that cannot hold is
+/// `kind` has the fields that describe the call. A weight whose levels its `operand` cannot hold is
 /// an ArgumentError.
-RepackedWeight repack(const quant::Weight& weight, const Machine& machine, DataType result,
-                      DataType operand, bool has_experts, const Upload& upload);
+RepackedWeight repack(const quant::Weight& weight, const Machine& machine, QuantKind kind,
+                      const Upload& upload);
 
 }  // namespace smalti::ops

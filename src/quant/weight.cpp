@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "ir/error.h"
@@ -66,6 +67,12 @@ void Format::check() const {
           "scales are bfloat16, float16, float32, float8_e4m3fn or float8_e8m0fnu, not " +
               scale_type.name());
   require(!has_zeros || (type.is_integer() && table.empty()), "only integers have zero points");
+  require(block == 0 || (std::has_single_bit<uint64_t>(block) && block >= 32 && block <= 256 &&
+                         (group == 16 || group == 32) && type.is_integer() && !has_zeros &&
+                         !is_sparse && table.empty()),
+          "blocks are of 32 to 256 plain integers, in groups of 16 or 32");
+  require(!has_minimums || (block > 0 && type.is_unsigned()),
+          "only unsigned integers in blocks have minimums");
   if (table.empty()) return;
   require(type.is_unsigned() && table.size() == size_t{1} << type.bits,
           "a table has a value for each code of an unsigned type");
@@ -76,8 +83,8 @@ void Format::check() const {
 
 std::vector<float> Format::levels() const {
   std::vector<float> values = table;
-  // Without zero points, unsigned codes count from the middle of their range.
-  const int middle = type.is_unsigned() && !has_zeros ? 1 << (type.bits - 1) : 0;
+  // Without zero points or minimums, unsigned codes count from the middle of their range.
+  const int middle = type.is_unsigned() && !has_zeros && !has_minimums ? 1 << (type.bits - 1) : 0;
   for (uint64_t code = values.size(); code < 1U << type.bits; ++code) {
     values.push_back(static_cast<float>(Scalar::from_bits(type, code).as_double() - middle));
   }
@@ -96,6 +103,22 @@ Weight::Weight(Format given, int64_t experts, int64_t rows, int64_t columns)
   positions = Plane(2, all_rows(), format.is_sparse ? kept : 0);
   zeros = Plane(format.type.bits, scale_rows(), format.has_zeros ? groups() : 0);
   scales.resize(scale_rows() * groups());
+  if (format.block == 0) return;
+  require(columns % format.block == 0, "a weight's rows are whole blocks");
+  block_scales.resize(all_rows() * columns / format.block);
+  minimums.resize(format.has_minimums ? scales.size() : 0);
+  block_minimums.resize(format.has_minimums ? block_scales.size() : 0);
+}
+
+float Weight::scale_of(int64_t row, int64_t group) const {
+  const int64_t at = scale_row(row) * groups() + group;
+  return format.block > 0 ? scales[at] * block_scales[at * format.group / format.block]
+                          : scales[at];
+}
+
+float Weight::minimum_of(int64_t row, int64_t group) const {
+  const int64_t at = row * groups() + group;
+  return format.has_minimums ? minimums[at] * block_minimums[at * format.group / format.block] : 0;
 }
 
 void Weight::check_order() const {
@@ -109,7 +132,9 @@ void Weight::check_order() const {
 
 void Weight::check() const {
   check_order();
-  require(std::ranges::all_of(scales, is_finite) && is_finite(factor),
+  require(std::ranges::all_of(scales, is_finite) && is_finite(factor) &&
+              std::ranges::all_of(block_scales, is_finite) &&
+              std::ranges::all_of(block_minimums, is_finite),
           "a scale is NaN or infinite");
   const std::vector<float> levels = format.levels();
   if (std::ranges::all_of(levels, is_finite) && !format.is_sparse) return;
@@ -144,12 +169,13 @@ void Weight::dequantize(std::span<float> values) const {
       if (format.is_sparse) std::ranges::fill(out, 0.0F);
       for (int64_t group = 0; group < groups(); ++group) {
         const float zero = format.has_zeros ? levels[points[group]] : 0;
-        const double scale = double{scales[scale_row(row) * groups() + group]} * factor;
+        const double scale = double{scale_of(row, group)} * factor;
+        const double minimum = double{minimum_of(row, group)} * factor;
         for (int64_t i = group * length; i < std::min((group + 1) * length, codes.columns); ++i) {
           const int64_t column = format.is_sparse ? i / 2 * 4 + places[i] : i;
           if (column >= columns) continue;
           out[order.empty() ? column : order[column]] =
-              static_cast<float>((levels[line[i]] - zero) * scale);
+              static_cast<float>((levels[line[i]] - zero) * scale - minimum);
         }
       }
     }

@@ -34,6 +34,10 @@ struct Format {
   bool has_zeros = false;
   bool is_sparse = false;    ///< Two of every four columns are kept.
   std::vector<float> table;  ///< If not empty, the value of each code.
+  /// If not 0, as in GGUF's K-quants, a group's scale and minimum are integers of 8 bits, which
+  /// multiply those of a block of this many columns. Such weights are read, and never made, here.
+  int64_t block = 0;
+  bool has_minimums = false;
 
   /// Throws an ArgumentError if the fields do not fit together.
   void check() const;
@@ -41,7 +45,7 @@ struct Format {
   std::vector<float> levels() const;
 };
 
-/// An element is (level - zero) × scale × factor, with the zero and the scale of its group.
+/// An element is ((level - zero) × scale - minimum) × factor, with those of its group.
 struct Weight {
   Format format;
   int64_t experts = 1;
@@ -51,6 +55,8 @@ struct Weight {
   Plane positions;            ///< Of a sparse weight: each code's place among its four columns.
   Plane zeros;                ///< Codes, one for each group.
   std::vector<float> scales;  ///< Values of the scale type, one for each group.
+  std::vector<float> minimums;
+  std::vector<float> block_scales, block_minimums;
   float factor = 1;
   /// If not empty, stored column j is column order[j] of the weight.
   std::vector<int32_t> order;
@@ -66,6 +72,9 @@ struct Weight {
   /// The row of `scales` and `zeros` that a row of the weight uses.
   int64_t scale_row(int64_t row) const { return format.group == kPerTensor ? row / rows : row; }
   int64_t scale_rows() const { return format.group == kPerTensor ? experts : all_rows(); }
+  /// With its block's.
+  float scale_of(int64_t row, int64_t group) const;
+  float minimum_of(int64_t row, int64_t group) const;
 
   void check_order() const;
   /// Throws an ArgumentError for contents that stand for no finite weight.

@@ -54,7 +54,7 @@ class Format(NamedTuple):
     sparse: bool
     table: Sequence[float]
 
-    def empty(self, shape: Sequence[int]) -> _core.Weight:
+    def empty(self, shape: Sequence[int], block: int = 0, minimums: bool = False) -> _core.Weight:
         """Room for a weight of (rows, columns) or (experts, rows, columns)."""
         if len(shape) not in (2, 3):
             raise ArgumentError(f"a weight is (out, in) or (experts, out, in), not {tuple(shape)}")
@@ -72,6 +72,8 @@ class Format(NamedTuple):
             experts,
             rows,
             columns,
+            block,
+            minimums,
         )
 
 

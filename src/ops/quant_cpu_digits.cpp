@@ -1,0 +1,199 @@
+// The low-bit product on a CPU, for integer weights, which are multiplied as bytes.
+//
+// Each piece of a row of x becomes integers and a step. Three signed bytes, as digits, hold an
+// integer of 24 bits, which loses no more than float32 sums would; one byte is what int8
+// activations ask for. Zero points and minimums are applied once for each piece, to the sum of its
+// x.
+#include "ops/quant_cpu_weight.h"
+
+namespace smalti::ops {
+namespace {
+
+constexpr int64_t kRun = kCpuUnitColumns;
+constexpr int64_t kRunsAtOnce = 8;
+
+class Template {
+ public:
+  Template(const QuantKind& kind, int64_t lanes, int64_t tokens)
+      : kind_(kind),
+        lanes_(lanes),
+        tokens_(tokens),
+        digits_(digits_of(kind)),
+        pieces_(pieces_of(kind)),
+        p_(b_, kind),
+        w_(b_, kind, p_, lanes) {}
+
+  Function build() {
+    const Expr runs = w_.spans * (w_.span / kRun);
+    bytes_ = b_.tensor("Digits", kInt8, {runs, p_.m, digits_ * kRun});
+    steps_ = b_.tensor("Steps", kFloat32, {runs, p_.m, pieces_ * 2});
+    prepare_x(runs);
+    w_.launch(tokens_, tokens_ == 1 ? 32 : 64,
+              [&](const Buffer& sums, const Expr& first, const Expr& count,
+                  const QuantProduct::Rows& rows) {
+                words_ = b_.view(bytes_, kUInt32, {runs, p_.m, digits_ * kRun / 4});
+                tokens_ == 1 ? multiply_one(sums, first, count, rows.first)
+                             : multiply_many(sums, first, count, rows);
+              });
+    return b_.finish();
+  }
+
+ private:
+  using Place = CpuWeight::Place;
+
+  /// What a piece's sum of x is multiplied by beforehand.
+  double known_offset() const {
+    return kind_.has_zeros || kind_.has_minimums ? -1 : -(1 << (kind_.type.bits - 1));
+  }
+
+  void prepare_x(const Expr& runs) {
+    const int64_t length = kRun / pieces_;
+    const int64_t bias = digits_ == 1 ? 0 : 0x808080;  // Makes each digit unsigned.
+    b_.launch({p_.m}, 1, [&](const Indices& row) {
+      RoundedPieces x(b_, kRunsAtOnce * pieces_, length, digits_ == 1 ? 127 : 0x7f0000);
+      const bool is_rounded = kind_.operand == kInt8;
+      const Buffer whole = b_.fragment("whole", kInt32, x.values->shape);
+      const Buffer totals = b_.fragment("totals", kInt32, {kRunsAtOnce * pieces_});
+      b_.loop(ceil_div(runs, kRunsAtOnce), [&](const Expr& turn) {
+        const Expr first = turn * kRunsAtOnce;
+        if (!is_rounded) x.read(p_, row[0], first * kRun);
+        b_.parallel(whole->shape, [&](const Indices& i) {
+          b_.store(whole, i,
+                   is_rounded ? load(p_.x, {row[0], first * kRun + i[0] * length + i[1]})
+                              : x.rounded(i));
+        });
+        b_.reduce(Op::Add, whole, totals);
+        b_.loop(minimum(runs - first, kRunsAtOnce), [&](const Expr& run) {
+          for (int64_t piece = 0; piece < pieces_; ++piece) {
+            const Expr own = run * pieces_ + piece;
+            b_.parallel({length}, [&](const Indices& i) {
+              const Expr number = b_.let("number", (load(whole, {own, i[0]}) + bias) ^ bias);
+              for (int64_t digit = 0; digit < digits_; ++digit) {
+                b_.store(bytes_, {first + run, row[0], digit * kRun + piece * length + i[0]},
+                         number >> 8 * digit);
+              }
+            });
+            const Expr step = b_.let("step", is_rounded ? load(p_.x_scales, row) : x.step(own));
+            b_.store(steps_, {first + run, row[0], 2 * piece}, step);
+            b_.store(steps_, {first + run, row[0], 2 * piece + 1},
+                     step * cast(kFloat32, load(totals, {own})) *
+                         float_constant(kFloat32, known_offset()));
+          }
+        });
+      });
+    });
+  }
+
+  /// What registers hold of a piece of a run of weights.
+  struct Piece {
+    int64_t number = 0;
+    Indices codes;
+    Expr scale, offset;
+  };
+
+  std::vector<Piece> fetch(Place place) {
+    std::vector<Piece> pieces;
+    for (int64_t number = 0; number < pieces_; ++number) {
+      const int64_t column = number * kRun / pieces_;
+      Piece& piece = pieces.emplace_back(Piece{number});
+      for (int64_t i = 0; i < kRun / pieces_ / 4; ++i)
+        piece.codes.push_back(w_.four_codes(place, column / 4 + i));
+      piece.scale = b_.let("scale", w_.scale(place, column));
+      if (kind_.has_zeros) piece.offset = b_.let("zero", w_.zero(place, column));
+      if (kind_.has_minimums) piece.offset = b_.let("minimum", w_.minimum_of(place, column));
+    }
+    return pieces;
+  }
+
+  /// The back end makes one instruction of each word's four products.
+  Expr dot(const Piece& piece, const Expr& run, const Expr& token, int64_t digit) {
+    Expr sum = 0;
+    int64_t at = (digit * kRun + piece.number * kRun / pieces_) / 4;
+    for (const Expr& codes : piece.codes) {
+      const Expr bytes = b_.let("x", load(words_, {run, token, at++}));
+      for (int64_t shift = 0; shift < 32; shift += 8) {
+        const Expr code = codes >> shift & int_constant(kUInt32, (1 << kind_.type.bits) - 1);
+        sum = sum + cast(kInt32, code) * cast(kInt32, cast(kInt8, bytes >> shift));
+      }
+    }
+    return b_.let("dot", cast(kFloat32, sum));
+  }
+
+  Expr add_run(Expr sum, const std::vector<Piece>& pieces, const Expr& run, const Expr& token) {
+    for (const Piece& piece : pieces) {
+      Expr total = dot(piece, run, token, digits_ - 1);
+      for (int64_t digit = digits_ - 2; digit >= 0; --digit)
+        total =
+            apply(Op::Fma, {total, float_constant(kFloat32, 256), dot(piece, run, token, digit)});
+      const Expr step = load(steps_, {run, token, 2 * piece.number});
+      const Expr less = load(steps_, {run, token, 2 * piece.number + 1});
+      if (kind_.has_minimums) {
+        sum = sum + apply(Op::Fma, {total * step, piece.scale, piece.offset * less});
+      } else {
+        total = apply(Op::Fma, {total, step, kind_.has_zeros ? piece.offset * less : less});
+        sum = apply(Op::Fma, {total, piece.scale, sum});
+      }
+    }
+    return sum;
+  }
+
+  void multiply_one(const Buffer& sums, const Expr& first, const Expr& count, const Expr& token) {
+    const int64_t runs = w_.span / kRun;
+    const Buffer held = b_.fragment("held", kFloat32, {lanes_});
+    b_.loop(count, [&](const Expr& unit) {
+      w_.within(first + unit, token, [&] {
+        b_.fill(held, 0);
+        w_.stream([&](const Expr& span) {
+          b_.parallel({lanes_}, [&](const Indices& lane) {
+            b_.loop(runs, [&](const Expr& run) {
+              const std::vector<Piece> pieces = fetch({first + unit, span, lane[0], run});
+              b_.store(held, lane, add_run(load(held, lane), pieces, span * runs + run, token));
+            });
+          });
+        });
+        b_.copy(held, Slice(sums, {0, unit * lanes_}, {1, lanes_}));
+      });
+    });
+  }
+
+  /// A span of x stays in the first cache while the block's units pass.
+  void multiply_many(const Buffer& sums, const Expr& first, const Expr& count,
+                     const QuantProduct::Rows& rows) {
+    const int64_t runs = w_.span / kRun;
+    const Expr token = b_.let("token", rows.first);
+    const Expr tokens = minimum(minimum(rows.end, p_.m) - token, tokens_);
+    b_.loop(w_.spans, [&](const Expr& span) {
+      b_.loop(count, [&](const Expr& unit) {
+        w_.within(first + unit, token, [&] {
+          b_.parallel({lanes_}, [&](const Indices& lane) {
+            b_.loop(runs, [&](const Expr& run) {
+              const std::vector<Piece> pieces = fetch({first + unit, span, lane[0], run});
+              b_.loop(tokens, [&](const Expr& i) {
+                const Expr sum = load(sums, {i, unit * lanes_ + lane[0]});
+                b_.store(sum, add_run(sum, pieces, span * runs + run, token + i));
+              });
+            });
+          });
+        });
+      });
+    });
+  }
+
+  const QuantKind& kind_;
+  int64_t lanes_;
+  int64_t tokens_;
+  int64_t digits_;
+  int64_t pieces_;
+  Builder b_{"quant_matmul"};
+  QuantProduct p_;
+  CpuWeight w_;
+  Buffer bytes_, words_, steps_;
+};
+
+}  // namespace
+
+Function cpu_digit_matmul(const QuantKind& kind, int64_t lanes, int64_t tokens) {
+  return Template(kind, lanes, tokens).build();
+}
+
+}  // namespace smalti::ops

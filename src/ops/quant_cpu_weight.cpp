@@ -1,0 +1,209 @@
+#include "ops/quant_cpu_weight.h"
+
+#include "ir/limits.h"
+#include "passes/bit_fields.h"
+
+namespace smalti::ops {
+namespace {
+
+constexpr int64_t kBytesAhead = 4096;
+
+int word_bits(const QuantKind& kind) { return cpu_half_ratio(kind.type) ? 16 : 32; }
+
+}  // namespace
+
+std::optional<double> cpu_half_ratio(DataType type) {
+  if (!type.is_float() || (type.exponent_bits >= kFloat16.exponent_bits && type != kFloat8E5M2))
+    return std::nullopt;
+  return 1 << (16 - (1 << (type.exponent_bits - 1)));
+}
+
+Unit cpu_unit(const QuantKind& kind, int bits, int64_t lanes) {
+  const Layout rows = Layout::spatial({lanes, 1});
+  if (kind.has_plain_integers())
+    return {rows * Layout::local({1, kind.cpu_span() / 4}) * Layout::spatial({1, 4}), bits, 8};
+  return {rows * Layout::local({1, kind.cpu_span() / (kind.is_sparse ? 2 : 1)}), bits,
+          word_bits(kind)};
+}
+
+CpuWeight::CpuWeight(Builder& b, const QuantKind& kind, const QuantProduct& product, int64_t lanes)
+    : span(kind.cpu_span()),
+      run(std::min(span, kCpuUnitColumns * (kind.is_sparse ? 2 : 1))),
+      b_(b),
+      kind_(kind),
+      p_(product),
+      lanes_(lanes),
+      word_(word_bits(kind)) {
+  const Expr units = variable("units");
+  const auto tensor = [&](const char* name, DataType type, int64_t in_span) {
+    return b.tensor(name, type, {units, spans * in_span, lanes});
+  };
+  const int64_t groups = span / kind.group;
+  codes_ = tensor("Codes", DataType::unsigned_integer(word_), words_for(span, kind.type.bits));
+  if (kind.is_sparse) positions_ = tensor("Positions", codes_->type, words_for(span, 2));
+  scales_ = tensor("Scales", kind.block > 0 ? kInt8 : kind.scale, groups);
+  if (kind.has_zeros) zeros_ = tensor("Zeros", kUInt8, groups);
+  if (kind.block > 0) block_scales_ = tensor("Block_scales", kind.scale, 1);
+  if (kind.has_minimums) {
+    minimums_ = tensor("Minimums", kInt8, groups);
+    block_minimums_ = tensor("Block_minimums", kind.scale, 1);
+  }
+  factors_ = b.tensor("Factors", kFloat32, {units * lanes});
+  if (kind.has_table) table_ = b.tensor("Table", kFloat32, {1 << kind.type.bits});
+}
+
+void CpuWeight::launch(int64_t tokens, int64_t channels, const Multiply& multiply) {
+  b_.launch({ceil_div(p_.n, channels), p_.row_blocks(tokens)}, 1, [&](const Indices& block) {
+    const QuantProduct::Rows rows = p_.rows_of(b_, block[1], tokens);
+    const Expr first = rows.expert * ceil_div(p_.n, lanes_) + block[0] * (channels / lanes_);
+    const Expr left = ceil_div(p_.n, lanes_) - block[0] * (channels / lanes_);
+    const Buffer sums = b_.fragment("sums", kFloat32, {tokens, channels});
+    const Indices used{minimum(rows.end - rows.first, tokens), channels};
+    if (table_) b_.copy(table_, levels_ = b_.shared("table", kFloat32, table_->shape));
+    b_.fill(sums, 0);
+    b_.when(!rows.is_idle, [&] { multiply(sums, first, minimum(left, channels / lanes_), rows); });
+    b_.parallel(used, [&](const Indices& i) {
+      b_.store(p_.y, {rows.first + i[0], block[0] * channels + i[1]},
+               load(sums, i) * load(factors_, {first * lanes_ + i[1]}));
+    });
+  });
+}
+
+void CpuWeight::within(const Expr& unit, const Expr& token, const Builder::Body& body) {
+  b_.when(unit >= 0 && unit < codes_->shape[0] && token >= 0 && token < p_.m, body);
+}
+
+void CpuWeight::stream(const std::function<void(const Expr&)>& body) {
+  const int64_t bytes = words_for(span, kind_.type.bits) * lanes_ * word_ / 8;
+  b_.pipelined(spans, std::min(ceil_div(kBytesAhead, bytes), kMaxStages), body);
+}
+
+int64_t CpuWeight::words_for(int64_t columns, int bits) const {
+  return ceil_div(columns / (kind_.is_sparse ? 2 : 1) * bits, int64_t{word_});
+}
+
+Expr CpuWeight::word(const Buffer& plane, int bits, Place& place, const Expr& number) {
+  const Expr first = place.span * words_for(span, bits) + place.run * words_for(run, bits);
+  Expr& value = place.words[{plane.get(), *number.as_int()}];
+  if (!value.defined())
+    value = b_.let("word", load(plane, {place.unit, first + number, place.lane}));
+  return value;
+}
+
+Expr CpuWeight::code(const Buffer& plane, DataType type, Place& place, int64_t number) {
+  return extract_element(type, number, word_,
+                         [&](const Expr& each) { return word(plane, type.bits, place, each); });
+}
+
+Expr CpuWeight::four_codes(Place& place, int64_t number) {
+  const int bits = kind_.type.bits;
+  const int64_t shift = number * bits % 8;
+  const auto part = [&](int64_t i) { return word(codes_, bits, place, number * bits / 8 + i); };
+  if (shift + bits <= 8) return part(0) >> shift;
+  const int64_t low = (0xff >> shift) * 0x01010101;
+  Expr& joined = place.words[{nullptr, number}];
+  if (!joined.defined()) {
+    joined =
+        b_.let("codes", (part(0) >> shift & int_constant(kUInt32, low)) |
+                            (part(1) << (8 - shift) & int_constant(kUInt32, 0xffffffff - low)));
+  }
+  return joined;
+}
+
+Expr CpuWeight::of_group(const Buffer& tensor, const Buffer& blocks, const Place& place,
+                         int64_t column) const {
+  const Expr group = place.span * (span / kind_.group) +
+                     place.run * (span > kind_.group ? run / kind_.group : 0) +
+                     column / kind_.group;
+  const Expr own = cast(kFloat32, load(tensor, {place.unit, group, place.lane}));
+  return blocks ? own * cast(kFloat32, load(blocks, {place.unit, place.span, place.lane})) : own;
+}
+
+Expr CpuWeight::scale(const Place& place, int64_t column) const {
+  return of_group(scales_, block_scales_, place, column);
+}
+
+Expr CpuWeight::zero(const Place& place, int64_t column) const {
+  if (kind_.has_zeros) return of_group(zeros_, nullptr, place, column);
+  return float_constant(kFloat32, kind_.has_minimums ? 0 : 1 << (kind_.type.bits - 1));
+}
+
+Expr CpuWeight::minimum_of(const Place& place, int64_t column) const {
+  return of_group(minimums_, block_minimums_, place, column);
+}
+
+Expr CpuWeight::through_half(Place& place, int64_t number) {
+  const DataType type = kind_.type;
+  const BitPlace at(number, type.bits, word_);
+  const int64_t spare = word_ - type.bits - *at.shift.as_int();
+  const auto half = [&](int64_t value) { return int_constant(kUInt16, value); };
+  const Expr first = word(codes_, type.bits, place, at.unit);
+  const Expr top = spare >= 0 ? first << half(spare)
+                              : first >> half(-spare) | word(codes_, type.bits, place, at.unit + 1)
+                                                            << half(word_ + spare);
+  // The sign fills the exponent's top bits, which the mask then clears.
+  const int gap = kFloat16.exponent_bits - type.exponent_bits;
+  const int64_t mask = 0x8000 | ((1 << (type.bits - 1)) - 1) << (word_ - type.bits - gap);
+  const Expr bits = (cast(kInt16, top) >> int_constant(kInt16, gap)) & int_constant(kInt16, mask);
+  return cast(kFloat32, reinterpret(kFloat16, bits));
+}
+
+Indices CpuWeight::levels(Place& place, int64_t first) {
+  const bool has_zero = kind_.type.is_integer() && !table_;
+  const Expr less = has_zero ? b_.let("zero", zero(place, first)) : Expr();
+  const auto level = [&](int64_t number) {
+    if (kind_.has_plain_integers()) {
+      const Expr bits = cast(kInt32, four_codes(place, number / 4) >> number % 4 * 8);
+      return cast(kFloat32, bits & ((1 << kind_.type.bits) - 1)) - less;
+    }
+    if (cpu_half_ratio(kind_.type)) return through_half(place, number);
+    const Expr stored = code(codes_, kind_.type, place, number);
+    if (table_) return load(levels_, {stored});
+    return has_zero ? cast(kFloat32, stored) - less : cast(kFloat32, stored);
+  };
+  Indices values;
+  for (int64_t column = first; column < first + std::min(kind_.group, run); ++column) {
+    if (!kind_.is_sparse) {
+      values.push_back(level(column));
+      continue;
+    }
+    Expr value = float_constant(kFloat32, 0);
+    // The first of a pair is never in the last column, nor the second in the first.
+    for (int64_t which = column % 4 == 3 ? 1 : 0; which < (column % 4 == 0 ? 1 : 2); ++which) {
+      const int64_t number = column / 4 * 2 + which;
+      const Expr position = code(positions_, DataType::unsigned_integer(2), place, number);
+      value = select(eq(cast(kInt32, position), column % 4), level(number), value);
+    }
+    values.push_back(value);
+  }
+  return values;
+}
+
+RoundedPieces::RoundedPieces(Builder& b, int64_t count, int64_t length, double top)
+    : values(b.fragment("values", kFloat32, {count, length})),
+      b_(b),
+      top_(top),
+      sizes_(b.fragment("sizes", kInt32, values->shape)),
+      peaks_(b.fragment("peaks", kInt32, {count})) {}
+
+void RoundedPieces::read(const QuantProduct& product, const Expr& row, const Expr& column) {
+  b_.parallel(values->shape, [&](const Indices& i) {
+    Expr value = cast(kFloat32, load(product.x, {row, column + i[0] * values->shape[1] + i[1]}));
+    if (product.x_scales) value = value * load(product.x_scales, {row});
+    b_.store(values, i, value = b_.let("value", value));
+    // As integers, sizes keep their order, and a NaN is the largest.
+    b_.store(sizes_, i, reinterpret(kInt32, value) & 0x7fffffff);
+  });
+  b_.reduce(Op::Max, sizes_, peaks_);
+}
+
+Expr RoundedPieces::step(const Expr& piece) const {
+  return reinterpret(kFloat32, load(peaks_, {piece})) * float_constant(kFloat32, 1 / top_);
+}
+
+Expr RoundedPieces::rounded(const Indices& index) const {
+  const Expr peak = reinterpret(kFloat32, maximum(load(peaks_, {index[0]}), 1));
+  return apply(Op::RoundEven, {load(values, index) / peak * float_constant(kFloat32, top_)});
+}
+
+}  // namespace smalti::ops

@@ -1,0 +1,87 @@
+// A weight as a CPU's products read it. A vector's lanes are rows of the weight, and each lane's
+// word holds that row's next codes.
+//
+// Plain integers are dealt to the four bytes of a word in turn, so that one shift and one mask give
+// four neighbours as bytes. A float that float16 can hold is kept in halfwords, whose bits are
+// moved to that type's places for the hardware to convert.
+#pragma once
+
+#include <map>
+
+#include "ops/quant_programs.h"
+
+namespace smalti::ops {
+
+class CpuWeight {
+ public:
+  /// One lane's part of a run of a unit's span.
+  struct Place {
+    Expr unit, span, lane, run;
+    std::map<std::pair<const BufferNode*, int64_t>, Expr> words;
+  };
+
+  /// Declares the tensors: codes, [positions], scales, [zeros], [the blocks' scales, [minimums and
+  /// the blocks' minimums]], factors, [table].
+  CpuWeight(Builder& b, const QuantKind& kind, const QuantProduct& product, int64_t lanes);
+
+  const Expr spans = variable("spans");
+  const int64_t span;
+  const int64_t
+      run;  ///< The fewest columns that are whole words. Code for that many is written out.
+
+  /// The kernel whose blocks each give `tokens` by `channels` of y. `multiply` adds to those sums,
+  /// for `count` units from `first` on.
+  using Multiply = std::function<void(const Buffer& sums, const Expr& first, const Expr& count,
+                                      const QuantProduct::Rows& rows)>;
+  void launch(int64_t tokens, int64_t channels, const Multiply& multiply);
+  /// States what the launch guarantees, so that no access needs a guard.
+  void within(const Expr& unit, const Expr& token, const Builder::Body& body);
+  /// A loop over one unit's spans, which fetches them ahead.
+  void stream(const std::function<void(const Expr&)>& body);
+
+  // Of the group that holds a column of the run. Integer codes are unsigned.
+  Expr scale(const Place& place, int64_t column) const;
+  Expr zero(const Place& place, int64_t column) const;
+  Expr minimum_of(const Place& place, int64_t column) const;
+  /// The weights of a group, as far as it is in the run, before its scale.
+  Indices levels(Place& place, int64_t first);
+  /// A word whose bytes have, in their low bits, the plain integers of columns 4 × number and on.
+  Expr four_codes(Place& place, int64_t number);
+
+ private:
+  int64_t words_for(int64_t columns, int bits) const;
+  Expr word(const Buffer& plane, int bits, Place& place, const Expr& number);
+  Expr code(const Buffer& plane, DataType type, Place& place, int64_t number);
+  Expr through_half(Place& place, int64_t number);
+  Expr of_group(const Buffer& tensor, const Buffer& blocks, const Place& place,
+                int64_t column) const;
+
+  Builder& b_;
+  const QuantKind& kind_;
+  const QuantProduct& p_;
+  int64_t lanes_;
+  int word_;  ///< Bits.
+  Buffer codes_, positions_, scales_, zeros_, block_scales_, minimums_, block_minimums_;
+  Buffer factors_, table_, levels_;
+};
+
+/// Rows of x that are cut into pieces, each of which is rounded to integers up to `top`.
+class RoundedPieces {
+ public:
+  RoundedPieces(Builder& b, int64_t count, int64_t length, double top);
+
+  /// Reads a tile's worth of a row of x.
+  void read(const QuantProduct& product, const Expr& row, const Expr& column);
+  Expr step(const Expr& piece) const;
+  /// In steps, as a float.
+  Expr rounded(const Indices& index) const;
+
+  const Buffer values;
+
+ private:
+  Builder& b_;
+  double top_;
+  Buffer sizes_, peaks_;
+};
+
+}  // namespace smalti::ops
