@@ -1,5 +1,8 @@
 """Smalti: a compiler of tile programs for GPUs and CPUs."""
 
+import importlib
+from types import ModuleType
+
 from smalti import _core, autotuner, carver, language, layout, mesh, ops, profiler, quant
 from smalti._errors import ArgumentError, CheckError, CompileError, CompileWarning, Error
 from smalti._jit import JitFunction, jit
@@ -40,3 +43,10 @@ __all__ = [
     "profiler",
     "quant",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`smalti.llm` and `smalti.torch` are imported at their first use."""
+    if name in ("llm", "torch"):
+        return importlib.import_module(f"smalti.{name}")
+    raise AttributeError(f"module 'smalti' has no attribute {name!r}")

@@ -1,0 +1,61 @@
+"""The keys and values of every sequence, in pages from one pool."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from smalti.llm._kernels import PAGE
+from smalti.llm._network import Network
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+class Cache:
+    """The pool grows to what is reserved, so that no sequence runs out of pages halfway."""
+
+    def __init__(self, network: Network) -> None:
+        self._device, self._heads = network.device, network.heads
+        self.capacity = 0
+        self._reserved = 0
+        self._free: list[int] = []
+        #: The keys and the values of each layer.
+        self.layers = [self._allocate(0) for _ in network.layers]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(keys.nbytes + values.nbytes for keys, values in self.layers)
+
+    def reserve(self, pages: int) -> bool:
+        """Returns whether the tensors have moved."""
+        needed = self._reserved + pages
+        grows = needed > self.capacity
+        if grows:
+            for number, old in enumerate(self.layers):
+                new = self._allocate(needed)
+                for source, destination in zip(old, new, strict=True):
+                    destination[: self.capacity] = source[: self.capacity]
+                self.layers[number] = new
+            self._free += reversed(range(self.capacity, needed))
+            self.capacity = needed
+        self._reserved = needed
+        return grows
+
+    def extend(self, pages: list[int], tokens: int) -> None:
+        while len(pages) * PAGE < tokens:
+            pages.append(self._free.pop())
+
+    def release(self, pages: list[int], reserved: int) -> None:
+        self._free += reversed(pages)
+        self._reserved -= reserved
+
+    def erase(self, pages: list[int]) -> None:
+        """Hidden values get a weight of zero, which does not hide a NaN from the next owner."""
+        for _, values in self.layers:
+            values[pages] = 0
+
+    def _allocate(self, pages: int) -> tuple[Any, Any]:
+        heads, zeros = self._heads, self._device.zeros
+        key_page = heads.key_page(self._device.has_gpu_programs)
+        return zeros([pages, heads.kv, *key_page]), zeros([pages, heads.kv, PAGE, heads.size])

@@ -1,0 +1,80 @@
+"""Quantises a model once, into a folder."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from smalti._errors import ArgumentError
+from smalti._frameworks import require
+from smalti.llm._checkpoint import about
+from smalti.llm._folder import WEIGHTS, Folder
+from smalti.llm._packed import VERSION, own_path
+from smalti.llm._sources import COMPANIONS, open_checkpoint, progress_of
+from smalti.llm._weights import Recipe
+
+
+def convert(
+    name_or_path: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    quantize: Any,
+    *,
+    group_size: int | str | None = None,
+    quantize_head: Any = "int8",
+    ignore_options: Collection[str] = (),
+    progress: bool | None = None,
+) -> dict[str, float]:
+    """Writes a new folder that `load` reads on any device. Gives each weight's relative error."""
+    folder = Path(destination).expanduser()
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise ArgumentError(f"{folder} exists already")
+    with about(f"{os.fspath(name_or_path)} cannot be quantised"):
+        source = open_checkpoint(name_or_path, ignore_options, progress)
+        if not isinstance(source, Folder) or source.packing is not None:
+            raise ArgumentError("only unquantised safetensors can be")
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        # The folder appears whole, or not at all.
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            draft = Path(scratch, "model")
+            draft.mkdir()
+            errors = _write(source, draft, Recipe(quantize, group_size, quantize_head), progress)
+            draft.replace(folder)
+    return errors
+
+
+def _write(source: Folder, folder: Path, recipe: Recipe, progress: bool | None) -> dict[str, float]:
+    model, config = source.architecture, dict(source.config)
+    roles = ("qkv",) if model.is_gpt2 else ("q", "k", "v", "gate")
+    wanted: list[tuple[str, int | None]] = [
+        (role, layer)
+        for layer in range(len(model.windows))
+        for role in (*roles, "out", "up", "down")
+    ]
+    if recipe.head_dtype is not None:
+        wanted.append(("head", None))
+        config["tie_word_embeddings"] = False
+    kept = set(source.tensors.unread)
+    errors = {}
+    for role, layer in progress_of(wanted, "Quantising", progress):
+        name = source.name_of(role, layer)
+        matrix = source.weight("embedding" if role == "head" and model.ties_head else role, layer)
+        with about(name):
+            packed: Any = recipe.apply(role, matrix)
+        packed.save(own_path(folder, name))
+        kept.discard(f"{name}.weight")
+        errors[name] = packed.error
+    rest = {name: source.tensors.find(name) for name in kept}
+    require("safetensors.numpy", "saving a model").save_file(rest, folder / WEIGHTS)
+    for name in COMPANIONS:
+        if (source.folder / name).is_file():
+            shutil.copyfile(source.folder / name, folder / name)
+    stated = {"quant_method": "smalti", "format_version": VERSION, "type": str(recipe.dtype)}
+    (folder / "config.json").write_text(
+        json.dumps({**config, "quantization_config": stated}, indent=1)
+    )
+    return errors

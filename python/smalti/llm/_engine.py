@@ -1,0 +1,240 @@
+"""Turns sequences of tokens into steps of the network, and on a GPU replays those as graphs."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smalti._errors import Error
+from smalti.llm._cache import Cache, pages_for
+from smalti.llm._kernels import FIELDS, PAGE, START, sampling
+from smalti.llm._network import Network, Tables
+
+#: The most rows of logits in a step.
+_MOST_PICKS = 256
+#: On a GPU, a step's rows are a power of two up to this, and then a multiple.
+_ROW_MULTIPLE = 256
+#: One count of rows from each class for which a CPU's products have a kernel.
+_CPU_ROWS = (1, 2, 4, 9, 25, 49)
+
+
+@dataclasses.dataclass(eq=False)
+class Sequence:
+    tokens: list[int]
+    #: The most tokens that will be cached.
+    limit: int
+    #: Gives the seed of each draw. Greedy decoding has none.
+    seeds: np.random.Generator | None = None
+    temperature: float = 0.0
+    top_p: float = 1.0
+    cached: int = 0
+    pages: list[int] = dataclasses.field(default_factory=list)
+
+    def draw(self) -> list[int]:
+        """The columns of a pick, after its row."""
+        seed = int(self.seeds.integers(1 << 31)) if self.seeds else 0
+        return [seed, *np.array([self.temperature, self.top_p], np.float32).view(np.int32).tolist()]
+
+
+#: A sequence, and how many of its tokens a step takes.
+Work = list[tuple[Sequence, int]]
+
+
+class Plan(NamedTuple):
+    """A step's tables, end to end, so that one copy moves them."""
+
+    words: NDArray[np.int32]
+    heights: tuple[int, int, int]
+    is_decoding: bool
+
+    def tables(self, words: Any) -> Tables:
+        parts = []
+        for height in self.heights:
+            parts.append(words[: height * FIELDS].reshape(height, FIELDS))
+            words = words[height * FIELDS :]
+        return Tables(parts[0], parts[1], parts[2], words, self.is_decoding)
+
+
+class Engine:
+    def __init__(self, network: Network, chunk: int, uses_graphs: bool) -> None:
+        self.network, self.cache = network, Cache(network)
+        self._device = device = network.device
+        self._chunk = chunk
+        self._uses_graphs = uses_graphs and device.torch is not None
+        self._graphs: dict[tuple[int, ...], tuple[Any, Any, Any]] = {}
+        self._lock = threading.RLock()
+        model = network.architecture
+        self._kernel = functools.partial(device.kernel, is_exact=True)
+        self._sample = self._kernel(sampling.sample, model.vocabulary, model.logit_cap)
+
+    def warm_up(self, show: Callable[[list[Any]], Iterator[Any]]) -> None:
+        """Compiles each product for every number of rows that a step can have."""
+        network, device = self.network, self._device
+        counts = {self._padded(rows) for rows in range(1, self._chunk + 1)}
+        if not device.has_gpu_programs:
+            counts = {min(rows, self._chunk) for rows in _CPU_ROWS}
+        products = {each.kind: each for layer in network.layers for each in layer.products()}
+        cases = [(each, rows) for rows in sorted(counts) for each in products.values()]
+        cases += [(network.head, rows) for rows in sorted(counts) if rows <= _MOST_PICKS]
+        inputs = {each.columns: device.zeros([max(counts), each.columns]) for each, _ in cases}
+
+        def run(product: Any, rows: int) -> None:
+            product(inputs[product.columns][:rows])
+
+        with ThreadPoolExecutor(None if device.torch else 1) as compilers:
+            for future in show([compilers.submit(run, *case) for case in cases]):
+                future.result()
+
+    @contextlib.contextmanager
+    def admitting(self, sequences: list[Sequence]) -> Iterator[Callable[[Sequence], None]]:
+        """Gives a function that releases a sequence's pages before the others'."""
+        live = set(sequences)
+
+        def release(sequence: Sequence) -> None:
+            with self._lock:
+                live.remove(sequence)
+                self.cache.release(sequence.pages, pages_for(sequence.limit))
+
+        with self._lock:
+            try:
+                moved = self.cache.reserve(sum(pages_for(each.limit) for each in sequences))
+            except BaseException:
+                self._graphs.clear()
+                raise
+            if moved:
+                self._graphs.clear()
+        try:
+            yield release
+        except Exception:
+            with self._lock:
+                self.cache.erase([page for each in live for page in each.pages])
+            raise
+        finally:
+            for sequence in list(live):
+                release(sequence)
+
+    def advance(self, sequences: list[Sequence]) -> None:
+        """Runs the tokens that are not yet cached, and appends one to each sequence."""
+        for work in self._chunks(sequences, self._chunk):
+            ending = [each for each, count in work if each.cached + count == len(each.tokens)]
+            with self._lock:
+                plan = self._plan(work, picks_all=False)
+                run = self._replay if self._uses_graphs and plan.is_decoding else self._run
+                chosen = run(plan)
+                tokens = self._device.download(chosen).tolist() if ending else []
+            for sequence, token in zip(ending, tokens, strict=False):
+                if token < 0:
+                    raise Error(
+                        "the logits are not finite: the weights are damaged, or "
+                        f"{self._device.dtype} has too small a range for this model"
+                    )
+                sequence.tokens.append(token)
+
+    def logits(self, sequences: list[Sequence]) -> NDArray[np.float32]:
+        """Of every token, sequence after sequence."""
+        model = self.network.architecture
+        finish = self._kernel(sampling.finish_logits, model.vocabulary, model.logit_cap)
+        result = np.empty((sum(len(each.tokens) for each in sequences), model.vocabulary), "f")
+        done = 0
+        for work in self._chunks(sequences, min(self._chunk, _MOST_PICKS)):
+            rows = sum(count for _, count in work)
+            with self._lock:
+                plan = self._plan(work, picks_all=True)
+                raw = self.network(plan.tables(self._device.upload(plan.words)), self.cache.layers)
+                part = result[done : done + rows] = self._device.download(finish(raw))[:rows]
+                if np.isnan(part[:, 0]).any():
+                    self.cache.erase([page for each, _ in work for page in each.pages])
+            done += rows
+        return result
+
+    @staticmethod
+    def _chunks(sequences: list[Sequence], most: int) -> Iterator[Work]:
+        """Each is to be planned before the next is asked for."""
+        work: Work = []
+        room = most
+        for sequence, length in [(each, len(each.tokens) - each.cached) for each in sequences]:
+            while length:
+                count = min(length, room)
+                work.append((sequence, count))
+                length, room = length - count, room - count
+                if room == 0 or len(work) == _MOST_PICKS:
+                    yield work
+                    work, room = [], most
+        if work:
+            yield work
+
+    def _padded(self, rows: int) -> int:
+        if not self._device.has_gpu_programs or rows == 0:
+            return rows
+        multiple = min(1 << (rows - 1).bit_length(), _ROW_MULTIPLE)
+        return -(-rows // multiple) * multiple
+
+    def _plan(self, work: Work, picks_all: bool) -> Plan:
+        """Counts the work's tokens as cached."""
+        is_decoding = all(count == 1 for _, count in work)
+        heads = self.network.heads
+        in_tile = heads.tile_rows(self._device.has_gpu_programs, False) // heads.group
+        in_tile = 1 if is_decoding else in_tile
+        tokens: list[list[int]] = []
+        tiles: list[list[int]] = []
+        picks: list[list[int]] = []
+        pages: list[int] = []
+        for sequence, count in work:
+            start, first = sequence.cached, len(tokens)
+            sequence.cached += count
+            self.cache.extend(sequence.pages, sequence.cached)
+            for at in range(start, sequence.cached):
+                tokens.append(
+                    [sequence.tokens[at], at, sequence.pages[at // PAGE] * PAGE + at % PAGE, 0]
+                )
+            for i in range(0, count, in_tile):
+                tiles.append([first + i, min(count - i, in_tile), start + i, len(pages)])
+            pages += sequence.pages
+            if picks_all:
+                picks += [[row, 0, 0, 0] for row in range(first, len(tokens))]
+            elif sequence.cached == len(sequence.tokens):
+                picks.append([len(tokens) - 1, *sequence.draw()])
+        # Rows that pad have negative positions, and so see no key.
+        rows = self._padded(len(tokens))
+        for first in range(len(tokens), rows, in_tile):
+            tiles.append([first, min(rows - first, in_tile), -in_tile, 0])
+        tokens += [[0, 0, -1, 0]] * (rows - len(tokens))
+        picks += [[0, 0, 0, 0]] * (self._padded(len(picks)) - len(picks))
+        if not is_decoding:
+            tiles.sort(key=lambda tile: -tile[START])  # The longest start first.
+        height = len(tokens) + len(tiles) + len(picks)
+        words = np.zeros(height * FIELDS + self.cache.capacity, np.int32)
+        words[: height * FIELDS].reshape(height, FIELDS)[...] = tokens + tiles + picks
+        words[height * FIELDS :][: len(pages)] = pages
+        return Plan(words, (len(tokens), len(tiles), len(picks)), is_decoding)
+
+    def _choose(self, tables: Tables) -> Any:
+        logits = self.network(tables, self.cache.layers)
+        return None if logits is None else self._sample(logits, tables.picks)
+
+    def _run(self, plan: Plan) -> Any:
+        return self._choose(plan.tables(self._device.upload(plan.words)))
+
+    def _replay(self, plan: Plan) -> Any:
+        torch: Any = self._device.torch
+        with torch.cuda.device(self._device.name):
+            if plan.heights in self._graphs:
+                graph, words, chosen = self._graphs[plan.heights]
+                words.copy_(torch.from_numpy(plan.words), non_blocking=True)
+                graph.replay()
+                return chosen
+            words = self._device.upload(plan.words)
+            chosen = self._choose(plan.tables(words))  # Loads each kernel, which a capture cannot.
+            graph = torch.cuda.CUDAGraph()
+            pool = next((known.pool() for known, _, _ in self._graphs.values()), None)
+            with torch.cuda.graph(graph, pool, torch.cuda.Stream(), "thread_local"):
+                self._graphs[plan.heights] = graph, words, self._choose(plan.tables(words))
+            return chosen

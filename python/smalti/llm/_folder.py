@@ -1,0 +1,172 @@
+"""A model as transformers saves it: config.json, safetensors files and a tokenizer."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smalti._errors import ArgumentError
+from smalti._frameworks import require
+from smalti.llm._checkpoint import Checkpoint, Matrix, about
+from smalti.llm._config import read_config
+from smalti.llm._packed import packing_of
+from smalti.llm._text import Tokenizer
+
+WEIGHTS = "model.safetensors"
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+_LLAMA_NAMES = {
+    "embedding": "embed_tokens",
+    "final_norm": "norm",
+    "head": "lm_head",
+    "attention_norm": "layers.{}.input_layernorm",
+    "mlp_norm": "layers.{}.post_attention_layernorm",
+    "out": "layers.{}.self_attn.o_proj",
+    **{role: f"layers.{{}}.self_attn.{role}_proj" for role in ("q", "k", "v")},
+    **{role: f"layers.{{}}.mlp.{role}_proj" for role in ("gate", "up", "down")},
+}
+_NAMES = {
+    "gemma2": {
+        **_LLAMA_NAMES,
+        "after_attention_norm": "layers.{}.post_attention_layernorm",
+        "mlp_norm": "layers.{}.pre_feedforward_layernorm",
+        "after_mlp_norm": "layers.{}.post_feedforward_layernorm",
+    },
+    "gpt2": {
+        "embedding": "wte",
+        "positions": "wpe",
+        "final_norm": "ln_f",
+        "head": "lm_head",
+        "attention_norm": "h.{}.ln_1",
+        "qkv": "h.{}.attn.c_attn",
+        "out": "h.{}.attn.c_proj",
+        "mlp_norm": "h.{}.ln_2",
+        "up": "h.{}.mlp.c_fc",
+        "down": "h.{}.mlp.c_proj",
+    },
+}
+#: Masks and frequencies that older checkpoints hold, and the copy of a tied head.
+_REDUNDANT = re.compile(r"(\.attn\.(masked_)?bias|\.inv_freq|^lm_head\.weight)$")
+
+
+def read_json(path: Path, default: Any = None) -> Any:
+    if not path.is_file() and default is not None:
+        return default
+    try:
+        found = json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise ArgumentError(f"{path.name} cannot be read: {error}") from None
+    if not isinstance(found, dict):
+        raise ArgumentError(f"{path.name} holds no JSON object")
+    return found
+
+
+class Tensors:
+    """Those of one safetensors file, or of the shards that an index lists."""
+
+    def __init__(self, folder: Path) -> None:
+        self._safetensors = require("safetensors", "loading a model")
+        require("ml_dtypes", "loading a model")  # It gives NumPy bfloat16.
+        index = read_json(folder / f"{WEIGHTS}.index.json", {}).get("weight_map", {})
+        files = sorted(set(index.values())) or [WEIGHTS]
+        if not index and not (folder / WEIGHTS).is_file():
+            raise ArgumentError(
+                f"there is no {WEIGHTS}. Files such as pytorch_model.bin are pickles, which can "
+                "run code and are never loaded: save the model as safetensors"
+            )
+        self._places: dict[str, tuple[Any, str, str]] = {}
+        for name in files:
+            if Path(name).name != name or not (folder / name).is_file():
+                raise ArgumentError(f"the shard {name} is not in the folder")
+            try:
+                file = self._safetensors.safe_open(folder / name, "numpy")
+            except self._safetensors.SafetensorError as error:
+                raise ArgumentError(f"{name} is truncated or damaged ({error})") from None
+            for key in file.keys():  # noqa: SIM118
+                self._places[re.sub(r"^(model|transformer)\.", "", key)] = file, key, name
+        self.unread = set(self._places)
+
+    def find(self, name: str) -> Any:
+        if name not in self._places:
+            return None
+        self.unread.discard(name)
+        file, key, shard = self._places[name]
+        try:
+            return file.get_tensor(key)
+        except (self._safetensors.SafetensorError, AttributeError, TypeError) as error:
+            raise ArgumentError(f"{key} of {shard} cannot be read ({error})") from None
+
+
+class Folder(Checkpoint):
+    def __init__(self, folder: Path, ignored: Collection[str]) -> None:
+        self.folder = folder
+        self.config = config = read_json(folder / "config.json")
+        try:
+            self.architecture = read_config(config, ignored)
+            stated = config.get("quantization_config")
+            if stated is None and (folder / "quantize_config.json").is_file():
+                stated = {"quant_method": "gptq", **read_json(folder / "quantize_config.json")}
+            self.packing = None if stated is None else packing_of(stated, folder, ignored)
+            generation = read_json(folder / "generation_config.json", {})
+            stops = generation.get("eos_token_id", config.get("eos_token_id"))
+            self.stops = frozenset(np.ravel([] if stops is None else stops).astype(int).tolist())
+        except (TypeError, ValueError, ZeroDivisionError) as error:
+            raise ArgumentError(f"config.json has a value of the wrong kind ({error})") from None
+        self.dtype = config.get("dtype") or config.get("torch_dtype")
+        self.tensors = Tensors(folder)
+
+    def name_of(self, role: str, layer: int | None) -> str:
+        return _NAMES.get(self.architecture.family, _LLAMA_NAMES)[role].format(layer)
+
+    def find_weight(self, role: str, name: str) -> Matrix | None:
+        shape = self.architecture.shape_of(role)
+        if self.packing is not None and len(shape) == 2:
+            packed = self.packing.read(self.tensors.find, name, shape)
+            if packed is not None:
+                return packed
+        weight = self._floats(f"{name}.weight")
+        if weight is None:
+            return None
+        if len(shape) == 1:
+            return weight.astype(np.float32) + np.float32(self.architecture.is_gemma)
+        return weight.T if self.architecture.is_gpt2 and name.startswith("h.") else weight
+
+    def find_bias(self, role: str, name: str) -> NDArray[Any] | None:
+        return self._floats(f"{name}.bias")
+
+    def unread(self) -> list[str]:
+        return sorted(name for name in self.tensors.unread if not _REDUNDANT.search(name))
+
+    def tokenizer(self) -> Tokenizer | None:
+        if not (self.folder / "tokenizer.json").is_file():
+            return None
+        library = require("tokenizers", "reading text")
+        try:
+            inner = library.Tokenizer.from_file(str(self.folder / "tokenizer.json"))
+        except Exception as error:  # The library raises nothing narrower.
+            raise ArgumentError(f"tokenizer.json is damaged ({error})") from None
+        settings = read_json(self.folder / "tokenizer_config.json", {})
+        template = settings.get("chat_template")
+        if isinstance(template, list):
+            template = {each["name"]: each["template"] for each in template}.get("default")
+        if (self.folder / "chat_template.jinja").is_file():
+            template = (self.folder / "chat_template.jinja").read_text(encoding="utf-8")
+        specials = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in settings.items()
+            if name.endswith("_token") and isinstance(token, (str, dict))
+        }
+        return Tokenizer(inner, template, specials)
+
+    def _floats(self, name: str) -> NDArray[Any] | None:
+        found: NDArray[Any] | None = self.tensors.find(name)
+        if found is not None and found.dtype.name not in _FLOATS:
+            with about(name):
+                raise ArgumentError(f"it holds {found.dtype}, and no known packing explains that")
+        return found

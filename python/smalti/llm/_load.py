@@ -1,0 +1,65 @@
+"""Puts a model together."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from typing import Any
+
+from smalti._errors import ArgumentError
+from smalti.llm._checkpoint import about
+from smalti.llm._device import Device
+from smalti.llm._engine import Engine
+from smalti.llm._model import Model
+from smalti.llm._network import Layer, Network
+from smalti.llm._parallel import Distributed, Team
+from smalti.llm._projection import Packed
+from smalti.llm._sources import open_checkpoint, progress_of
+from smalti.llm._weights import Recipe, Weights
+
+
+def load(
+    name_or_path: str | os.PathLike[str],
+    quantize: Any = None,
+    *,
+    group_size: int | str | None = None,
+    quantize_head: Any = "int8",
+    activations: str | None = None,
+    device: Any = None,
+    dtype: Any = None,
+    chunk_tokens: int | None = None,
+    cuda_graphs: bool = True,
+    tensor_parallel: bool = False,
+    ignore_options: Collection[str] = (),
+    progress: bool | None = None,
+) -> Model:
+    """Loads a model from the Hugging Face hub, a folder or a GGUF file.
+
+    `quantize` is a type of `smalti.quant.quantize`. docs/llm.md gives the other arguments.
+    """
+    if quantize is None and (group_size is not None or quantize_head not in ("int8", None)):
+        raise ArgumentError("group_size and quantize_head go with quantize")
+    if chunk_tokens is not None and (not isinstance(chunk_tokens, int) or chunk_tokens < 1):
+        raise ArgumentError(f"chunk_tokens is a count from 1 on, not {chunk_tokens!r}")
+    if tensor_parallel and str(device or "auto") in ("auto", "cuda") and "LOCAL_RANK" in os.environ:
+        device = f"{device or 'auto'}:{os.environ['LOCAL_RANK']}"
+    recipe = None if quantize is None else Recipe(quantize, group_size, quantize_head)
+    with about(f"{os.fspath(name_or_path)} cannot be loaded"):
+        checkpoint = open_checkpoint(name_or_path, ignore_options, progress)
+        tokenizer = checkpoint.tokenizer()
+        place = Device(device, dtype, checkpoint.dtype)
+        team = Distributed(place) if tensor_parallel else Team()
+        shows = progress if team.rank == 0 else False
+        weights = Weights(checkpoint, recipe, team)
+        numbers = range(len(checkpoint.architecture.windows))
+        layers = [
+            Layer(place, weights, number, activations)
+            for number in progress_of(numbers, "Quantising" if recipe else "Loading", shows)
+        ]
+        if activations and not any(isinstance(each, Packed) for each in layers[0].products()):
+            raise ArgumentError("activations are rounded only for quantised weights")
+        network = Network(place, weights, team, activations, layers)
+        checkpoint.check_all_read()
+    engine = Engine(network, chunk_tokens or (2048 if place.torch else 512), cuda_graphs)
+    engine.warm_up(lambda cases: progress_of(cases, "Compiling", shows))
+    return Model(engine, tokenizer, checkpoint.stops)

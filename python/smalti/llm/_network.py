@@ -1,0 +1,207 @@
+"""A decoder's weights on a device, and the kernels of one step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from smalti.llm._checkpoint import Matrix, about
+from smalti.llm._device import Device
+from smalti.llm._kernels import attention, rows
+from smalti.llm._parallel import Team
+from smalti.llm._projection import Dense, Product, Projection, product_of
+from smalti.llm._weights import Weights
+from smalti.quant._parts import Parts
+
+
+class Tables(NamedTuple):
+    """A step's work, on the device. `_kernels` gives the columns."""
+
+    tokens: Any
+    tiles: Any
+    picks: Any
+    pages: Any
+    is_decoding: bool
+
+
+class Embedding:
+    def __init__(self, device: Device, weights: Weights, table: Matrix) -> None:
+        checkpoint = weights.checkpoint
+        model = checkpoint.architecture
+        if isinstance(table, Parts) and (
+            table.zeros is not None or table.order or table.format.table
+        ):
+            table = table.dequantize()
+        if isinstance(table, Parts):
+            kind, self.tensors = self._of_codes(device, table)
+        else:
+            kind = rows.Table(model.vocabulary, model.width, device.dtype)
+            self.tensors = [device.upload(table, device.dtype), None, None]
+        learnt = checkpoint.weight("positions") if model.is_gpt2 else None
+        learnt = learnt.dequantize() if isinstance(learnt, Parts) else learnt
+        frequencies = np.array(model.frequencies, np.float32) if model.frequencies else None
+        self.tensors += [device.upload(learnt, device.dtype), device.upload(frequencies)]
+        factor = math.sqrt(model.width) if model.is_gemma else 1.0
+        context = model.context if model.is_gpt2 else 0
+        self._kernel = device.kernel(
+            rows.embed, kind, factor, context, len(model.frequencies), outputs=2, is_exact=True
+        )
+
+    @staticmethod
+    def _of_codes(device: Device, table: Parts) -> tuple[rows.Table, list[Any]]:
+        def by_group(own: Any, blocks: Any) -> Any:
+            if own is None:
+                return None
+            shared = 1 if blocks is None else blocks.repeat(table.block // table.group, axis=1)
+            return device.upload(own.astype(np.float32) * shared * np.float32(table.factor))
+
+        table.weight()  # Refuses scales that are not finite.
+        has_minimums = table.minimums is not None
+        is_centred = table.format.dtype.startswith("uint") and not has_minimums
+        middle = 1 << (table.bits - 1) if is_centred else 0
+        return rows.Table(*table.shape, table.format.dtype, table.group, middle, has_minimums), [
+            device.upload(table.codes),
+            by_group(table.scales, table.block_scales),
+            by_group(table.minimums, table.block_minimums),
+        ]
+
+    def __call__(self, tokens: Any) -> Any:
+        """The residual stream, and the cosines and sines of each token's rotary pairs."""
+        return self._kernel(tokens, *self.tensors)
+
+
+class Norm:
+    """Adds the output of the sublayer before, whose last weight is `after`, and normalises."""
+
+    def __init__(
+        self,
+        device: Device,
+        weights: Weights,
+        own: tuple[str, int | None],
+        after: tuple[str, int] | None,
+    ) -> None:
+        checkpoint = weights.checkpoint
+        model = checkpoint.architecture
+        vectors = [None, None, checkpoint.weight(*own), checkpoint.bias(*own)]
+        if after is not None:
+            vectors[0] = checkpoint.bias(*after)
+        if after is not None and model.is_gemma:
+            role = "after_attention_norm" if after[0] == "out" else "after_mlp_norm"
+            vectors[1] = checkpoint.weight(role, after[1])
+        self.tensors = [device.upload(vector, "float32") for vector in vectors]
+        kind = rows.NormKind(
+            model.width,
+            model.epsilon,
+            is_centred=model.is_gpt2,
+            has_bias=vectors[3] is not None,
+            adds=after is not None,
+            adds_bias=vectors[0] is not None,
+            norms_addend=vectors[1] is not None,
+            picks=own[0] == "final_norm",
+        )
+        self._kernel = device.kernel(rows.add_and_norm, kind)
+
+    def __call__(self, residual: Any, addend: Any, picks: Any = None) -> Any:
+        return self._kernel(residual, addend, *self.tensors, picks)
+
+
+class Layer:
+    def __init__(self, device: Device, weights: Weights, number: int, activations: Any) -> None:
+        model = weights.checkpoint.architecture
+        before = ("down", number - 1) if number else None
+        self.attention_norm = Norm(device, weights, ("attention_norm", number), before)
+        self.mlp_norm = Norm(device, weights, ("mlp_norm", number), ("out", number))
+        qkv, qkv_bias = weights.by_rows(("qkv",) if model.is_gpt2 else ("q", "k", "v"), number)
+        up, up_bias = weights.by_rows(("up",) if model.is_gpt2 else ("gate", "up"), number)
+        out, down = weights.by_columns("out", number), weights.by_columns("down", number)
+        with about(f"layer {number}"):
+            self.qkv = Projection(device, qkv, activations)
+            self.out = product_of(device, [out], activations)
+            self.up = Projection(device, up, activations)
+            self.down = product_of(device, [down], activations)
+        self.qkv_bias = device.upload(qkv_bias, "float32")
+        self.up_bias = (
+            None if up_bias is None else device.upload(up_bias.reshape(len(up), -1), "float32")
+        )
+        self.rotate = device.kernel(
+            attention.rotate_and_store,
+            weights.heads,
+            self.qkv.places,
+            qkv_bias is not None,
+            bool(model.frequencies),
+        )
+        self.activate = device.kernel(
+            rows.activate, model.activation, len(weights.inner), self.up.places, up_bias is not None
+        )
+
+    def products(self) -> list[Product]:
+        return [*self.qkv.products, self.out, *self.up.products, self.down]
+
+    def tensors(self) -> Iterator[Any]:
+        for part in (self.attention_norm, self.mlp_norm, *self.products()):
+            yield from part.tensors
+        yield from (self.qkv_bias, self.up_bias)
+
+
+class Network:
+    def __init__(
+        self,
+        device: Device,
+        weights: Weights,
+        team: Team,
+        activations: Any,
+        layers: Iterable[Layer],
+    ) -> None:
+        checkpoint = weights.checkpoint
+        self.device, self.team, self.heads = device, team, weights.heads
+        self.architecture = model = checkpoint.architecture
+        self.layers = list(layers)
+        table = checkpoint.weight("embedding")
+        self.embedding = Embedding(device, weights, table)
+        self.final_norm = Norm(
+            device, weights, ("final_norm", None), ("down", len(model.windows) - 1)
+        )
+        head = weights.quantized(
+            "head", None, table if model.ties_head else checkpoint.weight("head")
+        )
+        if head is table and not isinstance(table, Parts):
+            self.head: Product = Dense(device, self.embedding.tensors[0])
+        else:
+            with about("the head"):
+                self.head = product_of(device, [head], activations)
+        self._attend = {
+            is_decoding: device.kernel(
+                attention.attend, self.heads, model.score_scale, model.attention_cap, is_decoding
+            )
+            for is_decoding in (False, True)
+        }
+
+    @property
+    def nbytes(self) -> int:
+        tensors = [*self.embedding.tensors, *self.final_norm.tensors, *self.head.tensors]
+        tensors += [tensor for layer in self.layers for tensor in layer.tensors()]
+        return sum({id(each): each.nbytes for each in tensors if each is not None}.values())
+
+    def _splits(self, tables: Tables) -> int:
+        """Enough for each core to have a block, or on a GPU two."""
+        wanted = self.device.cores * (2 if self.device.has_gpu_programs else 1)
+        splits = wanted // (len(tables.tokens) * self.heads.kv) if tables.is_decoding else 1
+        return min(max(splits, 1), attention.MOST_SPLITS)
+
+    def __call__(self, tables: Tables, cache: list[tuple[Any, Any]]) -> Any:
+        """Caches the tokens' keys and values, and gives the picked rows' logits before any cap."""
+        tokens, tiles, picks, pages, is_decoding = tables
+        attend, splits, add_up = self._attend[is_decoding], self._splits(tables), self.team.add_up
+        residual, turns = self.embedding(tokens)
+        addend = None
+        for layer, window, own in zip(self.layers, self.architecture.windows, cache, strict=True):
+            x = layer.attention_norm(residual, addend)
+            x = layer.rotate(*layer.qkv(x), layer.qkv_bias, tokens, turns, *own)
+            x = attend(x, *own, tokens, tiles, pages, window, splits)
+            x = layer.up(layer.mlp_norm(residual, add_up(layer.out(x))))
+            x = layer.activate(x[0], x[-1], layer.up_bias)
+            addend = add_up(layer.down(x))
+        return self.head(self.final_norm(residual, addend, picks)) if len(picks) else None
