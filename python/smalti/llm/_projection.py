@@ -24,7 +24,7 @@ class Dense:
         self.kind: Hashable = tuple(weight.shape)
 
     def __call__(self, x: Any) -> Any:
-        return self._multiply(x, self._weight)
+        return self._multiply(x, self._weight, None, None, None, None, False)
 
 
 class Packed:
