@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 BUILD := build/release
 SOURCES := $(shell find src bindings machines cmake -type f) CMakeLists.txt pyproject.toml
-CPP_FILES = $(shell find src bindings tests cmake -name '*.cpp' -o -name '*.h')
+CPP_FILES = $(shell find src bindings tests scripts -name '*.cpp' -o -name '*.h')
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 export PATH := $(BIN):$(PATH)
@@ -12,7 +12,9 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 .PHONY: setup demo test lint format clean
 
-setup: .venv/built
+# The packages are installed while the C++ is compiled.
+setup:
+	@$(MAKE) --no-print-directory -j2 .venv/built
 
 demo: setup
 	$(BIN)/python -m examples.demo
@@ -20,7 +22,7 @@ demo: setup
 test: setup
 	cmake --build $(BUILD) --target smalti_tests
 	$(BUILD)/smalti_tests --gtest_brief=1
-	$(BIN)/python -m pytest -q -n $(JOBS)
+	$(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
 
 lint: setup
 	scripts/install-packages clang clang-format clang-tidy
@@ -42,12 +44,24 @@ clean:
 	$(PYTHON) -c 'import ensurepip, sysconfig, os; os.stat(sysconfig.get_path("include") + "/Python.h")' \
 	  2>/dev/null || scripts/install-packages python3-venv python3-dev
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q cmake ninja nanobind ruff scikit-build-core
+	$(BIN)/pip install -q --no-compile cmake ninja nanobind ruff scikit-build-core
+	touch $@
+
+PIP_OPTIONS := -q --no-build-isolation --config-settings
+BUILD_OPTIONS := --no-deps $(PIP_OPTIONS) build-dir=$(BUILD) \
+  --config-settings cmake.define.SMALTI_TESTS=ON
+
+.venv/packages: .venv/tools pyproject.toml
+	$(BIN)/pip install --no-compile $(PIP_OPTIONS) wheel.cmake=false --editable '.[test,lint]'
+	touch $@
+
+.venv/wheel: .venv/tools $(SOURCES)
+	@echo "Building Smalti. The first time, this takes some minutes."
+	rm -rf build/wheel
+	$(BIN)/pip wheel $(BUILD_OPTIONS) --wheel-dir build/wheel .
 	touch $@
 
 # An editable install: Python files are read from the tree, and C++ is rebuilt when it changes.
-.venv/built: .venv/tools $(SOURCES)
-	@echo "Building Smalti. The first time, this takes some minutes."
-	$(BIN)/pip install -q --no-build-isolation --config-settings build-dir=$(BUILD) \
-	  --config-settings cmake.define.SMALTI_TESTS=ON --editable '.[test,lint]'
+.venv/built: .venv/packages .venv/wheel
+	$(BIN)/pip install $(BUILD_OPTIONS) --editable .
 	touch $@

@@ -1,4 +1,4 @@
-// The headers that are precompiled.
+// The headers that scripts/tidy precompiles.
 #pragma once
 
 #include <fmt/format.h>
