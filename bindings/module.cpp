@@ -60,6 +60,11 @@ NB_MODULE(_core, module) {
       [](const std::exception_ptr& error, void*) { python::set_python_error(error); });
   module.attr("version") = SMALTI_VERSION;
   module.def("cache_folder", smalti::cache_folder);
+  module.def("cache_limit", smalti::cache_limit);
+  module.def("trim_cache", [](int64_t bytes) {
+    const smalti::CacheUse use = smalti::trim_cache(bytes);
+    return nanobind::make_tuple(use.entries, use.bytes);
+  });
   smalti::set_package_folders(python::python_path());
   python::bind_expressions(module);
   python::bind_layouts(module);

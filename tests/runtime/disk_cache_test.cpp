@@ -8,6 +8,8 @@
 #include <fstream>
 #include <thread>
 
+#include "ir/error.h"
+#include "runtime/build_identity.h"
 #include "runtime/sha256.h"
 
 namespace smalti {
@@ -25,6 +27,7 @@ class DiskCache : public testing::Test {
   }
   void TearDown() override {
     setenv("SMALTI_CACHE_DIR", before_.c_str(), 1);
+    unsetenv("SMALTI_CACHE_LIMIT");
     fs::remove_all(folder_);
   }
 
@@ -34,6 +37,12 @@ class DiskCache : public testing::Test {
       ++builds_;
       return contents(key);
     });
+  }
+
+  std::vector<fs::path> entries() const {
+    std::vector<fs::path> paths(fs::directory_iterator(folder_), {});
+    std::erase(paths, folder_ / "smalti-usage");
+    return paths;
   }
 
   fs::path folder_;
@@ -57,7 +66,7 @@ TEST_F(DiskCache, BuildsEachKeyOnce) {
 
 TEST_F(DiskCache, ReplacesADamagedEntry) {
   get("a");
-  const fs::path entry = fs::directory_iterator(folder_)->path();
+  const fs::path entry = entries().front();
   std::fstream(entry, std::ios::in | std::ios::out).seekp(1000).put('x');
   EXPECT_EQ(get("a"), contents("a"));
   fs::resize_file(entry, 10);
@@ -86,7 +95,39 @@ TEST_F(DiskCache, RacingWritersLeaveOneWholeEntryForEachKey) {
   builds_ = 0;
   get_all();
   EXPECT_EQ(builds_, 0);
-  EXPECT_EQ(std::distance(fs::directory_iterator(folder_), {}), kKeys);
+  EXPECT_EQ(entries().size(), kKeys);
+}
+
+TEST_F(DiskCache, StaysUnderItsLimitAndKeepsWhatIsUsed) {
+  setenv("SMALTI_CACHE_LIMIT", "50K", 1);
+  const fs::path foreign = folder_ / (std::string(64, 'a') + ".txt");
+  std::ofstream(foreign) << "not ours";
+  for (int key = 0; key < 40; ++key) {
+    for (const fs::path& entry : entries())
+      fs::last_write_time(entry, fs::last_write_time(entry) - std::chrono::seconds(1));
+    get("favourite");
+    get(std::to_string(key));
+    uintmax_t bytes = 0;
+    for (const fs::path& entry : entries()) bytes += fs::file_size(entry);
+    EXPECT_LE(bytes, 50 << 10);
+  }
+  get("38");
+  EXPECT_EQ(builds_, 41);
+  get("0");
+  EXPECT_EQ(builds_, 42);
+  EXPECT_EQ(trim_cache(0).entries, 0);
+  EXPECT_EQ(entries(), std::vector{foreign});
+}
+
+TEST_F(DiskCache, ReadsItsLimit) {
+  for (const auto& [text, bytes] : {std::pair("0", 0), {"1.5M", 3 << 19}, {"1GiB", 1 << 30}}) {
+    setenv("SMALTI_CACHE_LIMIT", text, 1);
+    EXPECT_EQ(cache_limit(), bytes);
+  }
+  for (const char* text : {"M", "-1", "5 apples", "nan", "1e30"}) {
+    setenv("SMALTI_CACHE_LIMIT", text, 1);
+    EXPECT_THROW(cache_limit(), Error) << text;
+  }
 }
 
 }  // namespace
