@@ -204,7 +204,8 @@ void bind_targets(nb::module_& module) {
       .def_rw("tensor_maps", &CompileOptions::tensor_maps)
       .def_rw("warp_specialisation", &CompileOptions::warp_specialisation)
       .def_rw("warpgroup_matrices", &CompileOptions::warpgroup_matrices)
-      .def_rw("automatic_barriers", &CompileOptions::automatic_barriers);
+      .def_rw("automatic_barriers", &CompileOptions::automatic_barriers)
+      .def_rw("line_info", &CompileOptions::line_info);
 }
 
 }  // namespace

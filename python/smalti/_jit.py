@@ -269,6 +269,7 @@ def jit(
     target: TargetName = "auto",
     fast_math: bool = False,
     mix: bool = True,
+    line_info: bool = False,
     pass_configs: Mapping[str, Any] | None = None,
     compile_flags: str | Iterable[str] | None = None,
     mode: Literal["auto", "lazy", "eager"] = "auto",
@@ -289,6 +290,8 @@ def jit(
         "fast_math": fast_math,
         "mix": mix,
     }
+    if line_info:  # The settings are part of a tuning record's key.
+        settings["line_info"] = True
 
     def decorate(func: Callable[..., Any] | PrimFunc) -> JitFunction | Kernel:
         if isinstance(func, PrimFunc):

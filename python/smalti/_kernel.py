@@ -125,6 +125,7 @@ def compile(
     *,
     fast_math: bool = False,
     mix: bool = True,
+    line_info: bool = False,
     pass_configs: Mapping[str, Any] | None = None,
     compile_flags: str | Iterable[str] | None = None,
     execution_backend: str | None = None,
@@ -135,10 +136,13 @@ def compile(
 
     `out_idx` names the parameters that each call allocates and returns. `fast_math` allows
     instructions that change rounding, and `mix=False` keeps an operation to one kind of
-    instruction. `execution_backend`, `target_host` and `verbose` are TileLang's, and do nothing.
+    instruction. `line_info` tells profilers which line of the program each instruction is from.
+    `execution_backend`, `target_host` and `verbose` are TileLang's, and do nothing.
     """
     chosen = resolve_target(target)
-    return compile_for(chosen, func, out_idx, pass_configs, compile_flags, fast_math, mix)
+    return compile_for(
+        chosen, func, out_idx, pass_configs, compile_flags, fast_math, mix, line_info
+    )
 
 
 def compile_for(
@@ -149,6 +153,7 @@ def compile_for(
     compile_flags: str | Iterable[str] | None,
     fast_math: bool,
     mix: bool,
+    line_info: bool = False,
 ) -> Kernel:
     if not isinstance(func, PrimFunc):
         raise refusal(
@@ -169,5 +174,6 @@ def compile_for(
         mix,
     )
     options.fast_math |= func._uses_tfloat32
+    options.line_info |= bool(line_info)
     kind: type[Kernel] = func._kernel_type or Kernel
     return kind(func, outputs or func._outputs, target, options)

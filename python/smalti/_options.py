@@ -82,6 +82,7 @@ _DISABLES = {
     PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: "automatic_barriers",
 }
 _FAST_MATH_FLAGS = ("--use_fast_math", "-use_fast_math")
+_LINE_INFO_FLAGS = ("-lineinfo", "--generate-line-info")
 #: How flags start that cannot change what a kernel computes.
 _TUNING_FLAGS = (
     "-O",
@@ -89,10 +90,8 @@ _TUNING_FLAGS = (
     "-DENABLE_BF16",
     "-DNDEBUG",
     "-Wno-",
-    "-lineinfo",
     "-std=",
     "--expt-",
-    "--generate-line-info",
     "--ptxas-options",
     "--verbose",
 )
@@ -112,7 +111,7 @@ def compile_options(
         raise refusal(f"pass_configs: {error}", "See smalti.PassConfigKey.") from None
     flags = flags + flag_list(configs.get(PassConfigKey.TL_DEVICE_COMPILE_FLAGS))
     for flag in flags:
-        if flag not in _FAST_MATH_FLAGS and not flag.startswith(_TUNING_FLAGS):
+        if flag not in _FAST_MATH_FLAGS + _LINE_INFO_FLAGS and not flag.startswith(_TUNING_FLAGS):
             raise refusal(
                 f"the compiler flag {flag} could change the kernel's meaning, and is not supported",
                 "Remove it; put a macro or an include in T.import_source.",
@@ -125,6 +124,7 @@ def compile_options(
         or configs.get(PassConfigKey.TL_ENABLE_FAST_MATH)
         or any(flag in _FAST_MATH_FLAGS for flag in flags)
     )
+    options.line_info = any(flag in _LINE_INFO_FLAGS for flag in flags)
     for key, option in _DISABLES.items():
         if configs.get(key):
             setattr(options, option, False)

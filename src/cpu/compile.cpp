@@ -67,12 +67,16 @@ std::vector<Pass> passes(const Target& target) {
 
 }  // namespace
 
-std::unique_ptr<Executable> compile(const Function& function, const Machine& machine,
-                                    const CompileOptions& options) {
+Function lower(const Function& function, const Machine& machine, const CompileOptions& options) {
   for (const Kernel& kernel : function.kernels) visit(kernel.body, refuse_gpu_code);
   const Target target{machine, options};
-  const Function lowered = run_passes(function, passes(target));
-  return make_executable(lowered, print_source(lowered, target), machine);
+  return run_passes(function, passes(target));
+}
+
+std::unique_ptr<Executable> compile(const Function& function, const Machine& machine,
+                                    const CompileOptions& options) {
+  const Function lowered = lower(function, machine, options);
+  return make_executable(lowered, print_source(lowered, {machine, options}), machine);
 }
 
 }  // namespace smalti::cpu

@@ -8,6 +8,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <cstdlib>
@@ -52,9 +53,11 @@ class WorkFolder {
     fs::remove_all(path_, ignored);
   }
 
-  std::string file(const char* name) const { return path_ / name; }
+  std::string file(const std::string& name) const { return path_ / name; }
 
-  std::string write(const char* name, const std::string& bytes) const {
+  std::string write(const std::string& name, const std::string& bytes) const {
+    std::error_code ignored;
+    fs::create_directories((path_ / name).parent_path(), ignored);
     std::ofstream stream(file(name), std::ios::binary);
     if (!(stream << bytes).flush()) fail(path_.parent_path());
     return file(name);
@@ -128,20 +131,18 @@ bool run(std::vector<std::string> command, const std::string& log) {
   return status == 0;
 }
 
-std::string build(const fs::path& compiler, const std::string& source,
-                  const std::vector<std::string>& flags, const WorkFolder& folder,
-                  const SourceLocation& location) {
-  std::vector<std::string> command{compiler};
+/// Gives what the compiler writes to the file `output`.
+std::string build(const fs::path& compiler, const std::vector<std::string>& flags,
+                  const std::vector<std::string>& inputs, const std::string& output,
+                  const WorkFolder& folder, const SourceLocation& location) {
+  std::vector<std::string> command{compiler, "-fPIC", "-pipe", "-o", folder.file(output)};
   command.insert(command.end(), flags.begin(), flags.end());
-  // The C++ library is not needed, and linking it takes longer than a small kernel's compile.
-  command.insert(command.end(),
-                 {"-fPIC", "-shared", "-pipe", "-nodefaultlibs", folder.write("kernel.cpp", source),
-                  "-o", folder.file("built.so"), "-lm", "-lc", "-lgcc"});
+  command.insert(command.end(), inputs.begin(), inputs.end());
   if (fs::canonical(compiler).filename().string().find("clang") != std::string::npos) {
     command.emplace_back("-fbracket-depth=4096");
   }
   const bool ran = run(command, folder.file("log"));
-  std::string library = read_file(folder.file("built.so"));
+  std::string library = read_file(folder.file(output));
   if (ran && !library.empty()) return library;
   constexpr size_t kLongestLog = 2000;
   throw CompileError(
@@ -159,12 +160,20 @@ NativeLibrary::NativeLibrary(const std::string& source, const std::vector<std::s
   const WorkFolder folder(location);
   const std::string key =
       fmt::format("{}\n{}\n{}", identity_of(compiler), fmt::join(flags, " "), source);
-  const std::string library =
-      cached(key, [&] { return build(compiler, source, flags, folder, location); });
-  handle_ = dlopen(folder.write("kernel.so", library).c_str(), RTLD_NOW | RTLD_LOCAL);
+  const std::string library = cached(key, [&] {
+    // The C++ library is not needed, and linking it takes longer than a small kernel's compile.
+    return build(
+        compiler, flags,
+        {"-shared", "-nodefaultlibs", folder.write("kernel.cpp", source), "-lm", "-lc", "-lgcc"},
+        "built.so", folder, location);
+  });
+  const bool stays = std::ranges::count(flags, "-g") > 0;
+  const std::string path = stays ? cached_library(library) : folder.write("kernel.so", library);
+  handle_ = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (handle_ != nullptr) return;
   throw CompileError(location, fmt::format("the compiled kernel cannot be loaded: {}", dlerror()),
-                     "Set TMPDIR to a folder from which programs may run.");
+                     fmt::format("Set {} to a folder from which programs may run.",
+                                 stays ? "SMALTI_CACHE_DIR" : "TMPDIR"));
 }
 
 NativeLibrary::~NativeLibrary() { dlclose(handle_); }
@@ -173,6 +182,35 @@ void* NativeLibrary::symbol(const std::string& name) const {
   void* found = dlsym(handle_, name.c_str());
   if (found == nullptr) internal_error("the compiled kernel lacks " + name);
   return found;
+}
+
+std::string link_library(const std::vector<NativeFile>& files, const std::string& name,
+                         const std::vector<std::string>& symbols, const SourceLocation& location) {
+  const fs::path compiler = find_compiler(location);
+  const WorkFolder folder(location);
+  std::string texts = identity_of(compiler);
+  for (const NativeFile& file : files) {
+    folder.write(file.path, file.text);
+    if (file.flags.empty()) texts += file.text;
+  }
+  std::vector<std::string> objects;
+  for (const NativeFile& file : files) {
+    if (file.flags.empty()) continue;
+    const std::string key = fmt::format("{}\n{}\n{}", texts, fmt::join(file.flags, " "), file.text);
+    objects.push_back(folder.write(
+        file.path + ".o", cached(key, [&] {
+          return build(compiler, file.flags, {"-c", "-I", folder.file(""), folder.file(file.path)},
+                       file.path + ".o", folder, location);
+        })));
+  }
+  const std::string shown = fmt::format("{{ global: {}; local: *; }};", fmt::join(symbols, "; "));
+  objects.insert(objects.end(), {"-pthread", "-ldl"});
+  // Its threads outlive any call, so it is never unloaded.
+  return build(compiler,
+               {"-shared", "-static-libstdc++", "-static-libgcc", "-Wl,--gc-sections,-z,nodelete",
+                "-Wl,-z,defs,-soname," + name, "-Xlinker",
+                "--version-script=" + folder.write("symbols", shown)},
+               objects, "built.so", folder, location);
 }
 
 }  // namespace smalti::cpu

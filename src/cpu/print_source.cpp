@@ -7,6 +7,7 @@
 #include <array>
 
 #include "cpu/print_expression.h"
+#include "ir/line_map.h"
 #include "ir/walk.h"
 #include "passes/access.h"
 #include "passes/promote_narrow_types.h"
@@ -37,6 +38,7 @@ std::vector<std::string> compiler_flags(const Target& target) {
   if (machine.has("avx512"))
     flags.insert(flags.end(), {"-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"});
   if (machine.has("neon_dot")) flags.emplace_back("-march=armv8.2-a+dotprod");
+  if (target.options.line_info) flags.insert(flags.end(), {"-g", "-gdwarf-4"});
   return flags;
 }
 
@@ -51,6 +53,11 @@ std::string prelude(const Target& target) {
       target.machine.has("avx512_bf16"), target.machine.has("avx512_vnni"),
       target.machine.has("avx_vnni"));
   for (const auto& [name, contents] : files) text += fmt::format("{}\n", contents);
+  if (target.options.line_info) {
+    // So that what is inlined counts at the line that calls it: gcc skips line 0.
+    text = "#ifdef __clang__\n#define always_inline always_inline, nodebug\n#endif\n" +
+           map_lines(text, std::make_shared<SourceLine>(SourceLine{"prelude"}));
+  }
   return text + "extern \"C\" int fflush(void*);\n\n";
 }
 
@@ -60,10 +67,14 @@ class KernelPrinter {
                 Source& source)
       : function_(function), kernel_(kernel), source_(source) {
     text_.has_dots = has_byte_dots(target.machine);
+    if (target.options.line_info) location_ = kernel.location;
   }
 
-  void print(size_t number) {
-    source_.text += kernel_.imported_source;
+  /// The blocks run in a function called `symbol`, which is what a profiler shows.
+  void print(size_t number, const std::string& symbol) {
+    Block callers;
+    for (const Kernel& kernel : function_.kernels) append(callers, kernel.body);
+    source_.text += map_callees(kernel_.imported_source, location_ ? callers : Block{});
     open(fmt::format("extern \"C\" void smalti_grid_{}(const u64* scalars, i64* grid)", number));
     declare_scalars();
     for (size_t axis = 0; axis < kernel_.grid.size(); ++axis) {
@@ -72,10 +83,10 @@ class KernelPrinter {
     }
     close();
     line("");
-    open(
-        fmt::format("extern \"C\" int smalti_run_{}(void* const* tensors, const u64* scalars, "
-                    "char* scratch, i64* block, i64 end)",
-                    number));
+    constexpr const char* kParameters =
+        "void* const* tensors, const u64* scalars, char* scratch, i64* block, i64 end";
+    open(fmt::format("extern \"C\" __attribute__((noinline, visibility(\"hidden\"))) int {}({})",
+                     symbol, kParameters));
     declare_scalars();
     declare_buffers();
     line(fmt::format("i64 grid[3];\n  smalti_grid_{}(scalars, grid);", number));
@@ -91,11 +102,16 @@ class KernelPrinter {
     line("return 0;");
     close();
     line("");
+    open(fmt::format("extern \"C\" int smalti_run_{}({})", number, kParameters));
+    line(fmt::format("return {}(tensors, scalars, scratch, block, end);", symbol));
+    close();
+    line("");
   }
 
  private:
   void line(const std::string& text) {
-    source_.text += fmt::format("{:{}}{}\n", "", text.empty() ? 0 : 2 * depth_, text);
+    source_.text +=
+        map_lines(fmt::format("{:{}}{}\n", "", text.empty() ? 0 : 2 * depth_, text), location_);
   }
   void open(const std::string& head) {
     line(head + " {");
@@ -157,7 +173,9 @@ class KernelPrinter {
   }
 
   void print(const Block& block) {
+    const SourceLocation outer = location_;
     for (const Stmt& stmt : block) {
+      if (outer) location_ = stmt.location() ? stmt.location() : outer;
       try {
         print(stmt);
       } catch (const CompileError& error) {
@@ -165,6 +183,7 @@ class KernelPrinter {
         throw CompileError(stmt.location(), error.cause(), error.way_out());
       }
     }
+    location_ = outer;
   }
 
   void print(const Stmt& stmt) {
@@ -286,6 +305,7 @@ class KernelPrinter {
   const Function& function_;
   const Kernel& kernel_;
   Source& source_;
+  SourceLocation location_;  ///< Of what is being printed; null unless lines are mapped.
   ExpressionPrinter text_;
   int depth_ = 0;
 };
@@ -294,8 +314,10 @@ class KernelPrinter {
 
 Source print_source(const Function& function, const Target& target) {
   Source source{.flags = compiler_flags(target)};
+  NameTable symbols("_kernel");
   for (size_t number = 0; number < function.kernels.size(); ++number) {
-    KernelPrinter(function, function.kernels[number], target, source).print(number);
+    const Kernel& kernel = function.kernels[number];
+    KernelPrinter(function, kernel, target, source).print(number, symbols.fresh(kernel.name));
   }
   source.text =
       fmt::format("// {}, for {}. Needs {} bytes of scratch memory.\n// Compile with: {}\n{}{}",

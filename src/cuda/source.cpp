@@ -7,6 +7,7 @@
 #include "cuda/expr_source.h"
 #include "cuda/instruction_source.h"
 #include "cuda/prelude.h"
+#include "ir/line_map.h"
 #include "ir/walk.h"
 #include "passes/access.h"
 #include "passes/promote_narrow_types.h"
@@ -36,6 +37,7 @@ class KernelPrinter {
       : function_(function),
         kernel_(kernel),
         machine_(machine),
+        location_(options.line_info ? kernel.location : nullptr),
         source_(kernel, options.approximate_functions || options.fast_math, called) {}
 
   std::string print() {
@@ -54,7 +56,7 @@ class KernelPrinter {
 
  private:
   void line(const std::string& content) {
-    text_.append(2 * static_cast<size_t>(depth_), ' ').append(content).push_back('\n');
+    text_ += map_lines(std::string(2 * depth_, ' ') + content + '\n', location_);
   }
 
   const std::string& name(const Expr& variable) { return source_.names().of(variable); }
@@ -115,7 +117,12 @@ class KernelPrinter {
   }
 
   void block(const Block& body) {
-    for (const Stmt& stmt : body) statement(stmt);
+    const SourceLocation outer = location_;
+    for (const Stmt& stmt : body) {
+      if (outer) location_ = stmt.location() ? stmt.location() : outer;
+      statement(stmt);
+    }
+    location_ = outer;
   }
 
   void statement(const Stmt& stmt) {
@@ -271,6 +278,7 @@ class KernelPrinter {
   const Function& function_;
   const Kernel& kernel_;
   const Machine& machine_;
+  SourceLocation location_;  ///< Of what is being printed; null unless lines are mapped.
   ExprSource source_;
   std::string text_;
   int depth_ = 0;

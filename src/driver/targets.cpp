@@ -78,7 +78,10 @@ std::string Target::name() const {
 }
 
 std::unique_ptr<Executable> run_backend(const Function& function, const Target& target,
-                                        const CompileOptions& options) {
+                                        const CompileOptions& asked) {
+  CompileOptions options = asked;
+  const char* line_info = std::getenv("SMALTI_LINE_INFO");
+  options.line_info |= line_info != nullptr && *line_info != '\0' && *line_info != '0';
   if (target.backend == Backend::Reference) return interpret::compile(function);
   if (target.backend == Backend::Cpu) return cpu::compile(function, target.machine, options);
   if (target.backend == Backend::Mesh)

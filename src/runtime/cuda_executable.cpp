@@ -223,7 +223,7 @@ class CudaExecutable final : public Executable {
   DriverHandle load_code(const CudaDriver& driver, const std::string& present) const {
     const int wanted = capability_of(architecture_);
     const int capability = capability_of(present);
-    if (capability < wanted || (capability > wanted && binary_.ptx.empty())) {
+    if (capability < wanted || (capability > wanted && architecture_.ends_with('a'))) {
       throw ArgumentError(fmt::format(
           "{} was compiled for {}, and the tensors are on an {} device. Compile it with "
           "target=\"cuda\" to match the device.",

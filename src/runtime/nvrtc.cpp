@@ -142,8 +142,11 @@ std::vector<std::string> include_options() {
       "nvidia-cuda-runtime`, or set CUDA_HOME to a CUDA toolkit.");
 }
 
-CudaBinary build(const std::string& source, const std::vector<std::string>& options,
-                 bool keep_ptx) {
+std::string version_text(int version) {
+  return fmt::format("{}.{}", version / 1000, version % 1000 / 10);
+}
+
+CudaBinary build(const std::string& source, const std::vector<std::string>& options) {
   const Nvrtc& api = *nvrtc();
   Nvrtc::Program program = nullptr;
   if (const int result = api.create(&program, source.c_str(), "kernel.cu", 0, nullptr, nullptr)) {
@@ -163,11 +166,11 @@ CudaBinary build(const std::string& source, const std::vector<std::string>& opti
   CudaBinary binary{.log = fetch(api.log)};
   std::erase(binary.log, '\0');
   if (result == 0) binary.cubin = fetch(api.cubin);
-  if (result == 0 && keep_ptx) binary.ptx = fetch(api.ptx);
+  if (result == 0) binary.ptx = fetch(api.ptx);
   api.destroy(&program);
   if (result == 0) return binary;
-  throw CompileError({}, fmt::format("NVRTC {}.{} gave {}:\n{}", api.version / 1000,
-                                     api.version % 1000 / 10, api.describe(result), binary.log));
+  throw CompileError({}, fmt::format("NVRTC {} gave {}:\n{}", version_text(api.version),
+                                     api.describe(result), binary.log));
 }
 
 /// Each part after its length.
@@ -200,6 +203,11 @@ void set_package_folders(std::vector<std::string> folders) {
 
 bool has_nvrtc() { return nvrtc().has_value(); }
 
+std::pair<std::string, std::string> describe_nvrtc() {
+  if (!has_nvrtc()) return {};
+  return {version_text(nvrtc()->version), nvrtc()->file};
+}
+
 CudaBinary compile_cuda(const std::string& source, const std::string& architecture,
                         bool with_headers) {
   if (!has_nvrtc()) {
@@ -212,12 +220,12 @@ CudaBinary compile_cuda(const std::string& source, const std::string& architectu
   if (with_headers) {
     for (std::string& option : include_options()) options.push_back(std::move(option));
   }
+  if (source.find("\n#line ") != std::string::npos) options.emplace_back("--generate-line-info");
   // From 12.9 on, NVRTC has a cache of its own, and a hit there gives no report from ptxas.
   if (nvrtc()->version >= 12090) options.emplace_back("--no-cache");
   const std::string key =
       fmt::format("nvrtc {} {}\n{}", nvrtc()->version, fmt::join(options, " "), source);
-  const bool portable = !architecture.ends_with('a');
-  return unpack(cached(key, [&] { return pack(build(source, options, portable)); }));
+  return unpack(cached(key, [&] { return pack(build(source, options)); }));
 }
 
 }  // namespace smalti

@@ -8,16 +8,19 @@ namespace smalti {
 
 struct CudaBinary {
   std::string cubin;
-  std::string ptx;  ///< For devices newer than the architecture; empty where it cannot run on them.
+  std::string ptx;
   std::string log;  ///< Holds ptxas's report on each kernel.
 };
 
 /// Folders that may hold pip's `nvidia` packages. Has no effect once NVRTC is open.
 void set_package_folders(std::vector<std::string> folders);
 bool has_nvrtc();
+/// The version of the NVRTC in use, as "13.0", and its file; both empty if there is none.
+std::pair<std::string, std::string> describe_nvrtc();
 
 /// Goes through the disk cache. `with_headers` lets the source include CUDA's headers. Source that
-/// does not compile is a CompileError with NVRTC's messages.
+/// does not compile is a CompileError with NVRTC's messages. Source with `#line` directives is
+/// compiled with line tables.
 CudaBinary compile_cuda(const std::string& source, const std::string& architecture,
                         bool with_headers);
 

@@ -45,10 +45,10 @@ TEST(CudaExecutable, WarnsOfSpillsAtTheKernelThatHasThem) {
   }
 }
 
-TEST(CudaExecutable, KeepsPtxOnlyWhereLaterDevicesCanRunIt) {
+TEST(CudaExecutable, KeepsThePtx) {
   if (!has_nvrtc()) GTEST_SKIP() << "needs NVRTC";
   EXPECT_NE(compile_cuda(kTwoKernels, "sm_80", false).ptx.find(".target sm_80"), std::string::npos);
-  EXPECT_TRUE(compile_cuda(kTwoKernels, "sm_90a", false).ptx.empty());
+  EXPECT_NE(compile_cuda(kTwoKernels, "sm_90a", false).ptx.find("sm_90a"), std::string::npos);
 }
 
 TEST(CudaExecutable, GivesHeadersOnlyToImportedSource) {
