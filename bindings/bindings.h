@@ -37,6 +37,7 @@ void bind_quant(nb::module_& module);
 void bind_operators(nb::module_& module);
 void bind_carver(nb::module_& module);
 void bind_mesh(nb::module_& module);
+void bind_listings(nb::module_& module);
 
 /// Calls a function as a smalti.Kernel would.
 nb::object call_once(CompiledFunction compiled, const nb::tuple& values);

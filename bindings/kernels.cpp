@@ -5,6 +5,7 @@
 #include "driver/compile.h"
 #include "emulate/emulator.h"
 #include "tensors.h"
+#include "traffic.h"
 
 namespace smalti::python {
 namespace {
@@ -164,16 +165,7 @@ PyObject* call_launcher(PyObject* self, PyObject* positional, PyObject* keywords
 /// None unless the kernel runs in the emulator.
 nb::object traffic_of(const Launcher& kernel) {
   const auto* emulator = dynamic_cast<const emulate::Emulator*>(&kernel.executable());
-  if (emulator == nullptr) return nb::none();
-  nb::list lines;
-  for (const emulate::Traffic& line : emulator->traffic()) {
-    const SourceLocation& at = line.location;
-    lines.append(nb::make_tuple(at ? at->file : "", at ? at->line : 0, line.global_bytes_read,
-                                line.global_bytes_written, line.shared_bytes_read,
-                                line.shared_bytes_written, line.bank_conflicts,
-                                line.uncoalesced_sectors));
-  }
-  return lines;
+  return emulator == nullptr ? nb::none() : nb::object(traffic_rows(emulator->traffic()));
 }
 
 void bind_targets(nb::module_& module) {

@@ -74,4 +74,5 @@ NB_MODULE(_core, module) {
   python::bind_operators(module);
   python::bind_mesh(module);
   python::bind_carver(module);
+  python::bind_listings(module);
 }

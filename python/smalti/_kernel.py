@@ -88,6 +88,22 @@ class Kernel(_core.Launcher):
         """Checks and times the kernel on random inputs."""
         return Profiler(self, tensor_supply_type)
 
+    def export(self, path: str | os.PathLike[str]) -> str:
+        """Writes a shared library that needs no Smalti, Python or compiler, and its C header.
+
+        "out/libgemm.so" defines `gemm`, which "out/gemm.h" declares. Returns the header's path.
+        """
+        return _core.export_library(self._function(), self._target, self._options, os.fspath(path))
+
+    def _function(self) -> _core.Function:
+        """What is exported or listed."""
+        if self.prim_func._kernel_type:
+            raise refusal(
+                f"{self.prim_func.__name__} has bare pointers, and is compiled anew for each shape",
+                "Give from_triton an example tensor, or a T.Tensor, for each.",
+            )
+        return self.prim_func._function
+
     def __repr__(self) -> str:
         return f"<smalti.Kernel {self.prim_func.__name__} on {self.target}>"
 

@@ -1,11 +1,8 @@
 #include "cpu/executable.h"
 
 #include <fmt/format.h>
-#include <sys/mman.h>
 
 #include <array>
-#include <cstdlib>
-#include <cstring>
 #include <optional>
 
 #include "cpu/native_library.h"
@@ -13,24 +10,6 @@
 
 namespace smalti::cpu {
 namespace {
-
-/// The calling thread's memory for tiles. It is kept between calls, and only grows.
-char* scratch_memory(int64_t bytes) {
-  // On small pages a tile's lines fall unevenly on the sets of the second cache.
-  constexpr int64_t kHugePage = 2 << 20;
-  thread_local std::unique_ptr<char, decltype(&std::free)> memory(nullptr, &std::free);
-  thread_local int64_t size = 0;
-  if (bytes <= size) return memory.get();
-  const int64_t alignment = bytes > kHugePage / 16 ? kHugePage : Target::kLineBytes;
-  const int64_t wanted = round_up(bytes, alignment);
-  char* fresh = static_cast<char*>(std::aligned_alloc(alignment, wanted));
-  if (fresh == nullptr) throw Error(fmt::format("there is no memory for {} bytes of tiles", bytes));
-  if (alignment == kHugePage) madvise(fresh, wanted, MADV_HUGEPAGE);
-  std::memset(fresh, 0, wanted);
-  memory.reset(fresh);
-  size = wanted;
-  return fresh;
-}
 
 /// What `machine` has and this CPU lacks, or "".
 std::string missing_here(const Machine& machine) {

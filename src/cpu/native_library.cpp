@@ -184,6 +184,8 @@ void* NativeLibrary::symbol(const std::string& name) const {
   return found;
 }
 
+std::string native_compiler() { return find_compiler({}); }
+
 std::string link_library(const std::vector<NativeFile>& files, const std::string& name,
                          const std::vector<std::string>& symbols, const SourceLocation& location) {
   const fs::path compiler = find_compiler(location);

@@ -31,6 +31,9 @@ class NativeLibrary {
   void* handle_ = nullptr;
 };
 
+/// The path of the compiler in use. A CompileError that says what to install, if there is none.
+std::string native_compiler();
+
 struct NativeFile {
   std::string path;  ///< Relative; other files may include it by this.
   std::string text;

@@ -66,7 +66,6 @@ void flatten_buffers(Lowering& state) {
     offsets[flattener.flat(tile)] = offset;
   kernel.launch.shared_offsets = offsets;
   kernel.buffers = flattener.tiles();
-  kernel.layouts.clear();
 }
 
 }  // namespace smalti::cuda

@@ -1,7 +1,6 @@
 #include "runtime/cuda_driver.h"
 
 #include <dlfcn.h>
-#include <fmt/format.h>
 
 #include "ir/error.h"
 
@@ -20,8 +19,8 @@ std::string describe(const CudaDriver& driver, CudaDriver::Result result) {
   const char* text = nullptr;
   driver.get_error_name(result, &name);
   driver.get_error_string(result, &text);
-  if (name == nullptr || text == nullptr) return fmt::format("CUDA error {}", result);
-  return fmt::format("{} ({})", text, name);
+  if (name == nullptr || text == nullptr) return "CUDA error " + std::to_string(result);
+  return std::string(text) + " (" + name + ")";
 }
 
 Opened open_driver() {
@@ -33,7 +32,7 @@ Opened open_driver() {
   }
   const auto bind = [&]<typename Pointer>(Pointer& pointer, const char* name) {
     pointer = reinterpret_cast<Pointer>(dlsym(library, name));
-    if (pointer == nullptr) opened.failure = fmt::format("the NVIDIA driver lacks {}", name);
+    if (pointer == nullptr) opened.failure = std::string("the NVIDIA driver lacks ") + name;
   };
   CudaDriver& driver = opened.driver;
   bind(driver.init, "cuInit");
@@ -45,9 +44,14 @@ Opened open_driver() {
   bind(driver.get_device_attribute, "cuDeviceGetAttribute");
   bind(driver.retain_primary_context, "cuDevicePrimaryCtxRetain");
   bind(driver.get_current_context, "cuCtxGetCurrent");
+  bind(driver.get_context_device, "cuCtxGetDevice");
   bind(driver.push_context, "cuCtxPushCurrent_v2");
   bind(driver.pop_context, "cuCtxPopCurrent_v2");
   bind(driver.exchange_capture_mode, "cuThreadExchangeStreamCaptureMode");
+  bind(driver.allocate_async, "cuMemAllocAsync");
+  bind(driver.free_async, "cuMemFreeAsync");
+  bind(driver.copy_async, "cuMemcpyAsync");
+  bind(driver.synchronise_stream, "cuStreamSynchronize");
   bind(driver.load_module, "cuModuleLoadData");
   bind(driver.get_function, "cuModuleGetFunction");
   bind(driver.get_global, "cuModuleGetGlobal_v2");
@@ -77,7 +81,7 @@ std::string cuda_device_architecture(int device) {
   const CudaDriver& driver = CudaDriver::get();
   const int capability = 10 * driver.attribute(device, CudaDriver::kCapabilityMajor) +
                          driver.attribute(device, CudaDriver::kCapabilityMinor);
-  return fmt::format("sm_{}{}", capability, capability == 90 ? "a" : "");
+  return "sm_" + std::to_string(capability) + (capability == 90 ? "a" : "");
 }
 
 const CudaDriver& CudaDriver::get() {
@@ -88,12 +92,12 @@ const CudaDriver& CudaDriver::get() {
 }
 
 void CudaDriver::check(Result result, std::string_view action) const {
-  if (result != 0) throw Error(fmt::format("{} failed: {}", action, describe(*this, result)));
+  if (result != 0) throw Error(std::string(action) + " failed: " + describe(*this, result));
 }
 
 int CudaDriver::device(int ordinal) const {
   int handle = 0;
-  check(get_device(&handle, ordinal), fmt::format("opening CUDA device {}", ordinal));
+  check(get_device(&handle, ordinal), "opening CUDA device " + std::to_string(ordinal));
   return handle;
 }
 
@@ -101,6 +105,32 @@ int CudaDriver::attribute(int ordinal, int which) const {
   int value = 0;
   check(get_device_attribute(&value, which, device(ordinal)), "asking about a CUDA device");
   return value;
+}
+
+CudaDriver::Handle CudaDriver::primary_context(int ordinal) const {
+  Handle context = nullptr;
+  check(retain_primary_context(&context, device(ordinal)), "opening the CUDA context");
+  return context;
+}
+
+int CudaDriver::current_device() const {
+  int ordinal = 0;
+  return get_context_device(&ordinal) == 0 ? ordinal : 0;
+}
+
+std::shared_ptr<void> CudaDriver::allocate(int ordinal, size_t bytes, Handle stream) const {
+  if (bytes == 0) return nullptr;
+  const Handle context = primary_context(ordinal);
+  const CudaContextScope scope(context);
+  void* memory = nullptr;
+  const Result result = allocate_async(&memory, bytes, stream);
+  if (result != 0) check(result, "allocating " + std::to_string(bytes) + " bytes on the GPU");
+  return {memory, [this, context, stream](void* unused) {
+            Handle left = nullptr;
+            if (push_context(context) != 0) return;  // The process is ending.
+            free_async(unused, stream);
+            pop_context(&left);
+          }};
 }
 
 CudaContextScope::CudaContextScope(CudaDriver::Handle context) {

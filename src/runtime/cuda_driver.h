@@ -1,8 +1,11 @@
 // The CUDA driver, opened at run time. The declarations mirror the parts of cuda.h that we use.
+//
+// Exported libraries hold this file too, so it uses nothing of Smalti but the errors.
 #pragma once
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -52,6 +55,11 @@ struct CudaDriver {
   /// The driver's handle for an ordinal.
   int device(int ordinal) const;
   int attribute(int ordinal, int which) const;
+  Handle primary_context(int ordinal) const;
+  /// The device of the calling thread's context, or else the first.
+  int current_device() const;
+  /// Memory that is allocated, and later freed, in the order of `stream`.
+  std::shared_ptr<void> allocate(int ordinal, size_t bytes, Handle stream) const;
 
   Result (*init)(unsigned) = nullptr;
   Result (*get_version)(int*) = nullptr;
@@ -62,9 +70,14 @@ struct CudaDriver {
   Result (*get_device_attribute)(int*, int, int) = nullptr;
   Result (*retain_primary_context)(Handle*, int) = nullptr;
   Result (*get_current_context)(Handle*) = nullptr;
+  Result (*get_context_device)(int*) = nullptr;
   Result (*push_context)(Handle) = nullptr;
   Result (*pop_context)(Handle*) = nullptr;
   Result (*exchange_capture_mode)(int*) = nullptr;
+  Result (*allocate_async)(void**, size_t, Handle) = nullptr;
+  Result (*free_async)(void*, Handle) = nullptr;
+  Result (*copy_async)(void*, const void*, size_t, Handle) = nullptr;
+  Result (*synchronise_stream)(Handle) = nullptr;
   Result (*load_module)(Handle*, const void*) = nullptr;
   Result (*get_function)(Handle*, Handle, const char*) = nullptr;
   Result (*get_global)(void**, size_t*, Handle, const char*) = nullptr;

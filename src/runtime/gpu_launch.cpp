@@ -9,8 +9,6 @@
 namespace smalti {
 namespace {
 
-constexpr std::array<int64_t, 3> kGridLimits{(int64_t{1} << 31) - 1, 65535, 65535};
-
 void check_alignment(const Buffer& tensor, const void* data, int bytes) {
   if (reinterpret_cast<uintptr_t>(data) % bytes == 0) return;
   throw ArgumentError(

@@ -7,17 +7,11 @@
 #include <vector>
 
 #include "runtime/executable.h"
+#include "runtime/tensor_map_value.h"
 
 namespace smalti {
 
-/// A TensorMap with the values of one call.
-struct TensorMapValue {
-  static constexpr int kMaxRank = 5;
-
-  void* data = nullptr;  ///< Null for an empty tensor, whose sizes are then all 0.
-  std::array<uint64_t, kMaxRank> sizes{};
-  std::array<uint64_t, kMaxRank> stride_bytes{};  ///< From the second axis on.
-};
+inline constexpr std::array<int64_t, 3> kGridLimits{(int64_t{1} << 31) - 1, 65535, 65535};
 
 /// The function and the kernel must outlive it.
 class GpuLaunch {

@@ -24,6 +24,13 @@ int number_before(const std::string& line, std::string_view unit) {
 
 }  // namespace
 
+Usage usage_from_ptxas(const std::string& kernel, const std::string& log) {
+  const size_t start = log.find("Function properties for " + kernel + "\n");
+  if (start == std::string::npos) return {};
+  const std::string report = log.substr(start);
+  return {number_before(report, " registers"), number_before(report, " bytes spill stores")};
+}
+
 std::vector<Note> notes_from_ptxas(const Function& lowered, const std::string& log) {
   std::vector<Note> notes;
   const Kernel* kernel = nullptr;

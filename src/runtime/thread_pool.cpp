@@ -1,8 +1,8 @@
 #include "runtime/thread_pool.h"
 
-#include <fmt/format.h>
 #include <linux/futex.h>
 #include <pthread.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -12,11 +12,13 @@
 #include <chrono>
 #include <climits>
 #include <cstdlib>
+#include <cstring>
 #include <exception>
+#include <memory>
 #include <system_error>
 #include <thread>
 
-#include "arch/machine.h"
+#include "ir/error.h"
 
 namespace smalti {
 namespace {
@@ -154,16 +156,34 @@ int thread_count() {
     constexpr int kMost = 4096;
     const char* setting = std::getenv("SMALTI_NUM_THREADS");
     const std::string_view text = setting == nullptr ? "" : setting;
-    if (text.empty()) return host_machine().cores;
+    if (text.empty()) return default_thread_count();
     int value = 0;
     const char* end = text.data() + text.size();
     if (std::from_chars(text.data(), end, value).ptr != end || value < 1 || value > kMost) {
-      throw Error(
-          fmt::format("SMALTI_NUM_THREADS is '{}'. Set it to a number from 1 to {}.", text, kMost));
+      throw Error("SMALTI_NUM_THREADS is '" + std::string(text) +
+                  "'. Set it to a number from 1 to " + std::to_string(kMost) + ".");
     }
     return value;
   }();
   return count;
+}
+
+char* scratch_memory(int64_t bytes) {
+  // On small pages a tile's lines fall unevenly on the sets of the second cache.
+  constexpr int64_t kHugePage = 2 << 20;
+  thread_local std::unique_ptr<char, decltype(&std::free)> memory(nullptr, &std::free);
+  thread_local int64_t size = 0;
+  if (bytes <= size) return memory.get();
+  const int64_t alignment = bytes > kHugePage / 16 ? kHugePage : 64;
+  const int64_t wanted = (bytes + alignment - 1) / alignment * alignment;
+  char* fresh = static_cast<char*>(std::aligned_alloc(alignment, wanted));
+  if (fresh == nullptr)
+    throw Error("there is no memory for " + std::to_string(bytes) + " bytes of tiles");
+  if (alignment == kHugePage) madvise(fresh, wanted, MADV_HUGEPAGE);
+  std::memset(fresh, 0, wanted);
+  memory.reset(fresh);
+  size = wanted;
+  return fresh;
 }
 
 void parallel_for(int64_t count, const std::function<void(int64_t, int64_t)>& body) {

@@ -1,4 +1,6 @@
 // The threads that run a CPU kernel's blocks.
+//
+// Exported libraries hold this file too, so it uses nothing of Smalti but the errors.
 #pragma once
 
 #include <cstdint>
@@ -6,8 +8,13 @@
 
 namespace smalti {
 
-/// SMALTI_NUM_THREADS as it was at the first call, or else the cores that the process may use.
+/// The cores that the process may use.
+int default_thread_count();
+/// SMALTI_NUM_THREADS as it was at the first call, or else the default.
 int thread_count();
+
+/// The calling thread's memory for tiles. It is kept between calls, and only grows.
+char* scratch_memory(int64_t bytes);
 
 /// Calls `body(begin, end)` on pieces of [0, count), which start in order, and returns when all are
 /// done. The calling thread takes part; while another caller has the pool, it works alone. If

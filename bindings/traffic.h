@@ -1,0 +1,21 @@
+#pragma once
+
+#include "bindings.h"
+#include "emulate/traffic.h"
+
+namespace smalti::python {
+
+/// The fields of each LineTraffic of _traffic.py.
+inline nb::list traffic_rows(const std::vector<emulate::Traffic>& traffic) {
+  nb::list lines;
+  for (const emulate::Traffic& line : traffic) {
+    const SourceLocation& at = line.location;
+    lines.append(nb::make_tuple(at ? at->file : "", at ? at->line : 0, line.global_bytes_read,
+                                line.global_bytes_written, line.shared_bytes_read,
+                                line.shared_bytes_written, line.bank_conflicts,
+                                line.uncoalesced_sectors));
+  }
+  return lines;
+}
+
+}  // namespace smalti::python
