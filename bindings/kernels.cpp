@@ -5,6 +5,7 @@
 #include "driver/compile.h"
 #include "emulate/emulator.h"
 #include "tensors.h"
+#include "tessellate/cover.h"
 #include "traffic.h"
 
 namespace smalti::python {
@@ -168,6 +169,31 @@ nb::object traffic_of(const Launcher& kernel) {
   return emulator == nullptr ? nb::none() : nb::object(traffic_rows(emulator->traffic()));
 }
 
+/// The fields of each Cover of _explanation.py.
+nb::list covers_of(const Launcher& kernel) {
+  nb::list covers;
+  for (const Note& note : kernel.executable().notes()) {
+    if (!note.cover) continue;
+    const tessellate::Cover& cover = *note.cover;
+    nb::list patches;
+    for (const tessellate::Patch& patch : cover.patches) {
+      nb::list pieces;
+      for (const auto& [match, origin, extents] : patch.pieces)
+        pieces.append(nb::make_tuple(match.instruction->name, origin, extents, match.shape));
+      patches.append(nb::make_tuple(patch.origin, patch.block, patch.counts, pieces));
+    }
+    const nb::dict loads;
+    for (const auto& [unit, cycles] : cover.loads.units())
+      loads[unit.c_str()] = cycles / cover.cycles;
+    const nb::dict candidates;
+    for (const auto& [name, cycles] : cover.candidates) candidates[name.c_str()] = cycles;
+    const SourceLocation& at = note.location;
+    covers.append(nb::make_tuple(at ? at->file : "", at ? at->line : 0, cover.name, cover.task.axes,
+                                 cover.task.extents, patches, loads, candidates));
+  }
+  return covers;
+}
+
 void bind_targets(nb::module_& module) {
   nb::class_<Machine>(module, "Machine")
       .def_static("load", &Machine::load)
@@ -219,6 +245,7 @@ void bind_kernels(nb::module_& module) {
              const Signature::Input& input = self.signature().inputs().at(position);
              return input.is_tensor && self.signature().writes(input.slot);
            })
+      .def("_covers", covers_of)
       .def("_traffic", traffic_of)
       .def("_notes", [](const Launcher& self) {
         nb::list notes;

@@ -24,7 +24,12 @@ RUNNABLE = [name for name, (_, flags) in PATHS.items() if _FLAGS.issuperset(flag
 VECTOR_WIDTHS = [name for name in ("portable", "avx2", "avx512") if name in RUNNABLE]
 
 
-def machine_with(features: list[str], architecture: str = platform.machine()) -> smalti.Machine:
+def machine_with(
+    features: list[str],
+    architecture: str = platform.machine(),
+    units: str = "fma = 2",
+    more: str = "",
+) -> smalti.Machine:
     text = f"""
         format = 1
         name = "test"
@@ -32,12 +37,13 @@ def machine_with(features: list[str], architecture: str = platform.machine()) ->
         architecture = "{architecture}"
         cores = 2
         features = {features}
-        units = {{ fma = 2 }}
+        units = {{ {units} }}
         [memory]
         l1 = {{ size = "32 KiB", per_core = true }}
         l2 = {{ size = "1 MiB", per_core = true }}
         l3 = {{ size = "8 MiB" }}
         dram = {{ size = "8 GiB" }}
+        {more}
     """
     with tempfile.NamedTemporaryFile("w", suffix=".toml") as file:
         file.write(text)

@@ -11,6 +11,7 @@ from typing import Any
 
 from smalti import _core
 from smalti._errors import ArgumentError, CompileWarning, Error, refusal
+from smalti._explanation import Explanation, read_cover
 from smalti._options import compile_options, flag_list
 from smalti._traffic import LineTraffic, Traffic
 from smalti.language._functions import PrimFunc
@@ -69,13 +70,15 @@ class Kernel(_core.Launcher):
 
     kernel_source = property(get_kernel_source)
 
-    def explain(self) -> str:
-        """What the compiler decided, a line for each decision."""
+    def explain(self) -> Explanation:
+        """What the compiler decided, a line for each decision. `.draw()` shows its covers."""
         lines = [f"{self.prim_func.__name__} on {self.target}"]
         for filename, line, text, is_warning in self._notes():
             place = f"{os.path.basename(filename)}:{line}: " if filename else ""
             lines.append(f"  {place}{'warning: ' if is_warning else ''}{text}")
-        return _Report("\n".join(lines))
+        explanation = Explanation("\n".join(lines))
+        explanation.covers = [read_cover(*fields) for fields in self._covers()]
+        return explanation
 
     def traffic(self) -> Traffic:
         """The bytes, bank conflicts and uncoalesced accesses of each line, in the last call."""
@@ -125,13 +128,6 @@ class Kernel(_core.Launcher):
                 f"({', '.join(names)}), and was given ({', '.join(keywords)})"
             )
         return (*positional, *(keywords[name] for name in names))
-
-
-class _Report(str):
-    """Text that a prompt or a notebook shows as it reads."""
-
-    def __repr__(self) -> str:
-        return str(self)
 
 
 def compile(

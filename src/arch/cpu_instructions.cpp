@@ -3,16 +3,14 @@
 // A vector entry has the space (1, lanes, k): `b` holds `k` neighbouring values of the inner axis
 // for each lane, and `a` holds its `k` values repeated in every lane. An AMX entry's operands are
 // the numbers of tile registers.
-#include <fmt/format.h>
+#include "arch/cpu_instructions.h"
 
-#include "arch/instruction.h"
+#include <fmt/format.h>
 
 namespace smalti {
 namespace {
 
-struct Types {
-  DataType d, a, b;
-};
+using Types = ProductTypes;
 
 Instruction product(std::string feature, std::string_view mnemonic, Types types, Shape space,
                     std::string spelling) {
@@ -41,14 +39,6 @@ Instruction product(std::string feature, std::string_view mnemonic, Types types,
   return entry;
 }
 
-Instruction vector_product(std::string feature, int bytes, std::string_view mnemonic, Types types,
-                           std::string spelling, double interval = 1) {
-  const Shape space{1, bytes / types.d.bytes(), types.d.bits / types.a.bits};
-  Instruction entry = product(std::move(feature), mnemonic, types, space, std::move(spelling));
-  entry.interval = interval;
-  return entry;
-}
-
 /// `first` is the operand that the manual lists first among the sources.
 std::string x86(std::string_view mnemonic, int bytes, char first = 'a') {
   return fmt::format(R"(__asm__("{0} %2, %1, %0" : "+{1}"($d) : "{1}"(${2}), "{1}"(${3}));)",
@@ -73,9 +63,24 @@ void add_portable(std::vector<Instruction>& table) {
   }
 }
 
+/// `multiply_add` is a spelling on vectors of `bytes`.
+Instruction paired_product(const std::string& feature, int bytes, const std::string& multiply_add) {
+  std::string on_sums = multiply_add;
+  for (const char* factor : {"$a", "$b"}) on_sums.replace(on_sums.find(factor), 1, "sum_");
+  Instruction entry =
+      product(feature, "", kSingle, {1, bytes / 4, 2},
+              "{ const auto sum_a = $a0 + $b1, sum_b = $a1 + $b0; " + on_sums + " }");
+  entry.name = feature + ".paired.float32";
+  entry.meaning = Meaning::PairedProduct;
+  entry.approximate = true;
+  entry.other_units = {{"add", 2}, {"issue", 3}};
+  return entry;
+}
+
 void add_x86_vectors(std::vector<Instruction>& table, int bytes) {
   const std::string base = bytes == 64 ? "avx512" : "avx2";
   table.push_back(vector_product(base, bytes, "vfmadd", kSingle, x86("vfmadd231ps", bytes)));
+  table.push_back(paired_product(base, bytes, x86("vfmadd231ps", bytes)));
   table.push_back(vector_product(base, bytes, "vfmadd", kDouble, x86("vfmadd231pd", bytes)));
   table.push_back(
       vector_product(base, bytes, "vpmulld", {kInt32, kInt32, kInt32}, kMultiplyThenAdd, 3));
@@ -127,6 +132,14 @@ void add_neon(std::vector<Instruction>& table) {
 }
 
 }  // namespace
+
+Instruction vector_product(std::string feature, int bytes, std::string_view mnemonic,
+                           ProductTypes types, std::string spelling, double interval) {
+  const Shape space{1, bytes / types.d.bytes(), types.d.bits / types.a.bits};
+  Instruction entry = product(std::move(feature), mnemonic, types, space, std::move(spelling));
+  entry.interval = interval;
+  return entry;
+}
 
 std::vector<Instruction> cpu_instructions() {
   std::vector<Instruction> table;

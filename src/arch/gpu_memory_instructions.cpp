@@ -129,6 +129,11 @@ void add_word_arithmetic(Table& table) {
   };
   add("fma.float16x2", kFloat16, "fma.rn.f16x2 $d, $a, $b, $c;", multiply_add_halves<kFloat16>);
   add("fma.bfloat16x2", kBFloat16, "fma.rn.bf16x2 $d, $a, $b, $c;", multiply_add_halves<kBFloat16>);
+  add("dot.int8x4", kInt32, "dp4a.s32.s32 $d, $a, $b, $c;", [](uint32_t a, uint32_t b, uint32_t c) {
+    for (const int shift : {0, 8, 16, 24})
+      c += static_cast<int8_t>(a >> shift) * static_cast<int8_t>(b >> shift);
+    return c;
+  });
   add("pick_bytes", kUInt32, "prmt.b32 $d, $a, $b, $c;", pick_bytes);
   add("and_xor", kUInt32, "lop3.b32 $d, $a, $b, $c, 0x6a;",
       [](uint32_t a, uint32_t b, uint32_t c) { return (a & b) ^ c; });

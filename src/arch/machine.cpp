@@ -33,6 +33,9 @@ std::vector<Handle<Instruction>> Machine::instructions(Meaning meaning) const {
   for (const Handle<Instruction>& entry : instruction_table()) {
     if (entry->meaning == meaning && has(entry->feature)) found.push_back(entry);
   }
+  for (const Handle<Instruction>& entry : added) {
+    if (entry->meaning == meaning) found.push_back(entry);
+  }
   return found;
 }
 
@@ -41,6 +44,8 @@ std::string Machine::fingerprint() const {
                                  threads_per_core, shared_bytes_per_block);
   for (const std::string& feature : features) text += " +" + feature;
   for (const Unit& unit : units) text += fmt::format(" {}*{}", unit.name, unit.count);
+  for (const Handle<Instruction>& entry : added)
+    text += fmt::format(" +{}/{}:{}", entry->name, entry->interval, entry->spelling);
   for (const MemoryLevel& level : memories) {
     if (level.name == "dram") continue;
     text += fmt::format(" {}={}{}", level.name, level.bytes, level.per_core ? "/core" : "");

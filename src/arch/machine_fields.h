@@ -111,5 +111,7 @@ class FieldReader {
 
 /// The machine of a file whose kind is "mesh".
 Machine read_mesh_machine(const FieldReader& reader, const toml::table& root);
+/// Adds the file's `[[instruction]]` tables to a machine that has its features and units.
+void read_instructions(const FieldReader& reader, const toml::node& list, Machine& machine);
 
 }  // namespace smalti

@@ -31,8 +31,8 @@ class Reader : FieldReader {
     Machine machine;
     const bool gpu = kind == "gpu";
     machine.kind = gpu ? MachineKind::Gpu : MachineKind::Cpu;
-    Names keys{"format", "name",  "kind",   "architecture", "features",
-               "cores",  "clock", "memory", "units",        "threads_per_core"};
+    Names keys{"format", "name",   "kind",  "architecture",     "features",   "cores",
+               "clock",  "memory", "units", "threads_per_core", "instruction"};
     if (gpu) keys.insert(keys.end(), {"shared_per_block", "warp_size", "matrix_shape", "peak"});
     allow_only(root, keys);
 
@@ -53,6 +53,7 @@ class Reader : FieldReader {
         machine.units.push_back({std::string(name.str()), count(number)});
       }
     }
+    if (const toml::node* list = root.get("instruction")) read_instructions(*this, *list, machine);
     return machine;
   }
 

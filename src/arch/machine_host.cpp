@@ -10,7 +10,7 @@
 #include <fstream>
 #include <thread>
 
-#include "arch/machine.h"
+#include "arch/calibration.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -141,8 +141,7 @@ Machine describe_host() {
                       {"l2", cache_bytes(2, 512 << 10), 0, true},
                       {"l3", cache_bytes(3, 8 << 20)},
                       {"dram", sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)}};
-  machine.units = {{"fma", 2}};
-  if (machine.has("amx_bf16") || machine.has("amx_int8")) machine.units.push_back({"amx", 1});
+  machine.units = measure_units(machine);
   return machine;
 }
 

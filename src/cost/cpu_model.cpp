@@ -91,7 +91,7 @@ class CpuKernel {
     for (const Multiplier& each : model_.multipliers()) {
       const auto [m, n, k] = each.space;
       if (each.sum == sum && holds(each.a, gemm.a.type()) && holds(each.b, gemm.b.type()) &&
-          gemm.m() % m == 0 && gemm.k() % k == 0 && (m == 1 || gemm.n() % n == 0) &&
+          (m == 1 ? gemm.k() % k == 0 : 2 * gemm.m() >= m) &&
           (best == nullptr || each.per_cycle > best->per_cycle)) {
         best = &each;
       }
@@ -119,7 +119,7 @@ class CpuKernel {
     const auto [most_rows, most_across] = register_block(*unit, vectors);
     const double strips = std::ceil(real(gemm.m()) / most_rows);
     const double panels = std::ceil(vectors / most_across);
-    const double down = real(gemm.m() / unit->space[0]) / strips;
+    const double down = real(ceil_div(gemm.m(), unit->space[0])) / strips;
     const double across = vectors / panels;
     const double interval =
         real(unit->space[0] * unit->space[1] * unit->space[2]) / unit->per_cycle;
@@ -128,7 +128,7 @@ class CpuKernel {
     const double loads = (down + across) * (on_tiles ? 16 : 1) * c_.product_load;
     const double step = std::max(blend(issue, loads, 4), kProductLatency);
     const double calls = product.count * strips * panels;
-    const double steps = calls * real(gemm.k() / unit->space[2]) * step;
+    const double steps = calls * real(ceil_div(gemm.k(), unit->space[2])) * step;
     const double ends = calls * (on_tiles ? c_.tile_call + down * across * c_.tile_sum_access
                                           : c_.call + down * across * c_.sum_access);
     result_[Limit::Matrix] += steps + ends;

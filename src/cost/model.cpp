@@ -24,7 +24,9 @@ double stated_rate(const Machine& machine, DataType type, double hertz) {
 std::vector<Multiplier> from_table(const Machine& machine, const CompileOptions& options,
                                    double hertz) {
   std::vector<Multiplier> found;
-  for (const Handle<Instruction>& entry : instruction_table()) {
+  std::vector<Handle<Instruction>> entries = instruction_table();
+  entries.insert(entries.end(), machine.added.begin(), machine.added.end());
+  for (const Handle<Instruction>& entry : entries) {
     const bool is_async = entry->meaning == Meaning::AsyncMultiplyAccumulate;
     if (is_async ? !options.warpgroup_matrices || entry->space[1] != 8
                  : entry->meaning != Meaning::MultiplyAccumulate)

@@ -1,35 +1,25 @@
 #include "cpu/call_microkernels.h"
 
+#include <fmt/format.h>
+
 #include <map>
 
 #include "cpu/microkernel.h"
 #include "cpu/tile_layout.h"
 #include "ir/walk.h"
+#include "passes/access.h"
+#include "tessellate/register_covers.h"
+#include "tessellate/trip.h"
 
 namespace smalti::cpu {
 namespace {
 
-/// `count` pieces of `size`, from `start` on.
-struct Run {
-  int64_t start = 0;
-  int64_t count = 0;
-  int64_t size = 0;
-};
+using tessellate::kK;
+using tessellate::kM;
+using tessellate::kN;
+using Sources = std::map<std::string, std::string>;
 
-/// Pieces of `size`, then what is left.
-std::vector<Run> whole_then_rest(int64_t extent, int64_t size) {
-  return {{0, extent / size, size},
-          {extent / size * size, extent % size > 0 ? 1 : 0, extent % size}};
-}
-
-/// Pieces of at most `size` that differ by at most one: a block of few rows has too few sums to
-/// hide the instruction's latency.
-std::vector<Run> even_pieces(int64_t extent, int64_t size) {
-  const int64_t count = ceil_div(extent, size);
-  const int64_t small = extent / count;
-  const int64_t large = extent % count;
-  return {{0, large, small + 1}, {large * (small + 1), count - large, small}};
-}
+bool is_gemm(const Stmt& stmt) { return stmt.kind() == StmtKind::Gemm; }
 
 Expr corner(const Region& region, const Expr& row, const Expr& column, bool transposed) {
   std::vector<Expr> offsets(region.extents.size(), 0);
@@ -38,65 +28,131 @@ Expr corner(const Region& region, const Expr& row, const Expr& column, bool tran
   return region.at(offsets);
 }
 
-void cover(const Stmt& stmt, const Kernel& kernel, const Target& target, const Expr& lookahead,
-           std::map<std::string, std::string>& sources, Block& out) {
-  const Gemm& gemm = *stmt.as<Gemm>();
-  const Buffer& a = gemm.a.buffer();
-  const Buffer& c = gemm.c.buffer();
-  const int64_t b_width = static_shape(gemm.b.buffer()).rbegin()[gemm.transpose_b ? 1 : 0];
-  const RegisterBlock block = register_block(*gemm.instruction, b_width, target);
-  Microkernel microkernel{.instruction = gemm.instruction,
-                          .k = gemm.k(),
-                          .a_pitch = pitch_of(a, a->rank() - (gemm.transpose_a ? 1 : 2), kernel),
-                          .c_pitch = pitch_of(c, c->rank() - 2, kernel),
-                          .panel_width = block.columns};
-  const auto cut_rows = uses_tile_registers(*gemm.instruction) ? whole_then_rest : even_pieces;
-  for (const Run& rows : cut_rows(gemm.m(), block.rows)) {
-    if (rows.count == 0) continue;
-    const Expr strip = variable("strip");
-    const Expr i = strip * rows.size + rows.start;
-    Block calls;
-    for (const Run& columns : whole_then_rest(gemm.n(), block.columns)) {
-      if (columns.count == 0) continue;
-      const Expr panel = variable("panel");
-      const Expr j = panel * columns.size + columns.start;
-      microkernel.m = rows.size;
-      microkernel.n = columns.size;
-      sources[microkernel.name()] = microkernel.source();
-      const Extern call{
-          microkernel.name(),
-          {lookahead, corner(gemm.c, i, j, false), corner(gemm.a, i, 0, gemm.transpose_a),
-           corner(gemm.b, 0, j, gemm.transpose_b), gemm.clear}};
-      calls.push_back(stmt.with(For{panel, columns.count, {stmt.with(call)}, LoopKind::Rolled}));
-    }
-    out.push_back(stmt.with(For{strip, rows.count, std::move(calls), LoopKind::Rolled}));
+class Caller {
+ public:
+  Caller(Kernel& kernel, const Target& target, Sources& sources)
+      : kernel_(kernel),
+        target_(target),
+        sources_(sources),
+        state_(kernel.allocate("lookahead", kInt64, Scope::Fragment, {kLookaheadWords})) {}
+
+  void run() {
+    visit(kernel_.body, [&](const Stmt& stmt) {
+      if (!is_gemm(stmt)) return;
+      Block calls;
+      for (const tessellate::Patch& patch : stmt.as<Gemm>()->cover->patches)
+        calls.push_back(call(stmt, patch));
+      calls_[stmt.identity()] = calls;
+    });
+    Block body;
+    for (const int word : {0, 1})
+      body.emplace_back(kernel_.location, Store{address(state_, {word}), int_constant(kInt64, 0)});
+    append(body, replace(kernel_.body));
+    if (uses_tiles_) body.emplace_back(kernel_.location, Extern{"SM_RELEASE_TILES"});
+    kernel_.body = body;
   }
-}
+
+ private:
+  /// After each stretch of statements that writes an operand, its terms are forgotten.
+  Block replace(const Block& block) {
+    Block out;
+    BufferSet written;
+    const auto forget = [&] {
+      for (const auto& [tile, memory] : terms_) {
+        if (!written.contains(tile)) continue;
+        out.emplace_back(kernel_.location,
+                         Extern{fmt::format("sm::forget_terms<{}>", static_shape(memory)[0]),
+                                {address(memory, {0, 0})}});
+      }
+      written.clear();
+    };
+    for (const Stmt& stmt : block) {
+      const bool multiplies = contains({stmt}, is_gemm);
+      if (multiplies || leaves_early({stmt})) forget();
+      if (is_gemm(stmt)) {
+        append(out, calls_.at(stmt.identity()));
+      } else if (multiplies || leaves_early({stmt})) {
+        out.push_back(map_bodies(stmt, [&](const Block& body) { return replace(body); }));
+        continue;
+      } else {
+        out.push_back(stmt);
+      }
+      if (!terms_.empty()) written.merge(effects_of(stmt).writes);
+    }
+    forget();
+    return out;
+  }
+
+  /// The Address of the Terms for the lines from `first` on: `size` rows of a, or a panel of b.
+  Expr terms_for(const Expr& first, int axis, int64_t size) {
+    const Shape shape = static_shape(first->buffer);
+    int64_t slots = ceil_div(shape[axis], size);
+    Expr slot = first.arg(axis) / size;
+    for (size_t leading = 0; leading + 2 < shape.size(); ++leading) {
+      slot = slot + first.arg(leading) * slots;
+      slots *= shape[leading];
+    }
+    const Buffer memory = kernel_.allocate("terms", kInt64, Scope::Shared, {slots, kTermsWords});
+    terms_.emplace_back(storage_of(first->buffer), memory);
+    return address(memory, {slot, 0});
+  }
+
+  Stmt call(const Stmt& stmt, const tessellate::Patch& patch) {
+    const Gemm& gemm = *stmt.as<Gemm>();
+    const Buffer& a = gemm.a.buffer();
+    const Buffer& b = gemm.b.buffer();
+    const Buffer& c = gemm.c.buffer();
+    const int m_axis = a->rank() - (gemm.transpose_a ? 1 : 2);
+    const int n_axis = b->rank() - (gemm.transpose_b ? 2 : 1);
+    const Microkernel microkernel{
+        patch, pitch_of(a, m_axis, kernel_), pitch_of(c, c->rank() - 2, kernel_),
+        tessellate::panel_width(*gemm.instruction, static_shape(b)[n_axis], target_.machine)};
+    const auto [name, source] = microkernel.definition(target_);
+    sources_[name] = source;
+    uses_tiles_ = uses_tiles_ || tessellate::uses_tile_registers(*gemm.instruction);
+
+    const Expr strip = variable("strip");
+    const Expr panel = variable("panel");
+    const Expr i = strip * patch.block[kM] + patch.origin[kM];
+    const Expr j = panel * patch.block[kN] + patch.origin[kN];
+    const int64_t k = patch.origin[kK];
+    const Expr rows = corner(gemm.a, i, k, gemm.transpose_a);
+    const Expr columns = corner(gemm.b, k, j, gemm.transpose_b);
+    Extern invocation{name,
+                      {address(state_, {0}), corner(gemm.c, i, j, false), rows, columns,
+                       k == 0 ? gemm.clear : bool_constant(false)}};
+    const bool is_paired = microkernel.paired_columns() > 0;
+    if (is_paired) {
+      invocation.arguments.push_back(terms_for(rows, m_axis, patch.block[kM]));
+      invocation.arguments.push_back(terms_for(columns, n_axis, microkernel.panel_width));
+    }
+    For outer{strip, patch.counts[kM], {}, LoopKind::Rolled};
+    For inner{panel, patch.counts[kN], {}, LoopKind::Rolled};
+    // Paired products would take b faster than the second cache gives it, so there a panel stays.
+    const int64_t panel_bytes = microkernel.panel_width * patch.block[kK] * b->type.bytes();
+    if (is_paired && 2 * panel_bytes <= target_.machine.memory("l1").bytes) std::swap(outer, inner);
+    inner.body = {stmt.with(invocation)};
+    outer.body = {stmt.with(inner)};
+    return stmt.with(outer);
+  }
+
+  Kernel& kernel_;
+  const Target& target_;
+  Sources& sources_;
+  Buffer state_;
+  bool uses_tiles_ = false;
+  std::map<const void*, Block> calls_;
+  std::vector<std::pair<Buffer, Buffer>> terms_;  ///< An operand's tile, and memory for its terms.
+};
 
 }  // namespace
 
 Function call_microkernels(const Function& function, const Target& target) {
   Function result = function;
-  std::map<std::string, std::string> sources;
+  Sources sources;
   for (Kernel& kernel : result.kernels) {
     kernel.imported_source.clear();
-    if (!contains(kernel.body, [](const Stmt& stmt) { return stmt.kind() == StmtKind::Gemm; }))
-      continue;
-    const Expr lookahead =
-        address(kernel.allocate("lookahead", kInt64, Scope::Fragment, {kLookaheadWords}), {0});
-    bool uses_tiles = false;
-    kernel.body = rewrite(kernel.body, [&](const Stmt& stmt, Block& out) {
-      const auto* gemm = stmt.as<Gemm>();
-      if (gemm == nullptr) return out.push_back(stmt);
-      uses_tiles = uses_tiles || uses_tile_registers(*gemm->instruction);
-      cover(stmt, kernel, target, lookahead, sources, out);
-    });
-    kernel.body.insert(kernel.body.begin(),
-                       Stmt(kernel.location, Store{lookahead, int_constant(kInt64, 0)}));
-    if (!uses_tiles) continue;
-    sources["configure_tiles"] = tile_register_source();
-    kernel.body.insert(kernel.body.begin(), Stmt(kernel.location, Extern{"configure_tiles"}));
-    kernel.body.emplace_back(kernel.location, Extern{"release_tiles"});
+    if (contains(kernel.body, is_gemm)) Caller(kernel, target, sources).run();
   }
   // The kernels are printed into one file, so the first can import for all.
   for (const auto& [name, source] : sources) result.kernels.front().imported_source += source;

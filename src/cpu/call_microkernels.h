@@ -4,8 +4,9 @@
 
 namespace smalti::cpu {
 
-/// Covers each Gemm with calls of microkernels, whose source becomes the kernel's imported source.
-/// Needs `widen_operands`. A few rows of a stay in the first cache while b's panels stream past.
+/// Turns each Gemm into calls of a microkernel for each patch of its cover, whose source becomes
+/// the kernel's imported source. Needs `widen_operands`. A few rows of a stay in the first cache
+/// while b's panels stream past.
 ///
 ///   gemm(a, b, c)   ->   for i: for j: microkernel(&c[6i, 16j], &a[6i, 0], &b[0, 16j], clear)
 Function call_microkernels(const Function& function, const Target& target);

@@ -4,45 +4,29 @@
 #include <string>
 
 #include "cpu/target.h"
+#include "tessellate/cover.h"
 
 namespace smalti::cpu {
 
-/// The largest block of c that fits the registers.
-struct RegisterBlock {
-  int64_t rows = 0;
-  int64_t columns = 0;  ///< Also the width of b's panels.
-};
-
-/// For an operand b that is `n` wide.
-RegisterBlock register_block(const Instruction& instruction, int64_t n, const Target& target);
-
-/// How many neighbours along k lie together in b's panels.
-int64_t k_group(const Instruction& instruction);
-
-/// Whether the operands are in tile registers, which must be configured before use.
-bool uses_tile_registers(const Instruction& instruction);
-
 /// The size of the prelude's Lookahead.
 inline constexpr int kLookaheadBoxes = 8;
-inline constexpr int kLookaheadWords = 1 + 5 * kLookaheadBoxes;
+inline constexpr int kLookaheadWords = 2 + 5 * kLookaheadBoxes;
+/// The size of the prelude's Terms.
+inline constexpr int kTermsWords = 40;
 
-/// `void name(lookahead, c, a, b, bool clear)`, which does c += a × b or c = a × b. The rows of a
-/// and c are contiguous, and b is one panel.
+/// `void name(lookahead, c, a, b, bool clear)`, which does c += a × b or c = a × b for one block of
+/// a patch. The rows of a and c are contiguous, and b is in one panel. With paired products it also
+/// takes the Terms of its rows and of its columns.
 struct Microkernel {
-  Handle<Instruction> instruction;
-  int64_t m = 0;
-  int64_t n = 0;
-  int64_t k = 0;
+  tessellate::Patch patch;
   int64_t a_pitch = 0;
   int64_t c_pitch = 0;
   int64_t panel_width = 0;
 
-  /// Differs between any two that differ.
-  std::string name() const;
-  std::string source() const;
+  /// How many of the first columns have paired products.
+  int64_t paired_columns() const;
+  /// The function's name, which differs between any two that differ, and its source.
+  std::pair<std::string, std::string> definition(const Target& target) const;
 };
-
-/// Defines `configure_tiles()` and `release_tiles()`.
-std::string tile_register_source();
 
 }  // namespace smalti::cpu

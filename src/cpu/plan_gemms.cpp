@@ -5,21 +5,19 @@
 #include <algorithm>
 
 #include "arith/analyzer.h"
-#include "cpu/microkernel.h"
 #include "cpu/tile_layout.h"
 #include "ir/printer.h"
 #include "ir/walk.h"
 #include "passes/access.h"
+#include "tessellate/register_covers.h"
+#include "tessellate/trip.h"
 
 namespace smalti::cpu {
 namespace {
 
-/// Whether `wide` can stand for `type` in a product that is summed in `sum`.
-bool can_hold(DataType wide, DataType type, DataType sum) {
-  if (wide == type) return true;
-  if (wide == sum) return true;
-  return wide.is_signed() && !type.is_float() && type.bits < wide.bits;
-}
+using tessellate::k_group;
+using tessellate::kM;
+using tessellate::panel_width;
 
 DataType sum_type(const Gemm& gemm) {
   const DataType c = gemm.c.type();
@@ -27,27 +25,10 @@ DataType sum_type(const Gemm& gemm) {
   return std::max({c.bits, gemm.a.type().bits, gemm.b.type().bits}) > 32 ? kFloat64 : kFloat32;
 }
 
-Handle<Instruction> fastest(const Gemm& gemm, const Machine& machine, bool any_size) {
-  const DataType sum = sum_type(gemm);
-  Handle<Instruction> best;
-  double best_rate = 0;
-  for (const Handle<Instruction>& entry : machine.instructions(Meaning::MultiplyAccumulate)) {
-    const std::vector<Operand>& operands = entry->operands;
-    if (operands[0].type != sum || !can_hold(operands[1].type, gemm.a.type(), sum) ||
-        !can_hold(operands[2].type, gemm.b.type(), sum)) {
-      continue;
-    }
-    const Shape& space = entry->space;
-    const bool divides = gemm.m() % space[0] == 0 && gemm.k() % space[2] == 0 &&
-                         (gemm.n() % space[1] == 0 || !uses_tile_registers(*entry));
-    const double rate =
-        static_cast<double>(product(space) * machine.unit_count(entry->unit)) / entry->interval;
-    if ((divides || any_size) && rate > best_rate) {
-      best = entry;
-      best_rate = rate;
-    }
-  }
-  return best;
+/// The multiple of rows that a and c must have room for.
+int64_t row_multiple(const tessellate::Cover& cover) {
+  const tessellate::Piece& last = cover.patches.back().pieces.back();
+  return last.extents[kM] % last.match.shape[kM] == 0 ? 1 : last.match.shape[kM];
 }
 
 class Planner {
@@ -83,14 +64,15 @@ class Planner {
     DataType type;
     bool k_is_last = true;  ///< For c, stands for n.
     bool in_panels = false;
+    int64_t row_multiple = 1;  ///< Padded instructions reach that far.
   };
 
   Layout layout_for(const Buffer& tile, const Demand& demand,
                     const Instruction& instruction) const {
     const int k_axis = tile->rank() - (demand.k_is_last ? 1 : 2);
-    if (!demand.in_panels) return padded_rows(tile, k_axis, demand.type);
+    if (!demand.in_panels) return padded_rows(tile, k_axis, demand.type, demand.row_multiple);
     const int n_axis = tile->rank() - (demand.k_is_last ? 2 : 1);
-    const int64_t width = register_block(instruction, static_shape(tile)[n_axis], target_).columns;
+    const int64_t width = panel_width(instruction, static_shape(tile)[n_axis], target_.machine);
     return panels(tile, n_axis, width, k_group(instruction));
   }
 
@@ -99,13 +81,16 @@ class Planner {
     const Buffer& tile = region.buffer();
     if (tile->scope == Scope::Global || tile->scope == Scope::Local) return false;
     const bool is_plain = demand.k_is_last && !demand.in_panels && demand.type == tile->type;
+    const int row_axis = tile->rank() - (demand.k_is_last ? 2 : 1);
+    const bool has_all_rows = region.extents[row_axis] == static_shape(tile)[row_axis];
+    if (demand.row_multiple > 1 && (!has_all_rows || tile->base || fixed_.contains(tile)))
+      return false;
     if (tile->base || fixed_.contains(tile)) return is_plain;
     if (read_by_rows_.contains(tile) && !is_plain) return false;
     if (demand.in_panels) {
       const int n_axis = tile->rank() - (demand.k_is_last ? 2 : 1);
       const int k_axis = tile->rank() - (demand.k_is_last ? 1 : 2);
-      const int64_t width =
-          register_block(instruction, static_shape(tile)[n_axis], target_).columns;
+      const int64_t width = panel_width(instruction, static_shape(tile)[n_axis], target_.machine);
       if (analyzer_.divisor(region.origin.arg(n_axis)) % width != 0 ||
           analyzer_.divisor(region.origin.arg(k_axis)) % k_group(instruction) != 0) {
         return false;
@@ -131,9 +116,19 @@ class Planner {
 
   void plan(const Stmt& stmt, Block& out) {
     Gemm gemm = *stmt.as<Gemm>();
-    gemm.instruction = fastest(gemm, target_.machine, false);
+    const Shape extents{gemm.m(), gemm.n(), gemm.k()};
+    gemm.cover = tessellate::choose(
+        tessellate::register_covers(
+            tessellate::product_task(extents, sum_type(gemm), gemm.a.type(), gemm.b.type()),
+            static_shape(gemm.b.buffer()).rbegin()[gemm.transpose_b ? 1 : 0], target_.machine,
+            target_.options.fast_math),
+        target_.options);
+    gemm.instruction = gemm.cover->lead();
     const Instruction& instruction = *gemm.instruction;
-    report(stmt, gemm);
+    const int64_t rows = row_multiple(*gemm.cover);
+    function_.notes.push_back(tessellate::explanation(
+        stmt.location(), fmt::format("T.gemm of {} uses", shape_text(extents)), gemm.cover));
+    report_faster(stmt, gemm);
 
     const Region c = gemm.c;
     const auto prepare = [&](Region& region, const Demand& demand) {
@@ -143,9 +138,9 @@ class Planner {
       out.push_back(stmt.with(Copy{region, packed}));
       region = packed;
     };
-    prepare(gemm.a, {instruction.operands[1].type, !gemm.transpose_a});
+    prepare(gemm.a, {instruction.operands[1].type, !gemm.transpose_a, false, rows});
     prepare(gemm.b, {instruction.operands[2].type, gemm.transpose_b, true});
-    const Demand sums{instruction.operands[0].type};
+    const Demand sums{instruction.operands[0].type, true, false, rows};
     if (c.type() == sums.type && claim(c, sums, instruction)) return out.push_back(stmt.with(gemm));
     gemm.c = stand_in(c, sums, stmt, instruction);
     if (!gemm.clear.is_int(1)) out.push_back(stmt.with(Copy{c, gemm.c}));
@@ -153,18 +148,18 @@ class Planner {
     out.push_back(stmt.with(Copy{gemm.c, c}));
   }
 
-  void report(const Stmt& stmt, const Gemm& gemm) {
-    std::string text = fmt::format(
-        "T.gemm of {} uses {}", shape_text({gemm.m(), gemm.n(), gemm.k()}), gemm.instruction->name);
-    const Handle<Instruction> ideal = fastest(gemm, target_.machine, true);
-    if (ideal->name != gemm.instruction->name) {
-      const Shape& space = ideal->space;
-      text += fmt::format("; the faster {} needs {}", ideal->name,
-                          uses_tile_registers(*ideal)
-                              ? "sizes that are multiples of " + shape_text(space)
-                              : fmt::format("k to be a multiple of {}", space[2]));
-    }
-    function_.notes.push_back({stmt.location(), std::move(text)});
+  void report_faster(const Stmt& stmt, const Gemm& gemm) {
+    if (gemm.k() % 4 == 0) return;
+    tessellate::Task even = gemm.cover->task;
+    even.extents[tessellate::kK] = round_up(gemm.k(), 4);
+    const std::vector<tessellate::Cover> covers =
+        tessellate::register_covers(even, gemm.n(), target_.machine, false);
+    const Instruction& ideal =
+        *std::ranges::min_element(covers, {}, &tessellate::Cover::cycles)->lead();
+    if (gemm.k() % k_group(ideal) == 0) return;
+    function_.notes.push_back(
+        {stmt.location(),
+         fmt::format("the faster {} needs k to be a multiple of {}", ideal.name, k_group(ideal))});
   }
 
   Function& function_;

@@ -4,7 +4,7 @@
 
 namespace smalti::cpu {
 
-/// Gives each Gemm the machine's fastest instruction for its types and sizes, and gives its
+/// Gives each Gemm the best cover for its types and sizes, and gives its
 /// operands the layouts that a microkernel needs: rows along k for a, panels for b, and rows for c.
 /// Needs `loop_threads`.
 ///

@@ -17,7 +17,7 @@ Expr lookahead_state(const Block& block) {
   Expr state;
   visit(block, [&](const Stmt& stmt) {
     const auto* call = stmt.as<Extern>();
-    if (call != nullptr && !call->arguments.empty() && !call->function.starts_with(kPrefetch))
+    if (call != nullptr && !call->arguments.empty() && !call->function.starts_with("sm::"))
       state = call->arguments.front();
   });
   return state;

@@ -16,7 +16,6 @@ struct Target {
     if (machine.has("avx512")) return 64;
     return machine.has("avx2") ? 32 : 16;
   }
-  int vector_registers() const { return machine.has("avx512") || machine.has("neon") ? 32 : 16; }
 };
 
 }  // namespace smalti::cpu

@@ -21,13 +21,14 @@ Layout with_leading_axes(const Shape& shape, Digits digits) {
 
 }  // namespace
 
-Layout padded_rows(const Buffer& tile, int axis, DataType stored) {
+Layout padded_rows(const Buffer& tile, int axis, DataType stored, int64_t row_multiple) {
   const Shape shape = static_shape(tile);
   const int64_t line = Target::kLineBytes / stored.bytes();
   int64_t pitch = shape[axis] < line ? shape[axis] : round_up(shape[axis], line);
   if (pitch % (4 * line) == 0) pitch += line;
   const int other = other_axis(tile, axis);
-  return with_leading_axes(shape, {{pitch, axis, 1}, {shape[other], other, 1}});
+  return with_leading_axes(shape,
+                           {{pitch, axis, 1}, {round_up(shape[other], row_multiple), other, 1}});
 }
 
 Layout panels(const Buffer& tile, int across, int64_t width, int64_t group) {

@@ -7,8 +7,8 @@
 namespace smalti::cpu {
 
 /// Rows along `axis`, one of the last two, each starting on a cache line. A column of elements
-/// spreads over the sets of the cache.
-Layout padded_rows(const Buffer& tile, int axis, DataType stored);
+/// spreads over the sets of the cache. There is room for a multiple of `row_multiple` rows.
+Layout padded_rows(const Buffer& tile, int axis, DataType stored, int64_t row_multiple);
 
 /// Panels `width` wide along `across`, one of the last two axes. In a panel, each `group` of
 /// neighbours along the other axis is together, and a row of groups follows the one before.

@@ -23,6 +23,7 @@ const std::vector<Step>& steps() {
       {"expand_scans", expand_scans},
       {"normalise", normalise},
       {"confine_fragments", confine_fragments},
+      {"cover_products", cover_products},
       // Matrix instructions fix layouts, and everything else adapts to them.
       {"select_matrix_instructions", select_matrix_instructions},
       {"forward_stores", forward_stores},
@@ -48,6 +49,7 @@ const std::vector<Step>& steps() {
       {"flatten_buffers", flatten_buffers},
       {"pair_halves", pair_halves},
       {"select_scalar_forms", select_scalar_forms},
+      {"cover_functions", cover_functions},
       // Last, so that the passes above know the ranges of the program's own block indices.
       {"schedule_blocks", schedule_blocks},
       {"prepare_launch", prepare_launch},

@@ -11,6 +11,7 @@ Function specialise_alignment(const Function& function);
 void expand_scans(Lowering& state);
 void normalise(Lowering& state);
 void confine_fragments(Lowering& state);
+void cover_products(Lowering& state);
 void select_matrix_instructions(Lowering& state);
 void forward_stores(Lowering& state);
 void choose_shared_layouts(Lowering& state);
@@ -31,6 +32,7 @@ void distribute_loops(Lowering& state);
 void flatten_buffers(Lowering& state);
 void pair_halves(Lowering& state);
 void select_scalar_forms(Lowering& state);
+void cover_functions(Lowering& state);
 void schedule_blocks(Lowering& state);
 void prepare_launch(Lowering& state);
 

@@ -37,25 +37,33 @@ int main(int count, char** paths) {
 }
 """
 
+# Traps where the processor would: on tiles that are not configured, or whose shapes disagree.
 TILE_MODEL = """
 static signed char tiles[8][16][64];
+static struct { char palette[16]; short bytes[16]; char rows[16]; } shapes;
 static void load_tile(int t, const void* from, long pitch) {
-  for (int i = 0; i < 16; ++i) __builtin_memcpy(tiles[t][i], (const char*)from + i * pitch, 64);
+  if (shapes.rows[t] == 0) __builtin_trap();
+  for (int i = 0; i < shapes.rows[t]; ++i)
+    __builtin_memcpy(tiles[t][i], (const char*)from + i * pitch, shapes.bytes[t]);
 }
 static void store_tile(int t, void* to, long pitch) {
-  for (int i = 0; i < 16; ++i) __builtin_memcpy((char*)to + i * pitch, tiles[t][i], 64);
+  for (int i = 0; i < shapes.rows[t]; ++i)
+    __builtin_memcpy((char*)to + i * pitch, tiles[t][i], shapes.bytes[t]);
 }
 static float widened(const signed char* row, int place) {
   const unsigned bits = ((const unsigned short*)row)[place] << 16;
   return *(const float*)&bits;
 }
-#define EACH(K) \\
-  for (int i = 0; i < 16; ++i) for (int j = 0; j < 16; ++j) for (int k = 0; k < K; ++k)
+#define EACH(SIZE) \\
+  if (shapes.rows[d] != shapes.rows[a] || shapes.bytes[d] != shapes.bytes[b] || \\
+      shapes.bytes[a] != 4 * shapes.rows[b]) __builtin_trap(); \\
+  for (int i = 0; i < shapes.rows[d]; ++i) for (int j = 0; j < shapes.bytes[d] / 4; ++j) \\
+    for (int k = 0; k < shapes.bytes[a] / SIZE; ++k)
 static void tdpbssd(int b, int a, int d) {
-  EACH(64) ((int*)tiles[d][i])[j] += tiles[a][i][k] * tiles[b][k / 4][4 * j + k % 4];
+  EACH(1) ((int*)tiles[d][i])[j] += tiles[a][i][k] * tiles[b][k / 4][4 * j + k % 4];
 }
 static void tdpbf16ps(int b, int a, int d) {
-  EACH(32) ((float*)tiles[d][i])[j] +=
+  EACH(2) ((float*)tiles[d][i])[j] +=
       widened(tiles[a][i], k) * widened(tiles[b][k / 2], 2 * j + k % 2);
 }
 """
@@ -64,7 +72,8 @@ TILE_CALLS = {
     r'tilestored %%tmm(\d), \S+ :: "r"(.*), "r"(.*) : "memory"': r"store_tile(\1, \2, \3);",
     r'tilezero %%tmm(\d)" ::': r"__builtin_memset(tiles[\1], 0, 1024);",
     r'(tdp\w+) %%tmm(\d), %%tmm(\d), %%tmm(\d)" ::': r"\1(\2, \3, \4);",
-    r"(ldtilecfg|tilerelease).*": "",
+    r'ldtilecfg %0" ::"m"(.*)': r"__builtin_memcpy(&shapes, &\1, 64);",
+    r'tilerelease" ::': "shapes = {}",
 }
 
 
@@ -140,14 +149,26 @@ def test_neon_matches_numpy_under_qemu(name: str, tmp_path: Path) -> None:
 
 
 @pytest.mark.skipif("avx2" not in RUNNABLE, reason="needs AVX2")
-@pytest.mark.parametrize("name", ["bfloat16_products", "int8_products"])
-def test_amx_matches_numpy_on_a_model_of_its_tiles(name: str, tmp_path: Path) -> None:
-    case = CASES[name]()
+@pytest.mark.parametrize(
+    ("dtype", "tile", "mix", "remark"),
+    [
+        ("bfloat16", (48, 48, 64), True, "blocks of 32×32;"),
+        ("int8", (17, 32, 256), True, "17×32, shortened"),
+        ("int8", (17, 32, 64), False, "17×32, padded"),
+        ("bfloat16", (40, 48, 256), True, "shortened and tall"),
+        ("bfloat16", (21, 43, 70), True, "shortened"),
+    ],
+)
+def test_amx_matches_numpy_on_a_model_of_its_tiles(
+    dtype: str, tile: tuple[int, int, int], mix: bool, remark: str, tmp_path: Path
+) -> None:
+    case = products(dtype, dtype, "int32" if dtype == "int8" else "float32", tile)
     target = machine_with(["avx2", "amx_bf16", "amx_int8"])
-    source = smalti.compile(case.program, target=target).get_kernel_source()
-    assert "tmm" in source
+    kernel = smalti.compile(case.program, target=target, mix=mix)
+    assert remark in kernel.explain()
+    source = kernel.get_kernel_source()
     for pattern, call in TILE_CALLS.items():
-        source = re.sub(rf'__asm__ volatile\("{pattern}\);', call, source)
+        source = re.sub(rf'__asm__ volatile\("{pattern}\);?', call, source)
     assert "tmm" not in source
     check_standalone(case, TILE_MODEL + source, tmp_path, "g++")
 
@@ -176,9 +197,9 @@ def test_the_fastest_instruction_is_chosen_and_assembles(
 
 
 def test_explain_says_why_a_faster_instruction_is_not_used() -> None:
-    case = products("bfloat16", "bfloat16", "float32", (24, 16, 32))
+    case = products("bfloat16", "bfloat16", "float32", (32, 32, 63))
     kernel = smalti.compile(case.program, target=machine_with(PATHS["amx"][0], "x86_64"))
-    assert "needs sizes that are multiples of 16×16×32" in kernel.explain()
+    assert "tdpbf16ps.bfloat16.bfloat16 needs k to be a multiple of 2" in kernel.explain()
 
 
 def test_a_kernel_for_another_processor_refuses_to_run() -> None:

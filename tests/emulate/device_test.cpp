@@ -399,7 +399,8 @@ void add_cases(const Instruction& entry, Cases& cases) {
 std::vector<const Instruction*> entries_of(const Machine& machine) {
   std::vector<const Instruction*> entries;
   for (const Handle<Instruction>& entry : instruction_table()) {
-    if (machine.has(entry->feature)) entries.push_back(&*entry);
+    if (machine.has(entry->feature) && entry->meaning != Meaning::Function)
+      entries.push_back(&*entry);
   }
   return entries;
 }

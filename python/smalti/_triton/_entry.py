@@ -10,6 +10,7 @@ from typing import Any
 
 from smalti import _core
 from smalti._errors import ArgumentError, refusal
+from smalti._explanation import Explanation
 from smalti._frameworks import require, strides_of
 from smalti._kernel import Kernel
 from smalti._triton._accesses import Tensor, View, dense_strides
@@ -225,7 +226,7 @@ class _ShapeFollowingKernel(Kernel):
     def get_kernel_source(self, kernel_only: bool = True) -> str:
         return Kernel.get_kernel_source(self._latest or self, kernel_only)
 
-    def explain(self) -> str:
+    def explain(self) -> Explanation:
         return Kernel.explain(self._latest or self)
 
 

@@ -10,7 +10,8 @@ from typing import Any, Literal
 
 from smalti import _core
 from smalti._errors import CompileError, refusal
-from smalti._kernel import Kernel, Machine, _Report
+from smalti._explanation import Explanation
+from smalti._kernel import Kernel, Machine
 from smalti.language._functions import PrimFunc
 from smalti.mesh._drawing import draw
 from smalti.mesh._simulation import LinkLoad, Simulation, Span
@@ -70,11 +71,11 @@ class Plan:
         for filename, line, text in self._plan.notes():
             place = f"{os.path.basename(filename)}:{line}: " if filename else ""
             lines.append(f"  {place}{text}")
-        return _Report("\n".join(lines))
+        return Explanation("\n".join(lines))
 
     def programs(self) -> str:
         """The steps of each core's reader, compute kernel and writer."""
-        return _Report(self._plan.programs())
+        return Explanation(self._plan.programs())
 
     def _title(self) -> str:
         time, traffic = self.predicted_seconds * 1e6, self.dram_bytes / 2**20

@@ -3,7 +3,8 @@ namespace sm {
 
 /// The boxes of memory that are wanted soon. The one with the lowest number goes first.
 struct Lookahead {
-  u64 wanted;  // A bit for each box.
+  u64 wanted;               // A bit for each box.
+  const void* tile_shapes;  // What the tile registers are configured with, if anything.
   struct Box {
     const char* row;
     i64 pitch, bytes, rows, done;
@@ -27,13 +28,14 @@ SM_INLINE void prefetch(const T* first) {
       __builtin_prefetch((const char*)first + byte, 0, 2);
 }
 
+template <int Lines>
 SM_INLINE void prefetch_some(void* state) {
   Lookahead& ahead = *static_cast<Lookahead*>(state);
   if (ahead.wanted == 0) return;
   Lookahead::Box& box = ahead.boxes[__builtin_ctzll(ahead.wanted)];
-  SM_UNROLL for (int line = 0; line < 4; ++line)
+  SM_UNROLL for (int line = 0; line < Lines; ++line)
       __builtin_prefetch(box.row + box.done + 64 * line, 0, 2);
-  if ((box.done += 256) < box.bytes) return;
+  if ((box.done += 64 * Lines) < box.bytes) return;
   box.done = 0;
   box.row += box.pitch;
   if (--box.rows == 0) ahead.wanted &= ahead.wanted - 1;
