@@ -75,6 +75,7 @@ class Parts:
         stated, weight = source._header.format, source._weight
         if stated.sparse or len(source.shape) != 2:
             raise ArgumentError("a model's weight cannot be sparse or have experts")
+        stated = stated._replace(table=tuple(stated.table))
         rows, columns = source.shape
         scales, zeros = (
             np.broadcast_to(a, (rows, a.shape[1])) for a in (weight.scales, weight.zeros)

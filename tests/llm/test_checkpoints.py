@@ -1,0 +1,208 @@
+"""Safetensors in each packing, against what its maker specifies, and files that are refused."""
+
+import json
+import shutil
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+
+import smalti
+from small_models import assert_logits_match, logits_of, random_model, tokens
+from smalti.llm._folder import Folder
+
+AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
+
+
+def words_of(codes, bits):
+    """Each row as one long number, first code lowest, cut into int32."""
+    numbers = [sum(int(code) << bits * i for i, code in enumerate(row)) for row in codes]
+    size = codes.shape[1] * bits // 8
+    return np.array([np.frombuffer(each.to_bytes(size, "little"), "<i4") for each in numbers])
+
+
+def grouped(rng, shape, bits, group):
+    groups = 1 if group == -1 else -(-shape[1] // group)
+    scales = (rng.uniform(0.1, 0.5, (groups, shape[0])) / 2**bits).astype(np.float16)
+    return rng.integers(2**bits, size=shape), rng.integers(2**bits, size=scales.shape), scales
+
+
+def gptq(rng, shape, bits, group_size, desc_act=False, format="gptq", **_):
+    codes, zeros, scales = grouped(rng, shape, bits, group_size)
+    groups = np.arange(shape[1]) // (shape[1] if group_size == -1 else group_size)
+    groups = rng.permutation(groups) if desc_act else groups
+    stored = (zeros - (format == "gptq")) % 2**bits
+    tensors = {"qweight": words_of(codes, bits).T, "qzeros": words_of(stored, bits)}
+    values = (codes - zeros[groups].T) * scales[groups].T.astype(float)
+    return {**tensors, "scales": scales, "g_idx": groups.astype(np.int32)}, values
+
+
+def awq(rng, shape, bits, group_size, **_):
+    codes, zeros, scales = grouped(rng, shape, bits, group_size)
+    order = np.arange(shape[0]).reshape(-1, 8)[:, AWQ_ORDER].ravel()
+    tensors = {"qweight": words_of(codes.T[:, order], 4), "qzeros": words_of(zeros[:, order], 4)}
+    groups = np.arange(shape[1]) // group_size
+    return {**tensors, "scales": scales}, (codes - zeros[groups].T) * scales[groups].T.astype(float)
+
+
+def mxfp4(rng, shape, **_):
+    codes = rng.integers(16, size=shape, dtype=np.uint8)
+    exponents = rng.integers(120, 124, (shape[0], shape[1] // 32), dtype=np.uint8)
+    scales = exponents.view(ml_dtypes.float8_e8m0fnu).astype(float).repeat(32, axis=1)
+    tensors = {"weight_packed": codes[:, ::2] | codes[:, 1::2] << 4, "weight_scale": exponents}
+    return tensors, codes.view(ml_dtypes.float4_e2m1fn).astype(float) * scales
+
+
+def edit_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, **changes}))
+
+
+def edit_tensors(folder, edit):
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    edit(tensors)
+    dense = {name: np.ascontiguousarray(array) for name, array in tensors.items()}
+    safetensors.numpy.save_file(dense, folder / "model.safetensors")
+
+
+def packed_model(folder, pack, stated):
+    """The model that the packed folder stands for."""
+    model, rng = random_model("llama"), np.random.default_rng(0)
+    model.save_pretrained(folder)
+
+    def swap(tensors):
+        for name, layer in model.model.named_modules(prefix="model"):
+            if isinstance(layer, torch.nn.Linear):
+                parts, values = pack(rng, tensors.pop(f"{name}.weight").shape, **stated)
+                tensors.update({f"{name}.{part}": array for part, array in parts.items()})
+                layer.weight.data = torch.from_numpy(values).float()
+
+    edit_tensors(folder, swap)
+    edit_config(folder, quantization_config=stated)
+    return model
+
+
+PACKINGS = {
+    "ordered": (gptq, {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}),
+    "3 bits": (gptq, {"quant_method": "gptq", "bits": 3, "group_size": 64, "desc_act": True}),
+    "2 bits": (gptq, {"quant_method": "gptq", "bits": 2, "group_size": 16}),
+    "channels": (gptq, {"quant_method": "gptq", "bits": 8, "group_size": -1}),
+    "v2": (gptq, {"quant_method": "gptq", "bits": 4, "group_size": 32, "format": "gptq_v2"}),
+    "awq": (awq, {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm"}),
+    "mxfp4": (mxfp4, {"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"}),
+}
+
+
+@pytest.mark.parametrize("name", PACKINGS)
+def test_a_packing_gives_its_makers_values(tmp_path, name):
+    model = packed_model(tmp_path, *PACKINGS[name])
+    checkpoint = Folder(tmp_path, ())
+    for role in ("up", "down"):
+        wanted = getattr(model.model.layers[1].mlp, f"{role}_proj").weight.data.numpy()
+        assert (checkpoint.weight(role, 1).dequantize() == wanted).all()
+
+
+def test_a_model_with_an_activation_order_runs(tmp_path):
+    reference = packed_model(tmp_path, *PACKINGS["ordered"])
+    found = smalti.llm.load(tmp_path, device="cpu", chunk_tokens=9).logits(tokens(20))
+    assert_logits_match(found, logits_of(reference, tokens(20)))
+
+
+def test_shards_of_bfloat16_are_read(tmp_path):
+    reference = random_model("llama").bfloat16()
+    reference.save_pretrained(tmp_path, max_shard_size="60KB")
+    shards = sorted(tmp_path.glob("model-*.safetensors"))
+    assert len(shards) > 2
+    wanted = logits_of(type(reference).from_pretrained(tmp_path, dtype=torch.float32), tokens(9))
+    assert_logits_match(smalti.llm.load(tmp_path, device="cpu").logits(tokens(9)), wanted)
+    shards[1].unlink()
+    with pytest.raises(smalti.ArgumentError, match=shards[1].name):
+        smalti.llm.load(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_quantising_on_the_way_in_or_once_gives_the_dequantised_model(saved, tmp_path, family):
+    reference, folder = random_model(family, tie_word_embeddings=False), saved(family)[1]
+    reference.load_state_dict(saved(family)[0].state_dict())
+    for name, parameter in reference.named_parameters():
+        if parameter.ndim == 2 and not any(part in name for part in ("embed", "wte", "wpe")):
+            weight = parameter.data.T if ".h." in name else parameter.data
+            weight[...] = smalti.quant.quantize(
+                weight, "int8" if "head" in name else "uint4"
+            ).dequantize()
+    errors = smalti.llm.convert(folder, tmp_path / "packed", "uint4")
+    assert errors["lm_head"] < 0.01 < max(errors.values()) < 0.12
+    found = smalti.llm.load(folder, "uint4", device="cpu").logits(tokens(30))
+    assert_logits_match(found, logits_of(reference, tokens(30)))
+    assert (smalti.llm.load(tmp_path / "packed", device="cpu").logits(tokens(30)) == found).all()
+    with pytest.raises(smalti.ArgumentError, match="quantised already"):
+        smalti.llm.load(tmp_path / "packed", "uint4")
+    with pytest.raises(smalti.ArgumentError, match="exists already"):
+        smalti.llm.convert(folder, tmp_path / "packed", "uint4")
+
+
+@pytest.fixture
+def folder(saved, tmp_path):
+    return shutil.copytree(saved("llama")[1], tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"model_type": "mamba"}, "model_type = 'mamba'"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({"hidden_act": "relu2"}, "relu2"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "yarn"),
+        ({"clip_qkv": 8.0}, "unknown options: clip_qkv"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+        ({"quantization_config": {**PACKINGS["awq"][1], "version": "gemv"}}, "gemv"),
+        ({"quantization_config": {**PACKINGS["v2"][1], "dynamic": {"a": 1}}}, "dynamic"),
+        ({"hidden_size": "wide", "head_dim": None}, "wrong kind"),
+        ({"intermediate_size": 128}, r"gate_proj: it is \(96, 64\)"),
+        ({"num_hidden_layers": 3}, "layers.2.input_layernorm: the tensor is missing"),
+        ({"num_hidden_layers": 1}, "no use for layers.1"),
+        ({"attention_bias": True}, "o_proj.bias: the tensor is missing"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_what_is_unknown_or_at_odds_is_refused_by_name(folder, changes, words):
+    edit_config(folder, **changes)
+    with pytest.raises(smalti.ArgumentError, match=words):
+        smalti.llm.load(folder, device="cpu")
+
+
+def test_an_option_can_be_declared_harmless(folder, llama):
+    edit_config(folder, trained_on="tuesday")
+    model = smalti.llm.load(folder, device="cpu", ignore_options=["trained_on"])
+    assert model.generate([1], 3) == llama.generate([1], 3)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_truncated_file_is_refused(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-20])
+    with pytest.raises(smalti.ArgumentError, match=f"{name} (is truncated|cannot be read)"):
+        smalti.llm.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("part", "value", "words"), [("scales", np.nan, "NaN"), ("g_idx", 0, "in each group")]
+)
+def test_a_damaged_packing_is_refused(tmp_path, part, value, words):
+    packed_model(tmp_path, *PACKINGS["ordered"])
+    edit_tensors(tmp_path, lambda found: found[f"model.layers.0.mlp.up_proj.{part}"].fill(value))
+    with pytest.raises(smalti.ArgumentError, match=words):
+        smalti.llm.load(tmp_path, device="cpu")
+
+
+def test_a_pickle_is_never_loaded(saved, folder):
+    (folder / "model.safetensors").unlink()
+    torch.save(saved("llama")[0].state_dict(), folder / "pytorch_model.bin")
+    with pytest.raises(smalti.ArgumentError, match="pickles"):
+        smalti.llm.load(folder)
+    with pytest.raises(smalti.ArgumentError, match="no GGUF file"):
+        smalti.llm.load(folder / "pytorch_model.bin")
+    with pytest.raises(smalti.ArgumentError, match="no such file"):
+        smalti.llm.load(folder / "absent")

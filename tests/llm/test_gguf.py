@@ -1,0 +1,139 @@
+"""GGUF files, against the gguf library's own dequantisation and transformers."""
+
+import json
+
+import gguf
+import numpy as np
+import pytest
+import tokenizers
+
+import smalti
+from small_models import (
+    assert_logits_match,
+    logits_of,
+    random_blocks,
+    random_model,
+    tokens,
+    write_gguf,
+)
+from smalti.llm._device import Device
+from smalti.llm._gguf import block_matrix
+from smalti.llm._gguf_blocks import READERS
+from smalti.llm._gguf_vocabulary import stops_of, tokenizer_of
+from smalti.llm._projection import Packed
+from targets import gpu_targets
+
+Kind = gguf.GGMLQuantizationType
+
+
+def read(name, rows, columns):
+    blocks = random_blocks(Kind[name], rows, columns)
+    parts = block_matrix(name, blocks, gguf.GGML_QUANT_SIZES[Kind[name]][1])
+    return parts, gguf.dequantize(blocks, Kind[name])
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_blocks_have_exactly_the_librarys_values(name):
+    parts, values = read(name, 5, 768)
+    assert (parts.dequantize() == values).all()
+    assert (parts[1:3].take_columns(96, 512).dequantize() == values[1:3, 96:512]).all()
+
+
+@pytest.mark.parametrize("name", ["Q5_K", "Q6_K"])
+@pytest.mark.parametrize(
+    ("where", "rows"),
+    [("cpu", 1), ("cpu", 5), ("cpu", 60), ("emulator:sm_90a", 3)]
+    + [(each, rows) for each in gpu_targets()[:1] for rows in (1, 300)],
+)
+def test_the_product_takes_scales_of_two_levels(where, rows, name, monkeypatch):
+    monkeypatch.setenv("SMALTI_TARGET", where)
+    device = Device(None, "float32" if where == "cpu" else "float16", None)
+    parts, values = read(name, 40, 512)
+    x = np.random.default_rng(0).normal(size=(rows, 512)).astype(device.dtype)
+    found = device.download(Packed(device, parts, None)(device.upload(x))).astype(np.float32)
+    assert_logits_match(found, x @ values.astype(float).T, 2e-6 if where == "cpu" else 1e-3)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2", "gpt2"])
+def test_each_family_is_read(tmp_path, family):
+    plain = {"qwen2": {"use_sliding_window": False}, "gemma2": {"query_pre_attn_scalar": 32}}
+    reference = random_model(family, **plain.get(family, {}))
+    model = smalti.llm.load(write_gguf(tmp_path / "model.gguf", reference), device="cpu")
+    assert_logits_match(model.logits(tokens(70)), logits_of(reference, tokens(70)))
+
+
+def test_a_file_may_mix_formats_and_quantise_its_embeddings(tmp_path):
+    reference = random_model(
+        "llama", hidden_size=256, intermediate_size=256, tie_word_embeddings=True
+    )
+    path = tmp_path / "model.gguf"
+    write_gguf(path, reference, lambda name: Kind.Q6_K if "attn_v" in name else Kind.Q5_K)
+    model = smalti.llm.load(path, device="cpu", chunk_tokens=9)
+    assert_logits_match(model.logits(tokens(20)), logits_of(reference, tokens(20)))
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda writer: writer.add_expert_count(8), "expert_count"),
+        (lambda writer: writer.add_rope_scaling_type(gguf.RopeScalingType.YARN), "yarn"),
+        (lambda writer: writer.add_string("general.architecture", "rwkv6"), "rwkv6"),
+        (lambda writer: writer.add_tokenizer_model("bert"), "bert"),
+    ],
+)
+def test_what_is_unknown_is_refused_by_name(tmp_path, edit, words):
+    path = write_gguf(tmp_path / "model.gguf", random_model("llama"), edit=edit)
+    with pytest.raises(smalti.ArgumentError, match=words):
+        smalti.llm.load(path)
+
+
+def test_an_unknown_block_is_refused_by_name(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", random_model("llama"), lambda _: Kind.IQ4_NL)
+    with pytest.raises(smalti.ArgumentError, match=r"attn_q: it is IQ4_NL"):
+        smalti.llm.load(path, device="cpu")
+
+
+@pytest.mark.parametrize("kept", [6, 200, 1500, -1000])
+def test_a_truncated_file_is_refused(tmp_path, kept):
+    path = write_gguf(tmp_path / "model.gguf", random_model("llama"))
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(
+        smalti.ArgumentError, match=r"model\.gguf cannot be loaded: it is truncated"
+    ):
+        smalti.llm.load(path)
+
+
+def fields(**values):
+    return {f"tokenizer.ggml.{name}": value for name, value in values.items()}
+
+
+def test_a_bytewise_vocabulary_cuts_text_as_its_source_does():
+    text = "It's 1984, isn't it?  Naïve cafés sell 1984 teas.\n<|im_end|> it"
+    source = tokenizers.ByteLevelBPETokenizer()
+    source.train_from_iterator([text], 300, special_tokens=["<|im_end|>"], show_progress=False)
+    model = json.loads(source.to_str())["model"]
+    known = fields(
+        model="gpt2",
+        pre="gpt-2",
+        tokens=sorted(model["vocab"], key=model["vocab"].get),
+        merges=[" ".join(pair) for pair in model["merges"]],
+        token_type=[3] + [1] * (len(model["vocab"]) - 1),
+    )
+    assert tokenizer_of(known).encode(text) == source.encode(text).ids
+    assert stops_of(known) == {0}
+
+
+def test_pieces_are_joined_by_their_scores():
+    pieces = ["<unk>", "<s>", "<0xC3>", "<0xA9>", "▁", "a", "b", "c", "ab", "bc", "▁a"]
+    tokenizer = tokenizer_of(
+        fields(
+            model="llama",
+            tokens=pieces,
+            scores=[0] * 8 + [-3, -1, -2],
+            token_type=[2, 3, 6, 6] + [1] * 7,
+            bos_token_id=1,
+        )
+    )
+    ids = tokenizer.encode("abcé")
+    assert [pieces[each] for each in ids] == ["<s>", "▁a", "bc", "<0xC3>", "<0xA9>"]
+    assert tokenizer.decode(ids) == "abcé"
