@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from smalti.llm._kernels import PAGE
@@ -27,20 +28,11 @@ class Cache:
     def nbytes(self) -> int:
         return sum(keys.nbytes + values.nbytes for keys, values in self.layers)
 
-    def reserve(self, pages: int) -> bool:
-        """Returns whether the tensors have moved."""
-        needed = self._reserved + pages
-        grows = needed > self.capacity
-        if grows:
-            for number, old in enumerate(self.layers):
-                new = self._allocate(needed)
-                for source, destination in zip(old, new, strict=True):
-                    destination[: self.capacity] = source[: self.capacity]
-                self.layers[number] = new
-            self._free += reversed(range(self.capacity, needed))
-            self.capacity = needed
-        self._reserved = needed
-        return grows
+    def reserve(self, pages: int, before_moving: Callable[[], None]) -> None:
+        if self._reserved + pages > self.capacity:
+            before_moving()
+            self._grow(self._reserved + pages)
+        self._reserved += pages
 
     def extend(self, pages: list[int], tokens: int) -> None:
         while len(pages) * PAGE < tokens:
@@ -54,6 +46,20 @@ class Cache:
         """Hidden values get a weight of zero, which does not hide a NaN from the next owner."""
         for _, values in self.layers:
             values[pages] = 0
+
+    def _grow(self, capacity: int) -> None:
+        if not self._reserved:  # Nothing need be kept, so the old pool goes first.
+            self.layers[:] = [self._allocate(0) for _ in self.layers]
+            self.capacity, self._free = 0, []
+            self._device.return_memory()
+        for number, old in enumerate(self.layers):
+            new = self._allocate(capacity)
+            for source, destination in zip(old, new, strict=True):
+                destination[: self.capacity] = source[: self.capacity]
+            self.layers[number] = new
+        self._free += reversed(range(self.capacity, capacity))
+        self.capacity = capacity
+        self._device.return_memory()
 
     def _allocate(self, pages: int) -> tuple[Any, Any]:
         heads, zeros = self._heads, self._device.zeros

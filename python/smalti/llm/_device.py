@@ -67,6 +67,11 @@ class Device:
         tensor[...] = 0
         return tensor
 
+    def return_memory(self) -> None:
+        """What PyTorch keeps of freed tensors, which a larger one could not use."""
+        if self.torch:
+            self.torch.cuda.empty_cache()
+
     def upload(self, array: NDArray[Any] | None, dtype: str | None = None) -> Any:
         """A dense, aligned copy."""
         if array is None:

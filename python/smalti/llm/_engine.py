@@ -92,6 +92,8 @@ class Engine:
         with ThreadPoolExecutor(None if device.torch else 1) as compilers:
             for future in show([compilers.submit(run, *case) for case in cases]):
                 future.result()
+        inputs.clear()
+        device.return_memory()
 
     @contextlib.contextmanager
     def admitting(self, sequences: list[Sequence]) -> Iterator[Callable[[Sequence], None]]:
@@ -104,13 +106,7 @@ class Engine:
                 self.cache.release(sequence.pages, pages_for(sequence.limit))
 
         with self._lock:
-            try:
-                moved = self.cache.reserve(sum(pages_for(each.limit) for each in sequences))
-            except BaseException:
-                self._graphs.clear()
-                raise
-            if moved:
-                self._graphs.clear()
+            self.cache.reserve(sum(pages_for(each.limit) for each in sequences), self._graphs.clear)
         try:
             yield release
         except Exception:

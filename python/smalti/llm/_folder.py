@@ -55,6 +55,11 @@ _NAMES = {
 _REDUNDANT = re.compile(r"(\.attn\.(masked_)?bias|\.inv_freq|^lm_head\.weight)$")
 
 
+def names_of(family: str) -> dict[str, str]:
+    """By role, with a place for the layer."""
+    return _NAMES.get(family, _LLAMA_NAMES)
+
+
 def read_json(path: Path, default: Any = None) -> Any:
     if not path.is_file() and default is not None:
         return default
@@ -122,7 +127,7 @@ class Folder(Checkpoint):
         self.tensors = Tensors(folder)
 
     def name_of(self, role: str, layer: int | None) -> str:
-        return _NAMES.get(self.architecture.family, _LLAMA_NAMES)[role].format(layer)
+        return names_of(self.architecture.family)[role].format(layer)
 
     def find_weight(self, role: str, name: str) -> Matrix | None:
         shape = self.architecture.shape_of(role)

@@ -172,11 +172,12 @@ class Network:
         else:
             with about("the head"):
                 self.head = product_of(device, [head], activations)
+        #: By whether a step decodes, and whether it splits the keys.
         self._attend = {
-            is_decoding: device.kernel(
-                attention.attend, self.heads, model.score_scale, model.attention_cap, is_decoding
+            way: device.kernel(
+                attention.attend, self.heads, model.score_scale, model.attention_cap, *way
             )
-            for is_decoding in (False, True)
+            for way in ((False, False), (True, False), (True, True))
         }
 
     @property
@@ -186,15 +187,17 @@ class Network:
         return sum({id(each): each.nbytes for each in tensors if each is not None}.values())
 
     def _splits(self, tables: Tables) -> int:
-        """Enough for each core to have a block, or on a GPU two."""
-        wanted = self.device.cores * (2 if self.device.has_gpu_programs else 1)
-        splits = wanted // (len(tables.tokens) * self.heads.kv) if tables.is_decoding else 1
+        """Enough for each core to have a block."""
+        splits = (
+            self.device.cores // (len(tables.tokens) * self.heads.kv) if tables.is_decoding else 1
+        )
         return min(max(splits, 1), attention.MOST_SPLITS)
 
     def __call__(self, tables: Tables, cache: list[tuple[Any, Any]]) -> Any:
         """Caches the tokens' keys and values, and gives the picked rows' logits before any cap."""
         tokens, tiles, picks, pages, is_decoding = tables
-        attend, splits, add_up = self._attend[is_decoding], self._splits(tables), self.team.add_up
+        splits, add_up = self._splits(tables), self.team.add_up
+        attend = self._attend[is_decoding, splits > 1]
         residual, turns = self.embedding(tokens)
         addend = None
         for layer, window, own in zip(self.layers, self.architecture.windows, cache, strict=True):

@@ -25,7 +25,7 @@ from smalti.llm._kernels import (
 _LOWEST = -1e30
 _LEAST_TOTAL = 1e-30
 #: The most blocks that share one sequence's keys.
-MOST_SPLITS = 32
+MOST_SPLITS = 16
 
 
 class Heads(NamedTuple):
@@ -91,11 +91,17 @@ def rotate_and_store(
 
 
 def attend(
-    on_gpu: bool, heads: Heads, scale: float, cap: float, is_decoding: bool, dtype: str
+    on_gpu: bool,
+    heads: Heads,
+    scale: float,
+    cap: float,
+    is_decoding: bool,
+    is_split: bool,
+    dtype: str,
 ) -> Any:
     """A query sees the `window` keys that end at its own.
 
-    When decoding, each tile is one token, and `splits` blocks share its keys.
+    When decoding, each tile is one token. If it is split, `splits` blocks share its keys.
     """
     tokens, pages, listed = T.dynamic("tokens, pages, listed")
     tiles = tokens if is_decoding else T.dynamic("tiles")
@@ -117,9 +123,9 @@ def attend(
         splits: T.int32,
         Out: T.Tensor((tokens, kv * group * size), dtype),
     ):
-        if is_decoding:
-            Partial = T.alloc_global((tokens, kv, splits, group, size), T.float32)
-            LogTotal = T.alloc_global((tokens, kv, group, MOST_SPLITS), T.float32)
+        if is_split:
+            Partial = T.alloc_global((tokens, kv, group, splits, size), T.float32)
+            LogTotal = T.alloc_global((tokens, kv, group, splits), T.float32)
 
         with T.Kernel(splits, kv, tiles, threads=128 if is_decoding else 256) as (split, h, tile):
             if is_decoding:
@@ -168,31 +174,33 @@ def attend(
                 total[i] = T.max(total[i], _LEAST_TOTAL)
                 rescale[i] = 1 / total[i]
             for i, j in T.Parallel(rows, size):
-                if is_decoding:
-                    Partial[tile, h, split, i, j] = out[i, j] * rescale[i]
+                if is_split:
+                    Partial[tile, h, i, split, j] = out[i, j] * rescale[i]
                 elif i < count * group:
                     Out[first + i // group, (h * group + i % group) * size + j] = (
                         out[i, j] * rescale[i]
                     )
-            if is_decoding:
+            if is_split:
                 for i in T.Parallel(rows):
                     LogTotal[tile, h, i, split] = peak[i] + T.log2(total[i])
 
-        if is_decoding:
-            loop, most = (T.unroll, MOST_SPLITS) if on_gpu else (T.serial, splits)
-            with T.Kernel(group, kv, tokens, threads=threads_for(8 * size)) as (i, h, t):
+        if is_split:
+            with T.Kernel(group, kv, tokens, threads=threads_for(MOST_SPLITS * size)) as (i, h, t):
                 start_early()
-                highest = T.alloc_var(T.float32, init=_LOWEST)
-                for s in loop(most):
-                    highest = T.max(highest, LogTotal[t, h, i, T.min(s, splits - 1)])
-                for j in T.Parallel(size):
-                    mixed, weight = T.alloc_var(T.float32), T.alloc_var(T.float32)
-                    # Unrolled, and without a branch, a GPU has all these loads in flight at once.
-                    for s in loop(most):
-                        part = T.exp2(LogTotal[t, h, i, T.min(s, splits - 1)] - highest)
-                        part = T.if_then_else(s < splits, part, 0.0)
-                        weight += part
-                        mixed += part * Partial[t, h, T.min(s, splits - 1), i, j]
-                    Out[t, (h * group + i) * size + j] = mixed / weight
+                parts = T.alloc_fragment((MOST_SPLITS, size), T.float32)
+                shares = T.alloc_fragment(MOST_SPLITS, T.float32)
+                mixed = T.alloc_fragment(size, T.float32)
+                highest, whole = T.alloc_fragment(1, T.float32), T.alloc_fragment(1, T.float32)
+                T.annotate_safe_value({LogTotal: -math.inf})
+                T.copy(Partial[t, h, i, 0, 0], parts)
+                T.copy(LogTotal[t, h, i, 0], shares)
+                T.reduce_max(shares, highest)
+                for s in T.Parallel(MOST_SPLITS):
+                    shares[s] = T.exp2(shares[s] - highest[0])
+                T.reduce_sum(shares, whole)
+                for s, j in T.Parallel(MOST_SPLITS, size):
+                    parts[s, j] *= shares[s] / whole[0]
+                T.reduce_sum(parts, mixed, dim=0)
+                T.copy(mixed, Out[t, (h * group + i) * size])
 
     return attend

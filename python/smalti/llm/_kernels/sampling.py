@@ -67,7 +67,7 @@ def sample(on_gpu: bool, vocabulary: int, cap: float, dtype: str) -> Any:
             heat = T.if_then_else(temperature > 0, 1 / temperature, 1.0)
 
             @T.macro
-            def score_of(token):
+            def score_of(token, cap=cap):
                 logit = T.float32(Logits[row, token])
                 score = T.if_then_else(logit < infinity, _capped(logit, cap) * heat, infinity)
                 return T.if_then_else(token < vocabulary, score, -infinity)
@@ -77,7 +77,7 @@ def sample(on_gpu: bool, vocabulary: int, cap: float, dtype: str) -> Any:
                 for part in range(T.ceildiv(vocabulary, run)):
                     for i in T.Parallel(run):
                         token = part * run + i
-                        score = score_of(token)
+                        score = score_of(token, cap if is_noisy else 0)  # A cap keeps the order.
                         key = score + _gumbel(seed, token) if is_noisy else score
                         wins = (score > floor) & (key > best[i])
                         places[i] = T.if_then_else(wins, token, places[i])
