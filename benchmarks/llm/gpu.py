@@ -113,7 +113,7 @@ def main() -> None:
         nargs="*",
         choices=["graph", "compiled"],
         default=["graph", "compiled"],
-        help="for the first model: transformers in a CUDA graph, and with torch.compile inside that",
+        help="for the first model: transformers in a CUDA graph, plain or under torch.compile",
     )
     arguments = parser.parse_args()
     rate = bandwidth()

@@ -1,7 +1,7 @@
 // The low-bit product on a CPU, for integer weights, which are multiplied as bytes.
 //
 // Each piece of a row of x becomes integers and a step. Three signed bytes, as digits, hold an
-// integer of 24 bits, which loses no more than float32 sums would; one byte is what int8
+// integer of 23 bits, which loses about what float32 sums would; one byte is what int8
 // activations ask for. Zero points and minimums are applied once for each piece, to the sum of its
 // x.
 #include "ops/quant_cpu_weight.h"
@@ -50,7 +50,7 @@ class Template {
     const int64_t length = kRun / pieces_;
     const int64_t bias = digits_ == 1 ? 0 : 0x808080;  // Makes each digit unsigned.
     b_.launch({p_.m}, 1, [&](const Indices& row) {
-      RoundedPieces x(b_, kRunsAtOnce * pieces_, length, digits_ == 1 ? 127 : 0x7f0000);
+      RoundedPieces x(b_, kRunsAtOnce * pieces_, length, digits_ == 1 ? 127 : 0x3fffff);
       const bool is_rounded = kind_.operand == kInt8;
       const Buffer whole = b_.fragment("whole", kInt32, x.values->shape);
       const Buffer totals = b_.fragment("totals", kInt32, {kRunsAtOnce * pieces_});

@@ -203,7 +203,9 @@ Expr RoundedPieces::step(const Expr& piece) const {
 
 Expr RoundedPieces::rounded(const Indices& index) const {
   const Expr peak = reinterpret(kFloat32, maximum(load(peaks_, {index[0]}), 1));
-  return apply(Op::RoundEven, {load(values, index) / peak * float_constant(kFloat32, top_)});
+  const Expr steps = load(values, index) / peak * float_constant(kFloat32, top_);
+  // Adding 1.5 × 2^23 rounds to nearest even, and leaves the integer in the low bits.
+  return reinterpret(kInt32, steps + float_constant(kFloat32, 0x1.8p23)) - 0x4b400000;
 }
 
 }  // namespace smalti::ops

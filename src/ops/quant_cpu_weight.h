@@ -65,7 +65,8 @@ class CpuWeight {
   Buffer factors_, table_, levels_;
 };
 
-/// Rows of x that are cut into pieces, each of which is rounded to integers up to `top`.
+/// Rows of x that are cut into pieces, each of which is rounded to integers up to `top`, which
+/// is below 2^22.
 class RoundedPieces {
  public:
   RoundedPieces(Builder& b, int64_t count, int64_t length, double top);
@@ -73,7 +74,7 @@ class RoundedPieces {
   /// Reads a tile's worth of a row of x.
   void read(const QuantProduct& product, const Expr& row, const Expr& column);
   Expr step(const Expr& piece) const;
-  /// In steps, as a float.
+  /// In steps.
   Expr rounded(const Indices& index) const;
 
   const Buffer values;
