@@ -8,14 +8,8 @@ import pytest
 import tokenizers
 
 import smalti
-from small_models import (
-    assert_logits_match,
-    logits_of,
-    random_blocks,
-    random_model,
-    tokens,
-    write_gguf,
-)
+from benchmarks.llm.gguf_files import random_blocks, write_gguf
+from small_models import assert_logits_match, logits_of, random_model, tokens
 from smalti.llm._device import Device
 from smalti.llm._gguf import block_matrix
 from smalti.llm._gguf_blocks import READERS
