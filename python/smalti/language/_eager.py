@@ -28,7 +28,8 @@ from smalti.language._functions import (
     ptr,
     size_names,
 )
-from smalti.language._rewrite import Rewritten, defining_scope, read_source
+from smalti.language._rewrite import Rewritten, defining_scope
+from smalti.language._source import read_source
 from smalti.language._trace import OutsideTraceError, Site, current
 from smalti.language._values import Value, constant_int, is_integer
 

@@ -14,8 +14,6 @@ import __future__
 import ast
 import functools
 import inspect
-import linecache
-import sys
 import types
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -23,10 +21,10 @@ from typing import Any
 
 from smalti import _core
 from smalti._errors import refusal
+from smalti.language._source import Source, read_source
 from smalti.language._trace import Site, located
 
 _FRAME = "_smalti"
-_MAX_LINES = 5_000
 _REFUSED = {
     "Try": ("`try`", "Catch errors around the call that traces or runs the kernel."),
     "TryStar": ("`try`", "Catch errors around the call that traces or runs the kernel."),
@@ -35,59 +33,6 @@ _REFUSED = {
     "Await": ("`await`", "A kernel is an ordinary function."),
     "NamedExpr": ("`:=`", "Assign on a line of its own."),
 }
-
-
-@dataclass(frozen=True)
-class Source:
-    """A function's definition, with the line numbers of its file."""
-
-    tree: ast.FunctionDef
-    filename: str
-    lines: list[str]
-
-    def location(self, node: ast.stmt | ast.expr | ast.arg) -> _core.Location:
-        text = self.lines[node.lineno - 1].encode(errors="replace")
-        column = len(text[: node.col_offset].decode(errors="ignore"))
-        filename = self.filename.encode(errors="replace").decode()
-        return _core.Location(filename, node.lineno, column, text.decode().rstrip())
-
-
-def _lines_of(func: types.FunctionType) -> list[str]:
-    filename = func.__code__.co_filename
-    if filename == "<string>" and "-c" in sys.orig_argv[:-1]:
-        return sys.orig_argv[sys.orig_argv.index("-c") + 1].splitlines(keepends=True)
-    linecache.checkcache(filename)
-    return linecache.getlines(filename, func.__globals__)
-
-
-def read_source(func: Any) -> Source:
-    if not isinstance(func, types.FunctionType) or func.__code__.co_name == "<lambda>":
-        raise refusal(f"{func!r} cannot be traced", "Write it with `def`.")
-    code, lines = func.__code__, _lines_of(func)
-    first = code.co_firstlineno
-    if len({line for _, _, line in code.co_lines()}) > _MAX_LINES:
-        raise located(
-            _core.Location(code.co_filename, first, 0, "".join(lines[first - 1 : first])),
-            f"{code.co_name} passes the limit of {_MAX_LINES} lines",
-            "Put what repeats in a loop or a @T.macro.",
-        )
-    block = "".join(inspect.getblock(lines[first - 1 :]))
-    indented = block[:1].isspace()
-    try:
-        parsed = ast.parse("\n" * (first - 1 - indented) + "if 1:\n" * indented + block).body[:1]
-    except SyntaxError:
-        parsed = []
-    tree = (
-        parsed[0].body[0] if parsed and isinstance(parsed[0], ast.If) else next(iter(parsed), None)
-    )
-    if isinstance(tree, ast.AsyncFunctionDef):
-        raise refusal(f"{code.co_name} is `async`", "A kernel is an ordinary function.")
-    if not isinstance(tree, ast.FunctionDef) or tree.name != code.co_name:
-        raise refusal(
-            f"the source of {code.co_name} cannot be read from {code.co_filename}",
-            "Define kernels in a file or a notebook; write generated text to a file and import it.",
-        )
-    return Source(tree, code.co_filename, lines)
 
 
 def defining_scope(func: Any) -> dict[str, Any]:
