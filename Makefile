@@ -3,11 +3,13 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 BUILD := build/release
-SOURCES := $(shell find src bindings machines cmake -type f) CMakeLists.txt pyproject.toml
-CPP_FILES = $(shell find src bindings tests scripts -name '*.cpp' -o -name '*.h')
+SOURCES := $(shell find include src bindings machines cmake -type f) CMakeLists.txt pyproject.toml
+CPP_FILES = $(shell find include src bindings examples tests scripts -name '*.cpp' -o -name '*.h')
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 export PATH := $(BIN):$(PATH)
+# Packages are installed without bytecode, so each module must keep its own at the first import.
+unexport PYTHONDONTWRITEBYTECODE
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 .PHONY: setup demo test lint format clean
@@ -20,9 +22,10 @@ demo: setup
 	$(BIN)/python -m examples.demo
 
 test: setup
-	cmake --build $(BUILD) --target smalti_tests
+	cmake --build $(BUILD) --target smalti_tests smalti_api_tests
 	$(BUILD)/smalti_tests --gtest_brief=1
-	$(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
+	$(BUILD)/smalti_api_tests --gtest_brief=1
+	SMALTI_BUILD=$(BUILD) $(BIN)/python -m pytest -q -n $(JOBS) --dist worksteal
 
 lint: setup
 	scripts/install-packages clang clang-format clang-tidy
@@ -57,8 +60,7 @@ BUILD_OPTIONS := --no-deps $(PIP_OPTIONS) build-dir=$(BUILD) \
 
 .venv/wheel: .venv/tools $(SOURCES)
 	@echo "Building Smalti. The first time, this takes some minutes."
-	rm -rf build/wheel
-	$(BIN)/pip wheel $(BUILD_OPTIONS) --wheel-dir build/wheel .
+	$(BIN)/pip wheel $(BUILD_OPTIONS) --wheel-dir dist .
 	touch $@
 
 # An editable install: Python files are read from the tree, and C++ is rebuilt when it changes.
