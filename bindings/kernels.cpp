@@ -216,6 +216,7 @@ void bind_targets(nb::module_& module) {
 
   nb::class_<CompileOptions>(module, "Options")
       .def(nb::init<>())
+      .def("__copy__", [](const CompileOptions& self) { return self; })
       .def_rw("fast_math", &CompileOptions::fast_math)
       .def_rw("approximate_functions", &CompileOptions::approximate_functions)
       .def_rw("mix", &CompileOptions::mix)

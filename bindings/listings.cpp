@@ -8,6 +8,7 @@
 #include "driver/roofline.h"
 #include "export/export.h"
 #include "ir/printer.h"
+#include "ir/walk.h"
 #include "layout/layout.h"
 #include "runtime/cuda_driver.h"
 #include "runtime/ptxas_log.h"
@@ -20,12 +21,17 @@ nb::tuple place_of(const SourceLocation& at) {
   return nb::make_tuple(at ? at->file : "", at ? at->line : 0);
 }
 
-nb::list launches_of(const Listing& listing) {
+nb::list launches_of(const Listing& listing, int cores) {
   nb::list launches;
   for (const Kernel& kernel : listing.lowered.kernels) {
     const Usage usage = usage_from_ptxas(kernel.name, listing.binary.log);
     nb::list grid;
-    for (const Expr& extent : kernel.grid) grid.append(to_string(extent));
+    ExprMap<Expr> known;
+    if (kernel.launch.processors.defined()) known[kernel.launch.processors] = cores;
+    for (const Expr& extent : kernel.grid) {
+      const Expr value = substitute(extent, known);
+      grid.append(value.as_int() ? std::to_string(*value.as_int()) : to_string(value));
+    }
     launches.append(nb::make_tuple(kernel.name, grid, kernel.threads, kernel.launch.cluster,
                                    kernel.launch.shared_bytes, usage.registers,
                                    usage.spilled_bytes));
@@ -37,6 +43,7 @@ nb::list tiles_of(const Listing& listing) {
   nb::list tiles;
   for (const Kernel& kernel : listing.lowered.kernels) {
     for (const auto& [tile, layout] : kernel.layouts) {
+      if (!tile->arrivals.empty()) continue;
       tiles.append(nb::make_tuple(place_of(tile->location), tile->name, tile->type.name(),
                                   tile->type.bits, tile->scope == Scope::Shared, Layout(*layout)));
     }

@@ -41,6 +41,8 @@ class Kernel(_core.Launcher):
     latency: float | None = None
     ref_latency: float | None = None
     config: dict[str, Any] | None = None
+    #: The arguments of `compile` that would make it again for another target.
+    _settings: dict[str, Any]
 
     def __init__(
         self, func: PrimFunc, outputs: list[int], target: _core.Target, options: _core.Options
@@ -97,6 +99,24 @@ class Kernel(_core.Launcher):
         "out/libgemm.so" defines `gemm`, which "out/gemm.h" declares. Returns the header's path.
         """
         return _core.export_library(self._function(), self._target, self._options, os.fspath(path))
+
+    def report(
+        self,
+        path: str | os.PathLike[str] | None = None,
+        sizes: Mapping[str, float] | None = None,
+        measure: bool = False,
+    ) -> str:
+        """One self-contained page of HTML about the kernel, also written to `path` if given.
+
+        `sizes` gives its dynamic sizes and scalars. With `measure`, it is timed on random inputs.
+        """
+        from smalti._report import page_of
+
+        page = page_of(self, sizes or {}, measure)
+        if path is not None:
+            with open(path, "w", encoding="utf-8") as file:
+                file.write(page)
+        return page
 
     def _function(self) -> _core.Function:
         """What is exported or listed."""
@@ -179,13 +199,22 @@ def compile_for(
         raise refusal(
             f"{func.__name__} returns its outputs, and out_idx names some too", "Remove out_idx."
         )
+    flags = flag_list(compile_flags)
     options = compile_options(
         {**func._pass_configs, **(pass_configs or {})},
-        func._compile_flags + flag_list(compile_flags),
+        func._compile_flags + flags,
         fast_math,
         mix,
     )
     options.fast_math |= func._uses_tfloat32
     options.line_info |= bool(line_info)
     kind: type[Kernel] = func._kernel_type or Kernel
-    return kind(func, outputs or func._outputs, target, options)
+    kernel = kind(func, outputs or func._outputs, target, options)
+    kernel._settings = {
+        "out_idx": outputs,
+        "pass_configs": pass_configs,
+        "compile_flags": flags,
+        "fast_math": fast_math,
+        "mix": mix,
+    }
+    return kernel

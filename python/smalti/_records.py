@@ -11,6 +11,7 @@ import hashlib
 import json
 import os
 import threading
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from smalti import _core
@@ -56,3 +57,8 @@ def store(key: dict[str, str], record: Record) -> None:
         with open(f"{path}.{os.getpid()}.{threading.get_ident()}", "w") as file:
             json.dump({"format": _FORMAT, **key, **record._asdict()}, file, indent=1)
         os.replace(file.name, path)
+
+
+def stored() -> list[Path]:
+    folder = _core.cache_folder()
+    return [*Path(folder, "tuning").glob("[0-9a-f]" * 64 + ".json")] if folder else []
