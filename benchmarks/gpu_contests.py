@@ -27,7 +27,7 @@ GEMM_SHAPES = [
 ATTENTION_SHAPES = [(4, 32, 4096, 64), (16, 16, 1024, 128), (4, 16, 4096, 128), (1, 16, 16384, 128)]
 # Batch, heads, heads of keys, keys, size.
 DECODE_SHAPES = [(1, 32, 8, 131072, 128), (16, 32, 8, 8192, 128), (64, 32, 32, 1024, 128)]
-ROW_SHAPES = [(16384, 4096), (131072, 768), (4096, 16384), (2048, 65536)]
+ROW_SHAPES = [(16384, 4096), (131072, 768), (4096, 16384), (4096, 32768), (2048, 65536)]
 # Each distinct layer of ResNet-50: the side of its images, channels, filters, their side, stride.
 RESNET_LAYERS = [
     (224, 3, 64, 7, 2),
@@ -129,7 +129,7 @@ def attention_backward(shape: Shape, causal: bool) -> Contest:
         partial(ops.attention_backward, q, k, v, out, lse, slope, causal),
         {"cuDNN": through(SDPBackend.CUDNN_ATTENTION, q.dtype)},
         through(SDPBackend.EFFICIENT_ATTENTION, torch.float32)(),
-        HALF,
+        0.1,  # The first queries' gradients are small differences of rounded terms.
         (5 if causal else 10) * math.prod(shape) * shape[2],
     )
 

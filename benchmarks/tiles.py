@@ -20,7 +20,7 @@ from benchmarks.gpu_contests import contests
 
 ROUNDS = 3
 CALLS = 8
-HEAD_START_CYCLES = 400_000
+HEAD_START_CYCLES = 2_000_000
 
 
 def with_tiles(config: str, work: Work) -> torch.Tensor:
@@ -48,18 +48,18 @@ def device_seconds(work: Work) -> float:
 def sweep(contest: Contest, configs: Sequence[str]) -> dict[str, float]:
     """The seconds of the peers, of the chosen tiles, and of each configuration that fits."""
 
-    def fits(work: Work) -> bool:
+    def fits(config: str) -> bool:
         try:
-            error = relative_error(work(), contest.expected)
+            error = relative_error(works[config](), contest.expected)
         except smalti.CompileError:
             return False
         if not error <= contest.tolerance:
-            raise SystemExit(f"{work} is wrong, by {error:.3g}")
+            raise SystemExit(f"The result with {config} is wrong, by {error:.3g}")
         return True
 
     works = {each: partial(with_tiles, each, contest.smalti) for each in ["chosen", *configs]}
     with ThreadPoolExecutor() as pool:
-        valid = list(pool.map(fits, works.values()))
+        valid = list(pool.map(fits, works))
     entrants = contest.peers | {who: works[who] for who, ok in zip(works, valid, strict=True) if ok}
     turns = [{who: device_seconds(work) for who, work in entrants.items()} for _ in range(ROUNDS)]
     return {who: statistics.median(turn[who] for turn in turns) for who in entrants}

@@ -20,11 +20,7 @@ class Launcher {
                  target.automatic && target.device() == DeviceKind::Cuda) {}
 
   Launcher(CompiledFunction compiled, bool follows_tensors)
-      : compiled_(std::move(compiled)), follows_tensors_(follows_tensors) {
-    for (const int slot : signature().allocated()) {
-      type_names_.push_back(nb::cast(signature().tensor(slot)->type.name()));
-    }
-  }
+      : compiled_(std::move(compiled)), follows_tensors_(follows_tensors) {}
 
   const Signature& signature() const { return compiled_.signature; }
   const Executable& executable() const { return *compiled_.executable; }
@@ -116,12 +112,11 @@ class Launcher {
 
   std::vector<nb::object> allocate(Arguments& arguments, nb::handle like) const {
     std::vector<nb::object> tensors;
-    tensors.reserve(type_names_.size());
+    tensors.reserve(signature().allocated().size());
     for (const int slot : signature().allocated()) {
-      tensors.push_back(allocate_tensor(like, arguments.shape_of(slot), type_names_[tensors.size()],
-                                        arguments.device()));
       TensorView& view = arguments.tensor(slot);
-      read_tensor(tensors.back(), view);
+      tensors.push_back(allocate_tensor(like, arguments.shape_of(slot),
+                                        signature().tensor(slot)->type, arguments.device(), view));
       arguments.call().tensors[slot] = view.data;
     }
     return tensors;
@@ -137,7 +132,6 @@ class Launcher {
 
   CompiledFunction compiled_;
   bool follows_tensors_;  ///< CPU tensors go to a twin that is compiled for the CPU.
-  std::vector<nb::object> type_names_;
 };
 
 PyObject* call_launcher(PyObject* self, PyObject* positional, PyObject* keywords) {

@@ -6,69 +6,13 @@
 #include <cstring>
 
 #include "bindings.h"
+#include "operator_call.h"
 #include "ops/calls.h"
 #include "runtime/thread_pool.h"
 #include "tensors.h"
 
 namespace smalti::python {
 namespace {
-
-/// One call: its tensors, and what must stay alive until it returns.
-class OperatorCall {
- public:
-  explicit OperatorCall(const char* name) : name_(name) {}
-
-  TensorView read(const char* argument, nb::handle tensor) {
-    TensorView view;
-    try {
-      held_.push_back(read_tensor(tensor, view));
-    } catch (const ArgumentError& error) {
-      throw ArgumentError(std::string(name_) + ": argument " + argument + " " + error.what());
-    }
-    if (!like_.is_valid()) {
-      like_ = tensor;
-      device_ = view.device;
-    }
-    return view;
-  }
-
-  /// Gives the operator's last tensor, in the framework of the first argument.
-  template <typename Operator>
-  nb::object run(const Operator& call) {
-    const auto allocate = [this](const Shape& shape, DataType type) {
-      const nb::gil_scoped_acquire acquire;
-      held_.push_back(allocate_tensor(like_, shape, nb::cast(type.name()), device_));
-      TensorView view;
-      read_tensor(held_.back(), view);
-      return view;
-    };
-    const ops::Context context{
-        allocate, device_.kind == DeviceKind::Cuda ? current_stream(like_, device_) : nullptr};
-    {
-      const nb::gil_scoped_release release;
-      call(context);
-    }
-    return held_.back();
-  }
-
-  /// The result that was allocated `earlier` tensors before the last.
-  nb::object result(size_t earlier) const { return held_[held_.size() - 1 - earlier]; }
-
-  ops::ProductOptions product_options(nb::handle bias,
-                                      const std::optional<std::string>& activation) {
-    ops::ProductOptions options;
-    if (!bias.is_none()) options.bias = &(bias_ = read("bias", bias));
-    if (activation) options.activation = ops::activation_named(*activation);
-    return options;
-  }
-
- private:
-  const char* name_;
-  TensorView bias_;
-  nb::handle like_;
-  Device device_;
-  std::vector<nb::object> held_;
-};
 
 struct HeldWeight {
   ops::RepackedWeight weight;
@@ -83,9 +27,8 @@ HeldWeight repack(const ops::Operators& operators, const quant::Weight& weight, 
   const auto upload = [&](const void* data, const Shape& shape, DataType type) {
     const nb::gil_scoped_acquire acquire;
     const int64_t bytes = product(shape) * type.bytes();
-    const nb::object array = allocate_tensor(nb::none(), {bytes}, nb::str("uint8"), {});
     TensorView view;
-    read_tensor(array, view);
+    const nb::object array = allocate_tensor(nb::none(), {bytes}, kUInt8, {}, view);
     std::memcpy(view.data, data, bytes);
     read_tensor(held.tensors.emplace_back(to_device(array)), view);
     view.type = type;
@@ -134,6 +77,8 @@ nb::object quant_matmul(ops::Operators& operators, nb::handle x, const HeldWeigh
   });
 }
 
+int64_t bits_of(double value) { return std::bit_cast<int64_t>(value); }
+
 using Name = std::optional<std::string>;
 using Pair = std::pair<int64_t, int64_t>;
 
@@ -146,7 +91,10 @@ nb::object matmul(ops::Operators& operators, nb::handle a, nb::handle b, nb::han
   options.scale = scale;
   if (result) options.result = type_named(*result);
   options.fast_sums = fast_sums;
-  return call.run(
+  return call.run_or_repeat(
+      operators,
+      {static_cast<int>(options.activation), scale.has_value(), bits_of(scale.value_or(0)),
+       options.result ? ops::code_of(*options.result) : 0, fast_sums},
       [&](const ops::Context& context) { operators.matmul(context, views[0], views[1], options); });
 }
 
@@ -155,9 +103,10 @@ nb::object gated_matmul(ops::Operators& operators, nb::handle x, nb::handle gate
   OperatorCall call("gated_matmul");
   const std::array views{call.read("x", x), call.read("gate", gate), call.read("up", up)};
   const ops::Activation function = call.product_options(nb::none(), activation).activation;
-  return call.run([&](const ops::Context& context) {
-    operators.gated_matmul(context, views[0], views[1], views[2], function);
-  });
+  return call.run_or_repeat(
+      operators, {static_cast<int>(function)}, [&](const ops::Context& context) {
+        operators.gated_matmul(context, views[0], views[1], views[2], function);
+      });
 }
 
 nb::object conv2d(ops::Operators& operators, nb::handle x, nb::handle w, Pair stride, Pair padding,
@@ -168,20 +117,24 @@ nb::object conv2d(ops::Operators& operators, nb::handle x, nb::handle w, Pair st
   const ops::Window window{{stride.first, stride.second},
                            {padding.first, padding.second},
                            {dilation.first, dilation.second}};
-  return call.run([&](const ops::Context& context) {
-    operators.conv2d(context, views[0], views[1], window, options);
-  });
+  return call.run_or_repeat(operators,
+                            {stride.first, stride.second, padding.first, padding.second,
+                             dilation.first, dilation.second, static_cast<int>(options.activation)},
+                            [&](const ops::Context& context) {
+                              operators.conv2d(context, views[0], views[1], window, options);
+                            });
 }
 
 nb::object attention(ops::Operators& operators, nb::handle q, nb::handle k, nb::handle v,
                      bool causal, bool with_log_sums) {
   OperatorCall call("attention");
   const std::array views{call.read("q", q), call.read("k", k), call.read("v", v)};
-  const nb::object out = call.run([&](const ops::Context& context) {
-    TensorView logs;
-    operators.attention(context, views[0], views[1], views[2], causal,
-                        with_log_sums ? &logs : nullptr);
-  });
+  const nb::object out =
+      call.run_or_repeat(operators, {causal, with_log_sums}, [&](const ops::Context& context) {
+        TensorView logs;
+        operators.attention(context, views[0], views[1], views[2], causal,
+                            with_log_sums ? &logs : nullptr);
+      });
   return with_log_sums ? nb::make_tuple(out, call.result(1)) : out;
 }
 
@@ -191,7 +144,7 @@ nb::object attention_backward(ops::Operators& operators, nb::handle q, nb::handl
   const std::array views{call.read("q", q),      call.read("k", k),
                          call.read("v", v),      call.read("out", out),
                          call.read("lse", logs), call.read("grad_out", gradient)};
-  const nb::object dv = call.run([&](const ops::Context& context) {
+  const nb::object dv = call.run_or_repeat(operators, {causal}, [&](const ops::Context& context) {
     operators.attention_backward(context, views[0], views[1], views[2], views[3], views[4],
                                  views[5], causal);
   });
@@ -202,13 +155,14 @@ nb::object layer_norm(ops::Operators& operators, nb::handle x, nb::handle weight
                       double epsilon) {
   OperatorCall call("layer_norm");
   const std::array views{call.read("x", x), call.read("weight", weight), call.read("bias", bias)};
-  return call.run([&](const ops::Context& context) {
+  return call.run_or_repeat(operators, {bits_of(epsilon)}, [&](const ops::Context& context) {
     operators.layer_norm(context, views[0], views[1], views[2], epsilon);
   });
 }
 
 /// `tiles` are the fields of a Config, or none.
 void impose_tiles(const Shape& tiles, bool pairs) {
+  OperatorCall::never_repeats = true;
   if (tiles.empty()) return ops::TileChooser::impose({}, pairs);
   const auto count = [&](size_t field) { return static_cast<int>(tiles.at(field)); };
   ops::TileChooser::impose(
@@ -225,6 +179,11 @@ void bind_operators(nb::module_& module) {
       .def_ro("tensors", &HeldWeight::tensors)
       .def("with_tensors", with_tensors);
   module.def("thread_count", thread_count);
+  // Far quicker than os.environ.
+  module.def("imposed_target", [] {
+    const char* name = std::getenv("SMALTI_TARGET");
+    return name != nullptr ? name : "";
+  });
   nb::class_<Operators>(module, "Operators")
       .def("sources", &Operators::sources)
       .def("repack", repack, nb::arg(), tensor, tensor, nb::arg(), nb::arg())
@@ -245,7 +204,8 @@ void bind_operators(nb::module_& module) {
           [](Operators& self, nb::handle x) {
             OperatorCall call("softmax");
             const TensorView view = call.read("x", x);
-            return call.run([&](const Context& context) { self.softmax(context, view); });
+            return call.run_or_repeat(self, {},
+                                      [&](const Context& context) { self.softmax(context, view); });
           },
           tensor)
       .def(
@@ -253,7 +213,7 @@ void bind_operators(nb::module_& module) {
           [](Operators& self, nb::handle x, nb::handle weight, double epsilon) {
             OperatorCall call("rms_norm");
             const std::array views{call.read("x", x), call.read("weight", weight)};
-            return call.run([&](const Context& context) {
+            return call.run_or_repeat(self, {bits_of(epsilon)}, [&](const Context& context) {
               self.rms_norm(context, views[0], views[1], epsilon);
             });
           },

@@ -166,6 +166,45 @@ nb::object read_capsule(nb::handle object, TensorView& view) {
   return capsule;
 }
 
+/// How tensors of one element type are made on one kind of device, beside those of a Python type.
+struct Allocator {
+  nb::handle like;
+  DataType type;
+  DeviceKind device = DeviceKind::Cpu;
+  nb::handle type_name;
+  nb::handle direct;  ///< Optional: a quicker function of the shape, the strides and `dtype`.
+  nb::handle dtype;
+};
+
+Allocator allocator_for(nb::handle like, DataType type, DeviceKind device) {
+  static auto& allocators = *new std::vector<Allocator>;
+  for (const Allocator& each : allocators) {
+    if (each.like.is(like.type()) && each.type == type && each.device == device) return each;
+  }
+  static const nb::handle find = framework_function("direct_allocator");
+  Allocator made{like.type().inc_ref(), type, device, nb::cast(type.name()).release()};
+  const nb::object found = find(like, made.type_name, device == DeviceKind::Cuda);
+  if (!found.is_none() && reader_of(like).api != nullptr) {
+    made.direct = nb::object(found[0]).release();
+    made.dtype = nb::object(found[1]).release();
+  }
+  return allocators.emplace_back(made);
+}
+
+nb::object allocate_directly(const Allocator& allocator, const Shape& shape) {
+  const nb::object sizes = nb::steal(PyTuple_New(std::ssize(shape)));
+  const nb::object strides = nb::steal(PyTuple_New(std::ssize(shape)));
+  if (!sizes || !strides) throw nb::python_error();
+  int64_t stride = 1;
+  for (Py_ssize_t axis = std::ssize(shape) - 1; axis >= 0; --axis) {
+    PyTuple_SetItem(sizes.ptr(), axis, nb::int_(shape[axis]).release().ptr());
+    PyTuple_SetItem(strides.ptr(), axis, nb::int_(stride).release().ptr());
+    // An overflow here is one of the size too, which the framework refuses.
+    if (__builtin_mul_overflow(stride, std::max<int64_t>(shape[axis], 1), &stride)) stride = 1;
+  }
+  return allocator.direct(sizes, strides, allocator.dtype);
+}
+
 }  // namespace
 
 nb::object read_tensor(nb::handle object, TensorView& view) {
@@ -191,10 +230,22 @@ nb::object read_tensor(nb::handle object, TensorView& view) {
   }
 }
 
-nb::object allocate_tensor(nb::handle like, const Shape& shape, nb::handle type_name,
-                           Device device) {
+nb::object allocate_tensor(nb::handle like, const Shape& shape, DataType type, Device device,
+                           TensorView& view) {
+  const Allocator allocator = allocator_for(like, type, device.kind);
+  if (allocator.direct.is_valid()) {
+    nb::object tensor = allocate_directly(allocator, shape);
+    dlpack::Tensor borrowed{};
+    if (reader_of(tensor).api->borrow(tensor.ptr(), &borrowed) != 0) throw nb::python_error();
+    read_dlpack(tensor, borrowed, view);
+    if (view.device == device) return tensor;  // It allocates on the current device.
+  }
   static const nb::handle allocate = framework_function("allocate");
-  return allocate(like, shape, type_name, device.kind == DeviceKind::Cuda ? device.ordinal : -1);
+  nb::object tensor = allocate(like, shape, allocator.type_name,
+                               device.kind == DeviceKind::Cuda ? device.ordinal : -1);
+  view = {};
+  read_tensor(tensor, view);
+  return tensor;
 }
 
 void* current_stream(nb::handle like, Device device) {

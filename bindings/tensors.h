@@ -11,8 +11,8 @@ namespace smalti::python {
 /// text follows the argument's name.
 nb::object read_tensor(nb::handle object, TensorView& view);
 /// A dense tensor of the framework of `like`, which may be None.
-nb::object allocate_tensor(nb::handle like, const Shape& shape, nb::handle type_name,
-                           Device device);
+nb::object allocate_tensor(nb::handle like, const Shape& shape, DataType type, Device device,
+                           TensorView& view);
 /// The CUDA stream on which the framework of `like` queues its work.
 void* current_stream(nb::handle like, Device device);
 

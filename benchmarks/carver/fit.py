@@ -9,7 +9,7 @@ from scipy.optimize import least_squares
 from benchmarks.carver.times import Swept, read
 
 HEADER = Path(__file__).parents[2] / "src/cost/coefficients.h"
-FIELD = re.compile(r"(?<=  double )(\w+) = ([\d.e+-]+)(?=;)")
+FIELD = re.compile(r"(?<=  double )(\w+) =\s+([\d.e+-]+)(?=;)")
 #: The weight of a problem's common error, which changes no ranking, beside each kernel's own.
 LEVEL = 0.35
 #: How strongly a coefficient that the sweep says little about is held where it is.

@@ -121,6 +121,16 @@ def _allocate_numpy(shape: list[int], name: str) -> Any:
     return np.ndarray(shape, dtype, block, -block.ctypes.data % _CACHE_LINE)
 
 
+def direct_allocator(like: Any, name: str, on_gpu: bool) -> tuple[Any, Any] | None:
+    """What the code from `torch.compile` allocates with, which skips the dispatcher; and the type."""
+    torch = sys.modules.get("torch")
+    if torch is None or type(like) is not torch.Tensor:
+        return None
+    guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+    function = getattr(guards, "_empty_strided_cuda" if on_gpu else "_empty_strided_cpu", None)
+    return function and (function, torch_type(name))
+
+
 def allocate(like: Any, shape: list[int], name: str, device: int) -> Any:
     """An output in the framework of `like`. `device` is a GPU's ordinal, or -1 for the CPU."""
     if isinstance(like, np.ndarray):

@@ -5,7 +5,6 @@ Each runs where its tensors are, or on SMALTI_TARGET if that is set, and returns
 
 import functools
 import operator
-import os
 from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
@@ -40,7 +39,7 @@ def _operators_for(tensor: object) -> _core.Operators:
     on_gpu = getattr(tensor, "is_cuda", None)  # PyTorch answers this far sooner than DLPack.
     if on_gpu is None:
         on_gpu = is_on_gpu(tensor)
-    return _operators_on(os.environ.get("SMALTI_TARGET") or ("cuda" if on_gpu else "cpu"))
+    return _operators_on(_core.imposed_target() or ("cuda" if on_gpu else "cpu"))
 
 
 def matmul(

@@ -32,7 +32,7 @@ struct AttentionSizes {
 class AttentionSchedule : public Schedule {
  public:
   /// With `is_dynamic`, the sizes serve only to rank: the program takes any, and any leading
-  /// strides, and K and V may have fewer heads.
+  /// strides (on a GPU, of whole 16 bytes), and K and V may have fewer heads.
   AttentionSchedule(AttentionKind kind, const AttentionSizes& sizes, bool is_dynamic = false)
       : kind_(kind), sizes_(sizes), is_dynamic_(is_dynamic) {}
 
@@ -54,6 +54,10 @@ class AttentionSchedule : public Schedule {
 
 /// A tensor parameter whose last axis is contiguous, and whose other strides are the caller's.
 Buffer strided_tensor(Builder& builder, const std::string& name, DataType type,
+                      const Indices& shape);
+
+/// The same, with rows that start on 16 bytes.
+Buffer aligned_tensor(Builder& builder, const std::string& name, DataType type,
                       const Indices& shape);
 
 }  // namespace smalti::carver

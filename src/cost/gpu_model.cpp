@@ -286,9 +286,11 @@ class GpuKernel {
   void choose_cluster() {
     std::array<double, 3> common{};
     bool multiplies = false;
+    bool is_short = work_.has_static_grid && work_.blocks() < kWavesForPairs * machine_.cores;
     for (size_t i = 0; i < stages_.size(); ++i) {
       multiplies = multiplies || !work_.sections[i].products.empty();
       for (const Transfer& transfer : work_.sections[i].transfers) {
+        is_short = is_short && (!by_producer(transfer) || is_aligned(transfer, 128));
         for (int axis = 0; axis < 3 && stages_[i] > 0 && by_producer(transfer); ++axis) {
           if (work_.grid[axis] > 1 && transfer.sharers[axis] == work_.grid[axis])
             common[axis] += transfer.bytes;
@@ -297,10 +299,10 @@ class GpuKernel {
     }
     const bool both_share = common[0] > 0 && common[1] > 0;
     panel_ = work_.order.panel > 0 ? work_.order.panel : both_share ? 16 : 1;
-    if (!both_share || !multiplies || !is_persistent_ || threads_ < 2 * kWarpgroup) return;
+    if (!both_share || !multiplies || !is_persistent_ || threads_ < 2 * kWarpgroup || is_short)
+      return;
     for (int axis = 0; axis < 3; ++axis) {
-      if (work_.grid[axis] % 2 == 0 &&
-          common[axis] > (cluster_axis_ < 0 ? 0 : common[cluster_axis_]))
+      if (work_.is_even[axis] && common[axis] > (cluster_axis_ < 0 ? 0 : common[cluster_axis_]))
         cluster_axis_ = axis;
     }
   }

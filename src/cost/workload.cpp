@@ -6,6 +6,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "arith/analyzer.h"
 #include "cost/probe.h"
 #include "ir/walk.h"
 #include "passes/access.h"
@@ -77,6 +78,8 @@ class Counter {
     work_.order = kernel_.order;
     for (int axis = 0; axis < 3; ++axis) {
       work_.grid[axis] = amount(kernel_.grid[axis]);
+      work_.is_even[axis] = Analyzer().divisor(kernel_.grid[axis]) % 2 == 0;
+      work_.has_static_grid = work_.has_static_grid && kernel_.grid[axis].as_int();
       if (work_.grid[axis] == 0) return std::nullopt;
       Values extents;
       extents.fill(work_.grid[axis]);

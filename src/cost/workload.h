@@ -101,6 +101,8 @@ struct Tile {
 
 struct KernelWork {
   std::array<int64_t, 3> grid{1, 1, 1};
+  std::array<bool, 3> is_even{};  ///< Whatever the dynamic sizes are.
+  bool has_static_grid = true;
   int threads = 1;
   BlockOrder order;
   double longest = 1;             ///< The longest block's trips over the average block's.

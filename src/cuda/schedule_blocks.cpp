@@ -2,46 +2,18 @@
 // Where the order of blocks matters, the launch is one-dimensional and each block works out its
 // place: in panels that reuse L2, in pairs that form a cluster, and with the longest first. A
 // persistent block loops over every so many places, so that the producer loads one while the
-// consumers finish another.
+// consumers finish another; uneven places are then taken in pairs of equal work.
 #include <algorithm>
 
 #include "cuda/passes.h"
+#include "cuda/unevenness.h"
 #include "ir/walk.h"
 
 namespace smalti::cuda {
 namespace {
 
-/// A grid axis along which a pipelined loop changes its length.
-struct Unevenness {
-  int axis = -1;
-  bool grows = false;
-};
-
-Unevenness find_unevenness(const Kernel& kernel) {
-  // Blocks that wait for each other may rely on the order in which they start.
-  if (contains(kernel.body, [](const Stmt& s) {
-        return s.kind() == StmtKind::Atomic || s.kind() == StmtKind::Extern;
-      }))
-    return {};
-  Unevenness found;
-  visit(kernel.body, [&](const Stmt& stmt) {
-    const auto* loop = stmt.as<For>();
-    if (loop == nullptr || loop->stages == 0) return;
-    for (int axis = 0; axis < 3; ++axis) {
-      const auto trips_at = [&](int64_t place) {
-        return rewrite(loop->extent,
-                       [&](const Expr& node) {
-                         if (node.op() != Op::Variable) return node;
-                         return int_constant(node.type(),
-                                             same(node, kernel.block[axis]) ? place : 1 << 16);
-                       })
-            .as_int();
-      };
-      if (trips_at(0) != trips_at(8)) found = {axis, trips_at(0) < trips_at(8)};
-    }
-  });
-  return found;
-}
+/// Among more uneven blocks than this in a row, the hardware's own scheduling evens out better.
+constexpr int kMostFolded = 16;
 
 class BlockScheduler {
  public:
@@ -50,7 +22,7 @@ class BlockScheduler {
         kernel_(state.kernel),
         at_(kernel_.location),
         places_(kernel_.block),
-        uneven_(kernel_.order.panel == 0 ? find_unevenness(kernel_) : Unevenness{}),
+        uneven_(find_unevenness(kernel_)),
         cluster_(state.cluster_axis >= 0 ? 2 : 1) {
     const Analyzer analyzer(state.function, kernel_);
     Expr total = int_constant(kInt64, 1);
@@ -68,6 +40,10 @@ class BlockScheduler {
       kernel_.launch.processors = variable("processors");
       wave_ = maximum(kernel_.launch.processors * state.resident_blocks / cluster_, 1);
       launched = minimum(total, wave_);
+      if (uneven_.axis >= 0) {
+        folds_ = extents_[uneven_.axis] <= kMostFolded && total >= 4 * wave_;
+        launched = select(folds_, launched, total);
+      }
     }
     kernel_.grid = {launched * cluster_, 1, 1};
     kernel_.block = {variable("block"), variable("block_y"), variable("block_z")};
@@ -79,6 +55,7 @@ class BlockScheduler {
     if (!is_flat_) return body;
     const Expr first = cast(kUInt32, kernel_.block[0] / cluster_);
     const Expr turn = variable("turn");
+    if (folds_.defined()) return serve_in_folds(body, first, turn);
     Block block = decode(state_.persistent ? first + cast(kUInt32, turn * wave_) : first);
     append(block, body);
     if (!state_.persistent) return duplicate(block);
@@ -88,6 +65,19 @@ class BlockScheduler {
   }
 
  private:
+  /// A block takes a long place and then the short one that makes up for it, again and again. Where
+  /// the launch has a block for every place, each takes its own.
+  Block serve_in_folds(const Block& body, const Expr& first, const Expr& turn) const {
+    const Expr wave = cast(kUInt32, wave_);
+    const Expr count = cast(kUInt32, turn);
+    Block block = decode(select(folds_, (first + count / 2 * wave) * 2 + count % 2, first));
+    append(block, body);
+    const Expr total = extents_[0] * extents_[1] * extents_[2];
+    const Expr turns = ceil_div((total + 1) / 2 - first, wave) + ceil_div(total / 2 - first, wave);
+    return duplicate(
+        {Stmt(at_, For{turn, select(folds_, cast(kInt32, turns), 1), block, LoopKind::Rolled})});
+  }
+
   Expr bind(const char* name, const Expr& value, Block& out) const {
     Expr bound = variable(name, value.type());
     out.emplace_back(at_, Let{bound, value});
@@ -117,8 +107,14 @@ class BlockScheduler {
       const int third = uneven_.axis == 2 ? 1 : 2;
       const Expr& columns = extents_[uneven_.axis];
       const Expr height = maximum(2 * state_.machine.cores * state_.resident_blocks / columns, 1);
-      const auto [column, row] =
+      auto [column, row] =
           in_panels(number, columns, extents_[second] * extents_[third], height, false, out);
+      if (folds_.defined()) {
+        const Expr within = number % columns;
+        const Expr folded = select(eq(within % 2, 0), within / 2, columns - 1 - within / 2);
+        column = select(folds_, folded, column);
+        row = select(folds_, number / columns, row);
+      }
       place[uneven_.axis] = uneven_.grows ? columns - 1 - column : column;
       place[second] = row % extents_[second];
       place[third] = row / extents_[second];
@@ -147,7 +143,8 @@ class BlockScheduler {
   Unevenness uneven_;
   int cluster_;
   bool is_flat_ = false;
-  Expr wave_;  ///< The clusters that run at once.
+  Expr folds_;  ///< Whether a launch of uneven, persistent blocks has only one wave.
+  Expr wave_;   ///< The clusters that run at once.
 };
 
 Block as_branches(const Block& block, const Expr& thread) {

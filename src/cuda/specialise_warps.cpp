@@ -13,10 +13,12 @@
 #include <algorithm>
 #include <map>
 
+#include "cost/model.h"
 #include "cuda/passes.h"
 #include "cuda/rings.h"
 #include "cuda/shared_tiles.h"
 #include "cuda/tensor_copy.h"
+#include "cuda/unevenness.h"
 #include "ir/walk.h"
 #include "passes/access.h"
 #include "passes/liveness.h"
@@ -226,18 +228,24 @@ class Specialiser {
     state_.persistent = true;
     int64_t most_shared = 0;
     int sharing_axes = 0;
+    bool is_even = true;
     for (int axis = 0; axis < 3; ++axis) {
       if (kernel_.grid[axis].is_int(1)) continue;
       const Variance variance = along(axis);
       if (contains(kernel_.body,
                    [&](const Stmt& s) { return variance.diverges(s) && holds_channel(s); })) {
-        state_.persistent = false;
+        // Where the work grows evenly along the axis, long blocks can be matched with short ones.
+        state_.persistent = state_.persistent && find_unevenness(kernel_).axis == axis;
+        is_even = false;
         continue;
       }
       int64_t shared = 0;
       for (const Channel& channel : channels_)
         shared += is_common(channel, variance) ? channel.bytes() : 0;
-      sharing_axes += axis < 2 && shared > 0 ? 1 : 0;
+      const auto stays = [&](const Channel& channel) {
+        return channel.stages > 0 && !variance.varies(channel.copy().source.origin);
+      };
+      sharing_axes += axis < 2 && std::ranges::any_of(channels_, stays) ? 1 : 0;
       if (shared > most_shared && analyzer_.divisor(kernel_.grid[axis]) % 2 == 0) {
         most_shared = shared;
         state_.cluster_axis = axis;
@@ -248,10 +256,24 @@ class Specialiser {
     // Pairs wait for each other, which only such a product, with large blocks, can afford.
     const bool multiplies =
         contains(kernel_.body, [](const Stmt& s) { return as_async_gemm(s) != nullptr; });
-    if (!multiplies || state_.consumer_threads() < 2 * kWarpgroup || !state_.persistent ||
-        sharing_axes < 2) {
+    if (!multiplies || state_.consumer_threads() < 2 * kWarpgroup || !is_even || sharing_axes < 2 ||
+        is_too_short_for_pairs()) {
       state_.cluster_axis = -1;
     }
+  }
+
+  /// Pairs take longer to start, which few waves make up for only where rows straddle cache lines.
+  bool is_too_short_for_pairs() const {
+    const auto has_whole_lines = [&](const Channel& channel) {
+      const Buffer& tensor = channel.copy().source.buffer();
+      return tensor->rank() < 2 || analyzer_.divisor(strides_of(tensor)[tensor->rank() - 2]) *
+                                           tensor->type.bytes() % 128 ==
+                                       0;
+    };
+    const auto blocks =
+        (cast(kInt64, kernel_.grid[0]) * kernel_.grid[1] * kernel_.grid[2]).as_int();
+    return blocks && *blocks < cost::kWavesForPairs * state_.machine.cores &&
+           std::ranges::all_of(channels_, has_whole_lines);
   }
 
   bool is_common(const Channel& channel, const Variance& variance) const {

@@ -7,6 +7,7 @@
 //   parallel: C[...] = f(c[i, j])   ->   for chunk: parallel: s[warp] = f(c[...]); tma(s[warp], C)
 #include <algorithm>
 #include <numeric>
+#include <set>
 
 #include "cuda/passes.h"
 #include "cuda/placement.h"
@@ -80,12 +81,13 @@ std::optional<BoxStore> as_box_store(const Parallel& loop, const Expr& thread) {
 
 class StoreStager {
  public:
-  StoreStager(Lowering& state, const Stmt& stmt, const Site& site, BoxStore store)
+  StoreStager(Lowering& state, const Stmt& stmt, const Site& site, BoxStore store, int stores_left)
       : state_(state),
         stmt_(stmt),
         loop_(*stmt.as<Parallel>()),
         site_(site),
-        store_(std::move(store)) {}
+        store_(std::move(store)),
+        stores_left_(stores_left) {}
 
   /// `is_last` says that no shared tile is used from this statement on.
   bool stage(bool is_last, Block& out) {
@@ -172,8 +174,10 @@ class StoreStager {
       }
     }
     const int64_t over = is_last && !state_.persistent ? slots_in(tiles_end) : 0;
-    return over > slots_in(limit - end) ? std::pair{int64_t{0}, over}
-                                        : std::pair{end, slots_in(limit - end)};
+    // Later stores need room too, if a chunk can be spared for them.
+    const int64_t after = std::max(slots_in((limit - end) / stores_left_),
+                                   std::min<int64_t>(slots_in(limit - end), 1));
+    return over > after ? std::pair{int64_t{0}, over} : std::pair{end, after};
   }
 
   /// TMA clips a store at the far edges of a tensor, but faults on a negative coordinate.
@@ -205,7 +209,28 @@ class StoreStager {
              (atomic != nullptr &&
               (atomic->order != MemoryOrder::Relaxed || atomic->variable.defined()));
     });
-    return mentions == 1 && !signals && !state_.function.may_alias.contains(tensor);
+    return (mentions == 1 || mentions == disjoint_stores()) && !signals &&
+           !state_.function.may_alias.contains(tensor);
+  }
+
+  /// How many box stores into the tensor stand beside this one, itself included, if no two
+  /// share a column. Else 0.
+  int disjoint_stores() const {
+    std::set<int64_t> starts;
+    const int64_t width = store_.box.extents.back();
+    bool are_disjoint = !site_.in_loop;
+    visit(state_.kernel.body, [&](const Stmt& stmt) {
+      const auto* loop = stmt.as<Parallel>();
+      const auto other = loop != nullptr ? as_box_store(*loop, state_.kernel.thread) : std::nullopt;
+      if (!other || other->box.buffer() != store_.box.buffer()) return;
+      const auto gap =
+          Analyzer()
+              .simplify(other->box.origin->args.back() - store_.box.origin->args.back())
+              .as_int();
+      are_disjoint = are_disjoint && other->box.extents.back() == width && gap &&
+                     *gap % width == 0 && starts.insert(*gap).second;
+    });
+    return are_disjoint ? static_cast<int>(starts.size()) : 0;
   }
 
   std::optional<TensorCopy> plan(const Expr& chunk, const Expr& slot) const {
@@ -279,7 +304,8 @@ class StoreStager {
   const Parallel& loop_;
   const Site& site_;
   BoxStore store_;
-  int width_ = 0;  ///< Of a chunk, in bytes.
+  int stores_left_;  ///< In the kernel, this one included.
+  int width_ = 0;    ///< Of a chunk, in bytes.
   int64_t columns_ = 0;
   std::optional<Layout> chunk_;
   std::optional<Layout> outer_;  ///< Which warp holds which chunks.
@@ -306,10 +332,16 @@ const void* final_store(const Lowering& state) {
 
 void stage_stores(Lowering& state) {
   const void* last = final_store(state);
-  state.rewrite([&](const Stmt& stmt, const Site& site, Block& out) {
+  const auto store_in = [&](const Stmt& stmt) {
     const auto* loop = stmt.as<Parallel>();
-    const auto store = loop != nullptr ? as_box_store(*loop, state.kernel.thread) : std::nullopt;
-    if (!store || !StoreStager(state, stmt, site, *store).stage(stmt.identity() == last, out))
+    return loop != nullptr ? as_box_store(*loop, state.kernel.thread) : std::nullopt;
+  };
+  int stores = 0;
+  visit(state.kernel.body, [&](const Stmt& stmt) { stores += store_in(stmt) ? 1 : 0; });
+  state.rewrite([&](const Stmt& stmt, const Site& site, Block& out) {
+    const auto store = store_in(stmt);
+    if (!store ||
+        !StoreStager(state, stmt, site, *store, stores--).stage(stmt.identity() == last, out))
       out.push_back(stmt);
   });
 }

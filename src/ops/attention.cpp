@@ -107,8 +107,11 @@ TensorView Operators::attention(const Context& context, const TensorView& q, con
   }
 
   const bool is_lone = q.shape[2] == 1;
-  const TensorView queries = usable(context, is_lone ? with_heads_as_rows(q, k.shape[1]) : q, 4);
-  std::vector tensors{queries, usable(context, k, 4), usable(context, v, 4)};
+  const auto operand = [&](const TensorView& tensor) {
+    return has_gpu_programs() ? aligned(context, tensor, 4) : usable(context, tensor, 4);
+  };
+  const TensorView queries = operand(is_lone ? with_heads_as_rows(q, k.shape[1]) : q);
+  std::vector tensors{queries, operand(k), operand(v)};
   const int64_t heads = queries.shape[0] * queries.shape[1];
   const int64_t length = queries.shape[2];
   const int64_t parts = has_gpu_programs() ? parts_for(heads * ceil_div(length, int64_t{64}),

@@ -85,7 +85,7 @@ Function attention_gradients(const AttentionKind& kind, const carver::Config& ti
   const double root = 1 / std::sqrt(static_cast<double>(kind.key_size));
   const Expr key_blocks = ceil_div(keys, tiles.m);
 
-  b.launch({key_blocks * key_heads * s.batch}, tiles.threads, [&](const Indices& block) {
+  b.launch({key_blocks, key_heads * s.batch}, tiles.threads, [&](const Indices& block) {
     const Buffer k = b.shared("k", type, {tiles.m, depth});
     const Buffer v = b.shared("v", type, {tiles.m, width});
     const Buffer q = b.shared("q", type, {tiles.n, depth});
@@ -108,9 +108,9 @@ Function attention_gradients(const AttentionKind& kind, const carver::Config& ti
       return narrow;
     };
 
-    const Expr first = block[0] % key_blocks * tiles.m;
-    const Expr key_head = block[0] / key_blocks % key_heads;
-    const Expr item = block[0] / key_blocks / key_heads;
+    const Expr first = block[0] * tiles.m;
+    const Expr key_head = block[1] % key_heads;
+    const Expr item = block[1] / key_heads;
     const Expr group = s.heads / key_heads;
     const Expr lead = keys - s.queries;  // Query i sees the keys up to i + lead.
     const Expr skipped = kind.causal ? maximum(first - lead, 0) / tiles.n : 0;

@@ -95,8 +95,6 @@ TensorView Operators::conv2d(const Context& context, const TensorView& x, const 
   kind.column_multiple = column_multiple(shape[3], kind.epilogue.result);
   kind.images = machine_.has("sm_90a") && x.type.bits == 16 ? images_in_a_run(shape[0]) : 0;
   const carver::Config tiles = tiles_.convolution(kind, shape);
-  kind.is_paired = tiles.threads >= 256 && kind.images > 0 &&
-                   ceil_div(shape[1] * shape[2], tiles.m / kind.images) % 2 == 0;
   Key key{"convolution", kind.code()};
   key.second.insert(key.second.end(), {tiles.m, tiles.n, tiles.k, tiles.threads, tiles.stages});
   return launch_with_epilogue(context, kernel(key, [&] { return convolution(kind, tiles); }),

@@ -25,7 +25,6 @@ struct ConvolutionKind {
   /// Above 0, a tile's rows are runs of this many images at one pixel each, which TMA can load
   /// whatever the window. Else they are the batch's pixels in order, and are gathered.
   int64_t images = 0;
-  bool is_paired = false;  ///< The tiles of pixels are rounded up to an even number.
 
   Shape code() const;
 };

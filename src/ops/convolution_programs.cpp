@@ -16,8 +16,7 @@ Shape ConvolutionKind::code() const {
           taps[1],
           channels,
           column_multiple,
-          images,
-          code_of(is_paired)};
+          images};
 }
 
 Function convolution(const ConvolutionKind& kind, const carver::Config& tiles) {
@@ -40,7 +39,7 @@ Function convolution(const ConvolutionKind& kind, const carver::Config& tiles) {
   // A tile's place among the pixels is on the first axis of the grid, which may be the longest.
   const int64_t held = kind.images > 0 ? tiles.m / kind.images : 0;
   const Expr places = kind.images > 0 ? ceil_div(pixels, held) : ceil_div(batch * pixels, tiles.m);
-  const Indices grid{kind.is_paired ? ceil_div(places, 2) * 2 : places, ceil_div(filters, tiles.n),
+  const Indices grid{places, ceil_div(filters, tiles.n),
                      kind.images > 0 ? ceil_div(batch, kind.images) : 1};
   b.launch(grid, tiles.threads, [&](const Indices& block) {
     const Buffer left = b.shared("x", kind.type, {tiles.m, tiles.k});

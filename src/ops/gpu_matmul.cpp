@@ -4,9 +4,6 @@
 namespace smalti::ops {
 namespace {
 
-/// How many terms a tensor core may sum before float8 products move to a sum of full precision.
-constexpr int64_t kShortSum = 512;
-
 Indices oriented(const Expr& row, const Expr& column, bool transposed) {
   return transposed ? Indices{column, row} : Indices{row, column};
 }
@@ -46,68 +43,56 @@ class ProductProgram {
       } else {
         epilogue_->fetch(column_, tiles_.n);
       }
-      const std::vector<Buffer> sums = new_sums("c");
-      for (const Buffer& each : sums) b_.fill(each, 0);
-      if (kind_.shortens_sums) {
-        multiply_in_short_sums(first, steps, sums);
-      } else {
-        multiply(first, steps, sums, false);
+      // For each weight, the sums of each piece of the tile's columns.
+      std::vector<std::vector<Buffer>> sums(weights_.size());
+      for (std::vector<Buffer>& pieces : sums) {
+        for (int64_t left = 0; left < tiles_.n; left += width_)
+          b_.fill(pieces.emplace_back(b_.fragment("c", sum_, {tiles_.m, width_})), 0);
       }
-      store(sums, block[2]);
+      b_.pipelined(steps, tiles_.stages,
+                   [&](const Expr& step) { multiply((first + step) * tiles_.k, sums); });
+      for (size_t piece = 0; piece < sums[0].size(); ++piece)
+        store({sums[0][piece], sums.back()[piece]}, static_cast<int64_t>(piece) * width_, block[2]);
     });
     return b_.finish();
   }
 
  private:
-  std::vector<Buffer> new_sums(const char* name) {
-    std::vector<Buffer> sums;
-    sums.reserve(weights_.size());
-    while (sums.size() < weights_.size())
-      sums.push_back(b_.fragment(name, sum_, {tiles_.m, tiles_.n}));
-    return sums;
-  }
-
-  void multiply(const Expr& first, const Expr& steps, const std::vector<Buffer>& sums, bool clear) {
+  void multiply(const Expr& start, const std::vector<std::vector<Buffer>>& sums) {
     const Buffer left = b_.shared("a", kind_.type, oriented(tiles_.m, tiles_.k, kind_.transpose_a));
-    b_.pipelined(steps, tiles_.stages, [&](const Expr& step) {
-      const Expr start = (first + step) * tiles_.k;
-      b_.copy(load(a_, oriented(row_, start, kind_.transpose_a)), left);
-      std::vector<Buffer> right;
-      for (const Buffer& weight : weights_) {
-        right.push_back(
-            b_.shared("b", kind_.type, oriented(tiles_.k, tiles_.n, kind_.transpose_b)));
-        b_.copy(load(weight, oriented(start, column_, kind_.transpose_b)), right.back());
-      }
-      for (size_t i = 0; i < sums.size(); ++i) {
-        b_.gemm(left, right[i], sums[i],
-                {kind_.transpose_a, kind_.transpose_b, bool_constant(clear) && eq(step, 0)});
-      }
-    });
-  }
-
-  void multiply_in_short_sums(const Expr& first, const Expr& steps,
-                              const std::vector<Buffer>& sums) {
-    const int64_t length = kShortSum / tiles_.k;
-    const std::vector<Buffer> partial = new_sums("partial");
-    b_.loop(ceil_div(steps, length), [&](const Expr& run) {
-      multiply(first + run * length, minimum(steps - run * length, length), partial, true);
-      for (size_t each = 0; each < sums.size(); ++each) {
-        b_.parallel(sums[each]->shape, [&](const Indices& i) {
-          b_.store(sums[each], i, load(sums[each], i) + load(partial[each], i));
+    b_.copy(load(a_, oriented(row_, start, kind_.transpose_a)), left);
+    std::vector<Buffer> right;
+    for (const Buffer& weight : weights_) {
+      right.push_back(b_.shared("b", kind_.type, oriented(tiles_.k, tiles_.n, kind_.transpose_b)));
+      b_.copy(load(weight, oriented(start, column_, kind_.transpose_b)), right.back());
+    }
+    const bool shortens = kind_.shortens_sums;
+    const Buffer partial = shortens ? b_.fragment("partial", sum_, {tiles_.m, width_}) : nullptr;
+    for (size_t each = 0; each < sums.size(); ++each) {
+      int64_t first = 0;
+      for (const Buffer& piece : sums[each]) {
+        const Slice columns(right[each], oriented(0, first, kind_.transpose_b),
+                            oriented(tiles_.k, width_, kind_.transpose_b));
+        b_.gemm(left, columns, shortens ? partial : piece,
+                {kind_.transpose_a, kind_.transpose_b, bool_constant(shortens)});
+        first += width_;
+        if (!shortens) continue;
+        b_.parallel(piece->shape, [&](const Indices& i) {
+          b_.store(piece, i, load(piece, i) + load(partial, i));
         });
       }
-    });
+    }
   }
 
-  void store(const std::vector<Buffer>& sums, const Expr& part) {
+  void store(const std::array<Buffer, 2>& sums, int64_t first, const Expr& part) {
     if (tiles_.is_split()) {
-      for (size_t i = 0; i < sums.size(); ++i)
-        b_.copy(sums[i], load(results_[i], {part, row_, column_}));
+      for (size_t i = 0; i < results_.size(); ++i)
+        b_.copy(sums[i], load(results_[i], {part, row_, column_ + first}));
       return;
     }
     b_.parallel(sums[0]->shape, [&](const Indices& i) {
-      b_.store(results_[0], {row_ + i[0], column_ + i[1]},
-               epilogue_->value(load(sums[0], i), i[1], load(sums.back(), i)));
+      b_.store(results_[0], {row_ + i[0], column_ + first + i[1]},
+               epilogue_->value(load(sums[0], i), first + i[1], load(sums[1], i)));
     });
   }
 
@@ -115,6 +100,8 @@ class ProductProgram {
   const MatmulTiles& tiles_;
   Builder b_{"matmul"};
   DataType sum_ = sum_type(kind_.type);
+  /// The columns that are multiplied at once. Short sums need registers beside the whole ones.
+  int64_t width_ = kind_.shortens_sums && tiles_.n > 192 ? tiles_.n / 2 : tiles_.n;
   Expr m_ = variable("m");
   Expr n_;
   Expr k_ = variable("k");

@@ -91,7 +91,9 @@ TensorView Operators::layer_norm(const Context& context, const TensorView& x,
                           usable(context, bias, 1)};
   const TensorView result = context.allocate(shape_of(x), x.type);
   if (result.is_empty()) return result;
-  const RowTiles tiles = tiles_.rows(x.type, length_of(x));
+  RowTiles tiles = tiles_.rows(x.type, length_of(x));
+  // Three sweeps of a long row need more loads under way.
+  if (has_gpu_programs() && !tiles.holds_row) tiles.threads = 1024;
   const Key key{"layer_norm",
                 {code_of(x.type), code_of(weight.type), tiles.rows, tiles.columns, tiles.threads,
                  code_of(tiles.holds_row)}};

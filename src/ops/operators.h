@@ -7,6 +7,7 @@
 
 #include "driver/compile.h"
 #include "ops/quant_repack.h"
+#include "ops/recording.h"
 #include "ops/tiles.h"
 #include "runtime/tensor.h"
 
@@ -17,7 +18,8 @@ struct Context {
   /// Gives a dense tensor on the arguments' device, which must last until the work is done. It is
   /// called for each temporary tensor, and last for the results.
   std::function<TensorView(const Shape&, DataType)> allocate;
-  void* stream = nullptr;  ///< A CUstream.
+  void* stream = nullptr;          ///< A CUstream.
+  Recording* recording = nullptr;  ///< Optional: is told of each launch.
 };
 
 /// A product's result is activation(scale × sums + bias).
@@ -64,6 +66,8 @@ class Operators {
   TensorView quant_matmul(const Context& context, const TensorView& x, const RepackedWeight& weight,
                           const TensorView* counts = nullptr, std::optional<QuantTiles> given = {});
 
+  /// For a caller that repeats calls. They are good for as long as this object lives.
+  Recordings& recordings() { return recordings_; }
   size_t kernel_count() const;
   /// The source of each kernel so far.
   std::vector<std::string> sources() const;
@@ -114,6 +118,7 @@ class Operators {
   CompileOptions options_;
   Machine machine_;
   TileChooser tiles_;
+  Recordings recordings_;
   mutable std::mutex mutex_;
   std::map<Key, CompiledFunction> kernels_;
   std::map<Shape, QuantTiles> quant_tiles_;

@@ -50,9 +50,7 @@ Function rms_norm_by_rows(DataType type, DataType weight_type, const RowTiles& t
 /// (x, weight, bias, y, epsilon)
 Function layer_norm(DataType type, DataType weight_type, const RowTiles& tiles, bool by_tiles);
 
-/// A tensor parameter whose last axis is contiguous, and whose rows start on 16 bytes.
-Buffer aligned_tensor(Builder& builder, const std::string& name, DataType type,
-                      const Indices& shape);
+using carver::aligned_tensor;
 using carver::strided_tensor;
 
 }  // namespace smalti::ops

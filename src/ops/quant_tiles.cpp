@@ -22,10 +22,11 @@ class Chooser {
     const auto most = std::min(std::bit_ceil<uint64_t>(std::max<int64_t>(m_, 8)), uint64_t(widest));
     for (auto tokens = static_cast<int64_t>(most); tokens >= std::min<int64_t>(most, 64);
          tokens /= 2) {
-      for (const auto& [units, slices] : {std::pair{8, 1}, {4, 1}, {4, 2}, {2, 2}, {1, 4}}) {
+      for (const auto& [units, slices] :
+           {std::pair{8, 1}, {4, 1}, {4, 2}, {2, 2}, {1, 4}, {12, 1}, {16, 1}}) {
         if (slices > 1 && slices * tokens > 64) continue;
         for (const auto& [parts, depth] : {std::pair{4, 2}, {2, 2}, {1, 2}, {1, 1}}) {
-          for (const int64_t splits : {1, 2, 4, 8})
+          for (const int64_t splits : {1, 2, 3, 4, 8})
             consider({units, slices, parts, depth, tokens, 0, splits});
         }
       }
@@ -43,6 +44,7 @@ class Chooser {
   bool fits_registers(const QuantTiles& t) const {
     const int64_t sums = t.slices * t.tokens;
     const bool is_plain = t.scales_sums && !kind_.is_sparse && !kind_.has_table;
+    if (t.units > 8) return is_plain && t.units * t.tokens <= 192 && t.parts * t.depth <= 4;
     const int64_t widest = kind_.rounds_x() ? 64 : 128;
     return t.parts * t.depth <=
            (is_plain ? 8 : (sums <= widest / 2 ? 4 : (sums <= widest ? 2 : 1)));
@@ -69,8 +71,10 @@ class Chooser {
     // For one unit of weights in one warp.
     const double widening = 112 + (kind_.type.is_float() ? 10 : 0) + (kind_.is_sparse ? 150 : 0);
     const double multiplying = 2 * real(t.slices * t.tokens);
-    const double together = std::max(widening + 0.56 * multiplying, 1.1 * multiplying) * units *
-                            real(t.units * t.slices) / kSchedulers;
+    // Two warps on a scheduler leave gaps that a third fills.
+    const double crowding = t.units > 8 ? 0.8 : 1;
+    const double together = crowding * std::max(widening + 0.56 * multiplying, 1.1 * multiplying) *
+                            units * real(t.units * t.slices) / kSchedulers;
     const double step = std::max(together, (0.84 * widening + multiplying) * units + 60) + 74;
     const double computing =
         (steps * step + 3.2 * multiplying + 760) * real(ceil_div(blocks, int64_t{machine_.cores}));

@@ -17,6 +17,7 @@ struct Rows {
   Expr length = variable("length");
   Buffer x;
   Expr row;  ///< The first of the tile.
+  bool goes_back = false;
 
   Rows(const char* name, DataType type, const RowTiles& chosen)
       : b(name),
@@ -48,7 +49,8 @@ struct Rows {
     });
   }
 
-  /// Moves a tile along the rows.
+  /// Moves a tile along the rows. On a GPU, each sweep starts where the last one ended, which L2
+  /// is likeliest to hold still.
   void sweep(const Point& body) {
     const auto visit = [&](const Expr& step) {
       b.parallel({tiles.rows, tiles.columns}, [&](const Indices& i) {
@@ -56,7 +58,9 @@ struct Rows {
       });
     };
     if (tiles.holds_row) return visit(0);
-    b.loop(ceil_div(length, tiles.columns), visit);
+    const Expr steps = ceil_div(length, tiles.columns);
+    b.loop(steps, [&](const Expr& step) { visit(goes_back ? steps - 1 - step : step); });
+    goes_back = !goes_back && tiles.threads > 1;
   }
 
   /// For each row, merges `term` of every element.
@@ -77,6 +81,34 @@ struct Rows {
     b.parallel({tiles.rows}, [&](const Indices& i) { b.store(totals, i, 1 / load(totals, i)); });
   }
 };
+
+/// For rows that no tile holds, in one sweep: each one's peak, and its sum of exponentials.
+std::pair<Buffer, Buffer> running_sums(Rows& p) {
+  Builder& b = p.b;
+  const Buffer held = p.tile("held");
+  const Buffer peak = p.per_row("peak");
+  const Buffer shift = p.per_row("shift");
+  const Buffer total = p.per_row("total");
+  const Expr nothing = constant(lowest_value(p.sum));
+  b.fill(peak, nothing);
+  b.fill(total, 0);
+  b.loop(ceil_div(p.length, p.tiles.columns), [&](const Expr& step) {
+    b.copy(load(p.x, {p.row, step * p.tiles.columns}), held);
+    b.copy(peak, shift);
+    b.reduce(Op::Max, held, peak, {.clear = false});
+    b.parallel({p.tiles.rows}, [&](const Indices& i) {
+      const Expr next = b.let("next", select(eq(load(peak, i), nothing), 0, load(peak, i)));
+      b.store(total, i, load(total, i) * exponential(load(shift, i) - next));
+      b.store(shift, i, next);
+    });
+    b.parallel(held->shape, [&](const Indices& i) {
+      b.store(held, i, exponential(load(held, i) - load(shift, {i[0]})));
+    });
+    b.reduce(Op::Add, held, total, {.clear = false});
+  });
+  p.goes_back = true;
+  return {peak, total};
+}
 
 /// The factor that gives each row a mean square of 1.
 Buffer rms_factors(Rows& p, const Expr& epsilon,
@@ -99,24 +131,28 @@ Function softmax_by_tiles(DataType type, const RowTiles& tiles) {
   const Buffer y = b.tensor("Y", type, {p.count, p.length});
   p.launch_tiles([&] {
     b.safe_value(p.x, constant(lowest_value(type)));
-    // A row that fits is read once, and its exponentials are kept.
-    const Buffer kept = tiles.holds_row ? p.tile("kept") : nullptr;
-    const auto keep = [&](const Indices& i, const Expr& value) {
-      if (!kept) return value;
-      b.store(kept, i, value);
-      return load(kept, i);
+    Buffer kept, peak, total;
+    const auto weight = [&](const Expr& value, const Indices& i) {
+      return exponential(value - load(peak, {i[0]}));
     };
-    const Buffer peak = p.fold(
-        "peak", Op::Max, [&](const Indices& i, const Indices& at) { return keep(i, p.value(at)); });
-    const auto weight = [&](const Indices& i, const Indices& at) {
-      return exponential((kept ? load(kept, i) : p.value(at)) - load(peak, {i[0]}));
-    };
-    const Buffer total = p.fold("total", Op::Add, [&](const Indices& i, const Indices& at) {
-      return keep(i, weight(i, at));
-    });
+    if (tiles.holds_row) {
+      // A row that fits is read once, and its exponentials are kept.
+      kept = p.tile("kept");
+      const auto keep = [&](const Indices& i, const Expr& value) {
+        b.store(kept, i, value);
+        return load(kept, i);
+      };
+      peak = p.fold("peak", Op::Max,
+                    [&](const Indices& i, const Indices& at) { return keep(i, p.value(at)); });
+      total = p.fold("total", Op::Add, [&](const Indices& i, const Indices&) {
+        return keep(i, weight(load(kept, i), i));
+      });
+    } else {
+      std::tie(peak, total) = running_sums(p);
+    }
     p.invert(total);
     p.sweep([&](const Indices& i, const Indices& at) {
-      b.store(y, at, (kept ? load(kept, i) : weight(i, at)) * load(total, {i[0]}));
+      b.store(y, at, (kept ? load(kept, i) : weight(p.value(at), i)) * load(total, {i[0]}));
     });
   });
   return b.finish();

@@ -14,6 +14,9 @@ using carver::Config;
 /// Another kernel is compiled only where it is predicted to beat the usual one by this factor.
 constexpr double kWorthwhile = 1.1;
 
+/// In blocks times terms: about half a millisecond of the largest tiles.
+constexpr int64_t kLongProduct = 6 << 20;
+
 enum Operator : uint8_t { kMatmul, kAttention, kGradients, kConvolution, kRows };
 
 int64_t power_above(int64_t value) { return static_cast<int64_t>(std::bit_ceil<uint64_t>(value)); }
@@ -59,19 +62,23 @@ bool uses_amx(const Machine& machine, DataType type) {
          (type == kInt8 && machine.has("amx_int8"));
 }
 
-/// The tiles of a product on a GPU, for a block that keeps `sums` of them and loads `weights` tiles
-/// beside one of its rows. Each has the stages that fit alone, and beside a second block.
-std::vector<Config> product_list(const Machine& machine, DataType type, int64_t depth, int sums = 1,
-                                 int weights = 1) {
+/// The tiles of a product on a GPU, for a block that multiplies its rows with so many `weights`.
+/// Each has the stages that fit alone, and beside a second block.
+std::vector<Config> product_list(const Machine& machine, DataType type, int64_t depth,
+                                 int weights = 1, bool shortens = false) {
   constexpr int64_t kMostSums = 192;  // In one thread.
   constexpr int64_t kStagingBytes = 18 << 10;
   std::vector<Config> blocks{{128, 256, 0, 256}, {256, 128, 0, 256}, {128, 192, 0, 256},
-                             {128, 128, 0, 256}, {256, 64, 0, 256},  {128, 64, 0, 256},
-                             {64, 128, 0, 128},  {64, 64, 0, 128},   {64, 32, 0, 128}};
+                             {128, 128, 0, 256}, {256, 64, 0, 256},  {128, 64, 0, 128},
+                             {128, 128, 0, 128}, {64, 128, 0, 128},  {64, 64, 0, 128},
+                             {64, 32, 0, 128}};
   if (type.bits > 16) blocks = {{64, 256 / type.bytes(), 0, 128}, {32, 32, 0, 128}};
   std::vector<Config> list;
   for (Config config : blocks) {
-    if (sums * config.m * config.n > kMostSums * config.threads) continue;
+    const int64_t columns = weights * config.n + (!shortens        ? 0
+                                                  : config.n > 192 ? config.n / 2
+                                                                   : config.n);
+    if (config.m * columns > kMostSums * config.threads) continue;
     config.k = type.bits > 16 ? 16 : depth;
     const int64_t stage = (config.m + weights * config.n) * config.k * type.bytes();
     for (const int64_t room :
@@ -146,22 +153,27 @@ int64_t GpuMatmulKind::code() const {
 MatmulTiles TileChooser::matmul(const GpuMatmulKind& kind, int64_t m, int64_t n, int64_t k) {
   const Machine& machine = model_.machine();
   const int weights = kind.epilogue.gated ? 2 : 1;
-  const auto ranked = [&](int64_t rows, int64_t columns, int64_t depth) {
+  const auto best_for = [&](int64_t rows, int64_t columns, int64_t depth) {
     const cost::Sizes sizes{
         {"m", rows}, {"n", ceil_div(columns, kind.column_multiple)}, {"k", depth}};
     const auto make = [&](const Config& c) {
       return gpu_matmul(kind, {c.m, c.n, c.k, c.threads, c.stages});
     };
-    const std::vector<Config> list = product_list(machine, kind.type, 128 / kind.type.bytes(),
-                                                  weights * (kind.shortens_sums ? 2 : 1), weights);
-    return rank(Listed(list, sizes, make), model_);
+    const std::vector<Config> list =
+        product_list(machine, kind.type, 128 / kind.type.bytes(), weights, kind.shortens_sums);
+    return best_of(rank(Listed(list, sizes, make), model_), list.at(0));
   };
   const Shape key{kMatmul,       kind.code(),   kind.epilogue.code(),
                   size_class(m), size_class(n), power_above(size_class(k))};
-  const Config c = remembered(key, [&] { return best_of(ranked(key[3], key[4], key[5])); });
+  const Config c = remembered(key, [&] { return best_for(key[3], key[4], key[5]); });
   MatmulTiles tiles{c.m,       c.n,      c.k,
                     c.threads, c.stages, imposed ? c.split : parts_for(c, machine, m, n, k)};
-  if (may_pair && machine.has("sm_90a") && c.threads >= 256) {
+  const int64_t pitches = (kind.transpose_a ? m : k) | (kind.transpose_b ? k : n);
+  const int64_t blocks = ceil_div(m, c.m) * ceil_div(n, c.n);
+  // Pairs save L2's time where rows straddle its lines, and power where the product is long.
+  const bool pairs_pay =
+      pitches * kind.type.bytes() % 128 != 0 ? blocks >= machine.cores : blocks * k >= kLongProduct;
+  if (may_pair && machine.has("sm_90a") && c.threads >= 256 && pairs_pay) {
     const bool rows_pair = ceil_div(m, c.m) % 2 == 0;
     const bool columns_pair = ceil_div(n, c.n) % 2 == 0;
     if (rows_pair || columns_pair)
@@ -190,7 +202,8 @@ Config TileChooser::convolution(const ConvolutionKind& kind, const Shape& shape)
                             {"pixels", key[2] * key[3]},
                             {"filters", shape[3] / kind.column_multiple}};
     const auto make = [&](const Config& c) { return ops::convolution(kind, c); };
-    return best_of(rank(Listed(product_list(machine, kind.type, depth), sizes, make), model_));
+    const std::vector<Config> list = product_list(machine, kind.type, depth);
+    return best_of(rank(Listed(list, sizes, make), model_), list.at(0));
   });
 }
 
@@ -239,19 +252,21 @@ Config TileChooser::attention(const AttentionKind& kind, int64_t heads, int64_t 
 }
 
 RowTiles TileChooser::rows(DataType type, int64_t length) {
-  constexpr int64_t kLongestHeld = 16384;  // On a GPU.
+  const int64_t longest = type.bits > 32 ? 16384 : 32768;  // That a GPU's block holds.
   const bool on_gpu = model_.machine().kind == MachineKind::Gpu;
-  const bool holds_row = length <= (on_gpu ? kLongestHeld : 64);
+  const bool holds_row = length <= (on_gpu ? longest : 64);
   const int64_t held = on_gpu ? std::max<int64_t>(power_above(length), 64) : length > 16 ? 64 : 16;
-  const auto tiles = [&](const Config& c) { return RowTiles{c.m, c.n, c.threads, holds_row}; };
+  const auto tiles = [&](const Config& c) {
+    return RowTiles{c.m, c.n, c.threads, on_gpu ? c.n >= length : holds_row};
+  };
   return tiles(remembered({kRows, code_of(type), holds_row ? held : 0}, [&] {
     std::vector<Config> list;
     if (on_gpu) {
       // A row that is read twice stays in L2 only if few blocks run at once.
       for (const int threads : holds_row ? std::vector{128, 256, 512} : std::vector{512}) {
         for (const int64_t each : {16, 32, 64}) {
-          const int64_t columns = holds_row ? held : threads * each;
-          if (threads * each >= columns && threads * each <= kLongestHeld)
+          const int64_t columns = holds_row ? held : longest;
+          if (threads * each >= columns && threads * each <= longest)
             list.push_back({threads * each / columns, columns, 1, threads});
         }
       }
@@ -259,7 +274,7 @@ RowTiles TileChooser::rows(DataType type, int64_t length) {
       for (const int64_t side : {32, 64, 128})
         list.push_back({holds_row ? side : 1, holds_row ? held : side});
     }
-    const int64_t typical = holds_row ? held : on_gpu ? 4 * kLongestHeld : 1024;
+    const int64_t typical = holds_row ? held : on_gpu ? 4 * longest : 1024;
     const cost::Sizes sizes{{"rows", (int64_t{1} << (on_gpu ? 26 : 21)) / typical},
                             {"length", typical}};
     const auto make = [&](const Config& c) {

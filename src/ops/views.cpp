@@ -90,18 +90,9 @@ TensorView with_pitch(const TensorView& tensor, Shape shape, int64_t pitch) {
 
 }  // namespace
 
-Buffer aligned_tensor(Builder& builder, const std::string& name, DataType type,
-                      const Indices& shape) {
-  Indices strides(shape.size(), 1);
-  for (size_t axis = 0; axis + 1 < shape.size(); ++axis) {
-    strides[axis] =
-        variable(name + "_stride" + std::to_string(axis), kInt64) * (kGpuAlignment / type.bytes());
-  }
-  return builder.tensor(name, type, shape, strides);
-}
-
 void Operators::copy(const Context& context, const TensorView& source,
                      const TensorView& destination, int64_t pitch) {
+  if (context.recording != nullptr) context.recording->abandon();
   if (source.rank > kGatherRank) {
     TensorView from = without_first_axis(source);
     TensorView to = without_first_axis(destination);
@@ -136,7 +127,9 @@ TensorView Operators::usable(const Context& context, const TensorView& tensor, i
                              int64_t multiple) {
   const auto copied = [&] {
     Shape padded = shape_of(tensor);
-    const int64_t pitch = padded.back() = round_up(padded.back(), multiple);
+    // Long rows are read fastest where they start on a cache line.
+    const int64_t unit = multiple > 1 && padded.back() >= 64 * multiple ? 8 * multiple : multiple;
+    const int64_t pitch = padded.back() = round_up(padded.back(), unit);
     TensorView memory = tensor;
     if (!tensor.is_empty()) {
       memory = context.allocate(padded, tensor.type);

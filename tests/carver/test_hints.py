@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -314,6 +315,14 @@ def test_an_eager_function_is_ranked_at_its_tensors_sizes_and_keeps_its_options(
     assert hint.arch.name == "H100" and hint.compile("reference")(torch.ones(3)).tolist() == [3] * 3
     assert carver.predict(hint.prim_func, H100).is_guess
     assert carver.predict(hint.prim_func, H100, {"n": 2048}).grid_size == 2
+
+
+def test_the_fit_reads_each_coefficient_of_the_model():
+    fit = (ROOT / "benchmarks/carver/fit.py").read_text()
+    pattern = re.search(r'FIELD = re.compile\(r"(.*)"\)', fit)[1]
+    found = re.findall(pattern, (ROOT / "src/cost/coefficients.h").read_text())
+    swept = times.read(ROOT / "benchmarks/carver/times/held_out.jsonl")[0]
+    assert [float(value) for _, value in found] == swept.model().coefficients
 
 
 @pytest.mark.parametrize("device", ["cuda", "cpu"])

@@ -13,7 +13,7 @@ def compiled(program, architecture, **options):
 
 
 def test_a_pipelined_product_takes_the_hopper_path():
-    source, notes = compiled(gemm.gemm(512, 512, 512, **gemm.GPU_TILES), "sm_90a")
+    source, notes = compiled(gemm.gemm(4096, 4096, 512, **gemm.GPU_TILES), "sm_90a")
     for spelling in ("multicast::cluster", "wgmma.mma_async", "setmaxnreg", "stmatrix"):
         assert spelling in source
     assert "wgmma.wait_group.sync.aligned 1" in source

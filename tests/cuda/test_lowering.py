@@ -1,6 +1,7 @@
 """Programs that take the GPU back end's less common ways, on every target."""
 
 import numpy as np
+import pytest
 
 import smalti
 import smalti.language as T
@@ -168,3 +169,28 @@ def test_a_role_of_per_thread_code_runs_beside_the_others():
 
     x = integers(4, 128, dtype=np.float32)
     np.testing.assert_array_equal(smalti.compile(kernel, -1, "emulator")(x), (x + x[0])[:, ::-1])
+
+
+@pytest.mark.parametrize("columns", [1, 4, 5, 17])
+def test_uneven_blocks_each_run_once_however_they_are_matched(target, columns):
+    rows = 401 if target.device == "cuda" else 9
+
+    @T.prim_func
+    def prefix_sums(
+        A: T.Tensor((columns, 64), T.float32), B: T.Tensor((rows, columns, 64), T.float32)
+    ):
+        with T.Kernel(columns, rows) as (column, row):
+            tile, total = T.alloc_shared(64, T.float32), T.alloc_fragment(64, T.float32)
+            T.clear(total)
+            for k in T.Pipelined(column + 1, num_stages=2):
+                T.copy(A[k, 0], tile)
+                for i in T.Parallel(64):
+                    total[i] += tile[i]
+            for i in T.Parallel(64):
+                B[row, column, i] += total[i]
+
+    a = np.arange(columns * 64, dtype=np.float32).reshape(columns, 64)
+    b = np.zeros((rows, columns, 64), np.float32)
+    kernel = target.run(prefix_sums, a, b)
+    np.testing.assert_array_equal(b, np.broadcast_to(a.cumsum(0), b.shape))
+    assert ("persistent" in kernel.explain()) == (target in ("cuda", "emulator:sm_90a"))

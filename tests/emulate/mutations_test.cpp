@@ -12,7 +12,8 @@
 namespace smalti {
 namespace {
 
-constexpr int kSize = 384;
+/// Rows of this length straddle cache lines, so even a few blocks form pairs.
+constexpr int kSize = 392;
 
 /// C = A × B, less the greatest of each row of a tile, which takes several warps to find.
 Function product(int64_t rows, int64_t columns, int64_t threads) {

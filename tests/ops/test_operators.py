@@ -122,7 +122,8 @@ def test_rows_may_be_any_view(bench: Bench) -> None:
 def test_softmax_is_stable_and_keeps_what_is_not_finite(bench: Bench) -> None:
     rows = [[1e30, 1e30, 0], [-1e4, -1e4 - 1, -np.inf], [1, np.nan, 2], [-np.inf] * 3]
     x = torch.tensor(rows, device=bench.device)
-    assert_close(ops.softmax(x), softmax(wide(x)))
+    for each in (x, torch.nn.functional.pad(x, (40000, 0), value=-np.inf)):
+        assert_close(ops.softmax(each), softmax(wide(each)))
 
 
 def test_numpy_arrays_give_numpy_arrays_whatever_their_strides(cpu: Bench) -> None:
@@ -130,6 +131,17 @@ def test_numpy_arrays_give_numpy_arrays_whatever_their_strides(cpu: Bench) -> No
     out = ops.matmul(x[::-1, ::-1], x.T)
     assert out.dtype == x.dtype
     np.testing.assert_array_equal(out, x[::-1, ::-1] @ x.T)
+
+
+def test_a_repeated_call_takes_its_own_tensors_and_options(bench: Bench) -> None:
+    x, y, z = (bench.random(16, 16) for _ in range(3))
+    for a, b in [(x, x), (y, z), (z, z), (z, x), (x.T, y), (x[1:], x), (y[1:], z)]:
+        check_matmul(a, b)
+    for scale in (2, 3, 2):
+        assert_close(ops.matmul(x, y, scale=scale), scale * wide(x) @ wide(y))
+    flat = bench.random(40)
+    check_rows(flat[1:17], flat[:16])
+    check_rows(flat[17:33], x[0])
 
 
 def test_a_new_size_does_not_compile(cpu: Bench) -> None:

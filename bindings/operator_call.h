@@ -1,0 +1,112 @@
+// One call of an operator from Python: its tensors, and what must stay alive until it returns.
+#pragma once
+
+#include <bit>
+
+#include "ops/operators.h"
+#include "tensors.h"
+
+namespace smalti::python {
+
+class OperatorCall {
+ public:
+  /// Set once tiles have been imposed, which no key shows.
+  static inline bool never_repeats = false;
+
+  /// `name` must be a literal: its address stands for the operator.
+  explicit OperatorCall(const char* name) : name_(name) { held_.reserve(2 * kMostInputs); }
+
+  const TensorView& read(const char* argument, nb::handle tensor) {
+    TensorView& view = inputs_.at(count_++);
+    try {
+      held_.push_back(read_tensor(tensor, view));
+    } catch (const ArgumentError& error) {
+      throw ArgumentError(std::string(name_) + ": argument " + argument + " " + error.what());
+    }
+    if (!like_.is_valid()) like_ = tensor;
+    return view;
+  }
+
+  ops::ProductOptions product_options(nb::handle bias,
+                                      const std::optional<std::string>& activation) {
+    ops::ProductOptions options;
+    if (!bias.is_none()) options.bias = &read("bias", bias);
+    if (activation) options.activation = ops::activation_named(*activation);
+    return options;
+  }
+
+  /// Gives the operator's last tensor, in the framework of the first argument.
+  template <typename Operator>
+  nb::object run(const Operator& call, ops::Recording* recording = nullptr) {
+    const auto allocate_and_record = [&](const Shape& shape, DataType type) {
+      const nb::gil_scoped_acquire acquire;
+      const TensorView view = allocate(shape, type);
+      if (recording != nullptr) recording->add_allocation(view);
+      return view;
+    };
+    const ops::Context context{allocate_and_record, stream(), recording};
+    {
+      const nb::gil_scoped_release release;
+      call(context);
+    }
+    return held_.back();
+  }
+
+  /// The same, for an operator that depends on nothing but the tensors read and `options`.
+  template <typename Operator>
+  nb::object run_or_repeat(ops::Operators& operators, std::initializer_list<int64_t> options,
+                           const Operator& call) {
+    if (never_repeats) return run(call);
+    const std::span inputs(inputs_.data(), count_);
+    Shape key;
+    key.reserve(kMostInputs * 16);
+    key.push_back(std::bit_cast<int64_t>(name_));
+    key.insert(key.end(), options);
+    ops::Recording::describe(inputs, key);
+    if (const auto recorded = operators.recordings().find(key)) return repeat(*recorded);
+    ops::Recording recording(inputs);
+    nb::object result = run(call, &recording);
+    operators.recordings().keep(std::move(key), std::move(recording));
+    return result;
+  }
+
+  /// The result that was allocated `earlier` tensors before the last.
+  nb::object result(size_t earlier) const { return held_[held_.size() - 1 - earlier]; }
+
+ private:
+  static constexpr size_t kMostInputs = 6;
+
+  bool is_on_gpu() const { return inputs_[0].device.kind == DeviceKind::Cuda; }
+  void* stream() const { return is_on_gpu() ? current_stream(like_, inputs_[0].device) : nullptr; }
+
+  TensorView allocate(const Shape& shape, DataType type) {
+    TensorView view;
+    held_.push_back(allocate_tensor(like_, shape, type, inputs_[0].device, view));
+    return view;
+  }
+
+  nb::object repeat(const ops::Recording& recording) {
+    std::vector<void*> addresses;
+    addresses.reserve(2 * kMostInputs);
+    for (size_t i = 0; i < count_; ++i) addresses.push_back(inputs_[i].data);
+    for (const auto& [shape, type] : recording.allocations())
+      addresses.push_back(allocate(shape, type).data);
+    void* const queue = stream();
+    // A launch on a GPU is over sooner than the lock could be handed on.
+    if (is_on_gpu()) {
+      recording.repeat(addresses, queue);
+    } else {
+      const nb::gil_scoped_release release;
+      recording.repeat(addresses, queue);
+    }
+    return held_.back();
+  }
+
+  const char* name_;
+  std::array<TensorView, kMostInputs> inputs_;
+  size_t count_ = 0;
+  nb::handle like_;
+  std::vector<nb::object> held_;
+};
+
+}  // namespace smalti::python
