@@ -122,7 +122,7 @@ def _allocate_numpy(shape: list[int], name: str) -> Any:
 
 
 def direct_allocator(like: Any, name: str, on_gpu: bool) -> tuple[Any, Any] | None:
-    """What the code from `torch.compile` allocates with, which skips the dispatcher; and the type."""
+    """What the code from `torch.compile` allocates with, past the dispatcher; and the type."""
     torch = sys.modules.get("torch")
     if torch is None or type(like) is not torch.Tensor:
         return None

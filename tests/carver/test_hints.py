@@ -1,8 +1,8 @@
 """Devices, templates and hints as users see them. No test depends on how long anything takes."""
 
 import math
-import statistics
 import re
+import statistics
 import subprocess
 import sys
 from pathlib import Path
