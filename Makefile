@@ -55,7 +55,8 @@ BUILD_OPTIONS := --no-deps $(PIP_OPTIONS) build-dir=$(BUILD) \
   --config-settings cmake.define.SMALTI_TESTS=ON
 
 .venv/packages: .venv/tools pyproject.toml
-	$(BIN)/pip install --no-compile $(PIP_OPTIONS) wheel.cmake=false --editable '.[test,lint]'
+	$(BIN)/pip install --no-compile $(PIP_OPTIONS) wheel.cmake=false \
+	  --config-settings wheel.platlib=true --editable '.[test,lint]'
 	touch $@
 
 .venv/wheel: .venv/tools $(SOURCES)
