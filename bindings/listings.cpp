@@ -67,7 +67,6 @@ nb::list pipelines_of(const Listing& listing) {
 void bind_listings(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> without_gil;
   nb::class_<Listing>(module, "Listing")
-      .def_ro("canonical", &Listing::canonical)
       .def_ro("lowered", &Listing::lowered)
       .def_ro("source", &Listing::source)
       .def_ro("scratch_bytes", &Listing::scratch_bytes)

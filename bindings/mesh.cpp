@@ -120,10 +120,6 @@ void bind_mesh(nb::module_& module) {
                    [](const mesh::Plan& self) {
                      return self.prediction().cycles / self.setting->machine.hertz;
                    })
-      .def_prop_ro("compute_seconds",
-                   [](const mesh::Plan& self) {
-                     return self.prediction().compute_cycles / self.setting->machine.hertz;
-                   })
       .def_prop_ro(
           "dram_bytes",
           [](const mesh::Plan& self) { return std::llround(self.prediction().dram_bytes); })

@@ -227,7 +227,6 @@ class Launcher:
 _Place: TypeAlias = tuple[str, int]
 
 class Listing:
-    canonical: Function
     lowered: Function
     source: str
     scratch_bytes: int

@@ -6,7 +6,6 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -126,6 +125,7 @@ class JitFunction:
         ignore_error: bool = False,
     ) -> list[Kernel | None]:
         """Compiles several sets of arguments at once. `ignore_error` gives None for a failure."""
+        from concurrent.futures import ThreadPoolExecutor  # It is slow to import.
 
         def one(config: Mapping[str, Any] | Sequence[Any]) -> Kernel | None:
             try:

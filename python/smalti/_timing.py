@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import sys
 import time
 import warnings
@@ -22,8 +21,8 @@ _GRAPH_REPLAYS = 10
 _SUMMARIES: dict[str, Callable[[Sequence[float]], float]] = {
     "min": min,
     "max": max,
-    "mean": statistics.fmean,
-    "median": statistics.median,
+    "mean": lambda times: float(np.mean(times)),
+    "median": lambda times: float(np.median(times)),
 }
 
 

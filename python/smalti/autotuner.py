@@ -3,57 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import dataclasses
 import functools
 import inspect
-import os
-import sys
-import time
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from smalti import _core, _records
 from smalti._captures import freeze
-from smalti._errors import CheckError, CompileWarning, Error
-from smalti._frameworks import is_torch_tensor
+from smalti._errors import Error
 from smalti._jit import JitFunction, _is_on_cpu, jit
-from smalti._kernel import Kernel, resolve_target
-from smalti._samples import TensorSupplyType, copy_of, overwrite
+from smalti._kernel import Kernel
+from smalti._tuning import Method, Tuning, given_inputs
 from smalti.carver import _ranking
-from smalti.carver.arch import get_arch
 from smalti.language._eager import MISSING
 
 __all__ = ["AutoTuner", "AutotuneResult", "autotune", "jit", "set_autotune_inputs"]
 
-Config = Mapping[str, Any]
 Configs = _ranking.Tunable | Callable[..., _ranking.Tunable]
-
-#: Of a result, for candidates to be compared with each other.
-_SAMPLED_ELEMENTS = 1 << 14
-#: The relative distance beyond which two candidates' results cannot differ by rounding alone.
-_DISAGREEMENT = 0.1
-#: The seconds after which progress is shown where no terminal is watching.
-_PATIENCE = 10
-
-_given_inputs: contextvars.ContextVar[Sequence[Any] | None] = contextvars.ContextVar(
-    "autotune_inputs", default=None
-)
 
 
 @contextlib.contextmanager
 def set_autotune_inputs(*tensors: Any) -> Iterator[None]:
     """Tuning inside the `with` block runs on these inputs, and leaves them as they were."""
     is_list = len(tensors) == 1 and isinstance(tensors[0], (list, tuple))
-    token = _given_inputs.set(tensors[0] if is_list else tensors)
+    token = given_inputs.set(tensors[0] if is_list else tensors)
     try:
         yield
     finally:
-        _given_inputs.reset(token)
+        given_inputs.reset(token)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,348 +41,6 @@ class AutotuneResult:
     config: dict[str, Any]
     latency: float
     ref_latency: float | None
-
-
-@dataclasses.dataclass(frozen=True)
-class _Method:
-    """How configurations are checked and timed."""
-
-    warmup: float = 25
-    rep: float = 100
-    #: Seconds. A configuration whose first run takes longer is dropped.
-    timeout: float = 100
-    supply_type: TensorSupplyType = TensorSupplyType.Auto
-    #: Makes the inputs, given the kernel's input parameters.
-    supply_prog: Callable[[list[Any]], Sequence[Any]] | None = None
-    ref_prog: Callable[..., Any] | None = None
-    manual_check_prog: Callable[[list[Any], list[Any]], Any] | None = None
-    rtol: float = 1e-2
-    atol: float = 1e-2
-    max_mismatched_ratio: float = 0.01
-    skip_check: bool = False
-    backend: str = "event"
-    #: With `early_stop`, one that is this many times slower than the best gets no full timing.
-    early_stop: bool = False
-    early_stop_factor: float = 2.0
-    #: How many to measure. None measures all.
-    topk: int | None = 10
-    #: Whether the winner is stored, and a stored one is used.
-    record: bool = True
-    #: None shows it on a terminal, in a notebook, or once tuning has taken long.
-    progress: bool | None = None
-
-    def updated(self, options: Mapping[str, Any]) -> _Method:
-        known = {field.name for field in dataclasses.fields(self)}
-        for name in options.keys() - known - _WITHOUT_EFFECT:
-            raise Error(f"the autotuner has no option {name}")
-        topk = options.get("topk")
-        if topk is not None and (type(topk) is not int or topk < 1):
-            raise Error(f"topk is {topk!r}, and must be a whole number from 1, or None for all")
-        return dataclasses.replace(self, **{name: options[name] for name in options.keys() & known})
-
-
-#: TileLang's options for arranging the tuner's own work.
-_WITHOUT_EFFECT = frozenset(
-    {
-        "benchmark_devices",
-        "benchmark_multi_gpu",
-        "cache_input_tensors",
-        "do_not_specialize",
-        "enable_grouped_compile",
-        "group_compile_size",
-        "use_pipeline",
-    }
-)
-
-
-class _Candidate(NamedTuple):
-    config: dict[str, Any]
-    kernel: Kernel
-    #: What to call for this configuration, and the arguments to add to the call.
-    function: JitFunction
-    arguments: dict[str, Any]
-    #: The kernel's inputs, if the call gave them all.
-    inputs: Sequence[Any] | None
-
-
-def _compile(
-    function: JitFunction, args: Sequence[Any], kwargs: Mapping[str, Any], config: Config
-) -> _Candidate | Exception:
-    function, arguments = _ranking.with_config(function, config)
-    try:
-        values, extra = function._bind(args, {**kwargs, **arguments})
-        kernel, positions, _ = function._entry(values, extra)
-    except Exception as error:  # A factory may reject a configuration in any way.
-        return error
-    inputs = [values[position] for position in positions]
-    is_complete = inputs and all(
-        hasattr(each, "__dlpack__") or (each is not MISSING and not hasattr(each, "shape"))
-        for each in inputs
-    )
-    return _Candidate(dict(config), kernel, function, arguments, inputs if is_complete else None)
-
-
-@contextlib.contextmanager
-def _restoring(kernel: Kernel, inputs: Sequence[Any]) -> Iterator[None]:
-    positions = range(min(len(inputs), len(kernel._inputs)))
-    saved = [(inputs[i], copy_of(inputs[i])) for i in positions if kernel._writes(i)]
-    try:
-        yield
-    finally:
-        for tensor, contents in saved:
-            overwrite(tensor, contents)
-
-
-def _sample_of(tensor: Any) -> np.ndarray[Any, Any]:
-    flat = tensor.reshape(-1)
-    flat = flat[:: len(flat) // _SAMPLED_ELEMENTS | 1]
-    values = flat.detach().cpu().double().numpy() if is_torch_tensor(flat) else flat.astype(float)
-    return np.clip(np.nan_to_num(values), -1e100, 1e100)  # type: ignore[no-any-return]
-
-
-def _outline(value: Any) -> Any:
-    """What matters of an argument to a kernel's speed."""
-    if hasattr(value, "shape") and hasattr(value, "dtype"):
-        return f"{value.dtype}{[str(size) for size in value.shape]}"
-    return value
-
-
-class _Trial(NamedTuple):
-    candidate: _Candidate
-    latency: float
-    #: Trials with the same form had the same inputs, and have results of the same shapes.
-    form: str
-    samples: list[np.ndarray[Any, Any]]
-
-    def agrees_with(self, other: _Trial) -> bool:
-        return all(
-            np.linalg.norm(ours - theirs) <= _DISAGREEMENT * np.linalg.norm(theirs)
-            for ours, theirs in zip(self.samples, other.samples, strict=True)
-        )
-
-
-class _Progress:
-    def __init__(self, name: str, is_wanted: bool | None) -> None:
-        self._name, self._is_wanted, self._start = name, is_wanted, time.perf_counter()
-        self._is_watched = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
-
-    def show(self, text: str, is_last: bool = False) -> None:
-        elapsed = time.perf_counter() - self._start
-        if self._is_wanted or (
-            self._is_wanted is None and (self._is_watched or elapsed > _PATIENCE)
-        ):
-            line = f"tuning {self._name}, {elapsed:.1f} s: {text}"
-            start, end = ("\r\x1b[K", "\n" * is_last) if self._is_watched else ("", "\n")
-            print(start + line, end=end, file=sys.stderr, flush=True)
-
-
-class _Tuning:
-    """The tuning of one call."""
-
-    def __init__(
-        self,
-        function: JitFunction,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        configs: _ranking.Tunable,
-        method: _Method,
-    ) -> None:
-        self._function, self._args, self._kwargs, self._method = function, args, kwargs, method
-        self._machine = _ranking.machine_for(function._target)
-        self._facts = _core.machine_facts(self._machine)
-        self._space = _ranking.space_of(function, configs, self._facts["kind"] == "cpu")
-        self._compile = functools.partial(_compile, function, args, kwargs)
-        self._progress = _Progress(function._func.__name__, method.progress)
-        self._made_inputs: dict[str, Sequence[Any]] = {}
-        self._draws = 0
-        self._failures: list[Exception] = []
-
-    def run(self) -> _Candidate:
-        """The winner's kernel gets its `latency`, `ref_latency` and `config`."""
-        if not self._space:
-            raise Error("the autotuner was given no configurations")
-        key = self._key() if self._method.record else None
-        if key and (record := _records.recall(key)) and (winner := self._recalled(record)):
-            return winner
-        winner = self._measure_best()
-        kernel = winner.kernel
-        if key and kernel.latency is not None:
-            config = {name: repr(value) for name, value in winner.config.items()}
-            program = _records.digest(kernel.prim_func.script())
-            _records.store(
-                key, _records.Record(config, program, kernel.latency, kernel.ref_latency)
-            )
-        return winner
-
-    def _key(self) -> dict[str, str]:
-        func, method = self._function._func, self._method
-        given = [*self._args, *(_given_inputs.get() or ())]
-        keywords = {name: _outline(value) for name, value in sorted(self._kwargs.items())}
-        settings = self._space, self._function._settings, method.topk, method.backend
-        return {
-            "version": _core.version,
-            "function": f"{func.__module__}.{getattr(func, '__qualname__', func.__name__)}",
-            "arguments": repr([*map(_outline, given), keywords]),
-            "target": resolve_target(self._function._target).name,
-            "machine": f"{self._machine.name}: {self._facts['fingerprint']}",
-            "search": _records.digest(repr([*settings, method.ref_prog is None])),
-        }
-
-    def _recalled(self, record: _records.Record) -> _Candidate | None:
-        """The recorded winner, if it is still the same program and still right."""
-        space = self._space
-        if isinstance(space, dict):
-            space = {
-                name: [each for each in values if repr(each) == record.config.get(name)]
-                for name, values in space.items()
-            }
-        for config in _ranking.listed(space):
-            if {name: repr(value) for name, value in config.items()} != record.config:
-                continue
-            winner = self._compile(config)
-            if isinstance(winner, Exception):
-                return None
-            kernel = winner.kernel
-            if _records.digest(kernel.prim_func.script()) != record.program:
-                return None
-            try:
-                self._check(winner)
-            except (AssertionError, Error):
-                return None
-            kernel.config, kernel.latency = winner.config, record.latency
-            kernel.ref_latency = record.ref_latency
-            return winner
-        return None
-
-    def _in_order(self) -> list[dict[str, Any]]:
-        """The most promising first. The compiler gets to judge those that seem not to fit, last."""
-        space, topk = self._space, self._method.topk
-        is_short = isinstance(space, list) and topk is not None and len(space) <= topk
-        if topk is None or is_short or self._facts["kind"] == "mesh":
-            return _ranking.listed(space)
-        self._progress.show("ranking the configurations")
-        device, inputs = get_arch(self._machine), _given_inputs.get()
-        ranker = _ranking.Ranker(self._function, self._args, self._kwargs, device, inputs=inputs)
-        ranker.add_all(space)
-        return [hint.config for hint in ranker.best()] + [config for config, _ in ranker.dropped]
-
-    def _measure_best(self) -> _Candidate:
-        waiting = self._in_order()
-        wanted = min(self._method.topk or len(waiting), len(waiting))
-        trials: list[_Trial] = []
-        while waiting and len(trials) < wanted:
-            batch, waiting = waiting[: wanted - len(trials)], waiting[wanted - len(trials) :]
-            self._progress.show(f"compiling {len(batch)}")
-            with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-                compiled = list(pool.map(self._compile, batch))
-            self._failures += [each for each in compiled if isinstance(each, Exception)]
-            for candidate in (each for each in compiled if isinstance(each, _Candidate)):
-                best = min((each.latency for each in trials), default=float("inf"))
-                try:
-                    trials.append(self._try(candidate, best))
-                except (AssertionError, Error) as error:
-                    self._reject(candidate, error)
-                else:
-                    latency = min(best, trials[-1].latency)
-                    self._progress.show(
-                        f"measured {len(trials)} of {wanted}, best {latency:.4g} ms"
-                    )
-        trials = [each for each in trials if self._is_with_majority(each, trials)]
-        if not trials:
-            self._progress.show("no configuration works", is_last=True)
-            raise self._failures[0]
-        winner, latency, *_ = min(trials, key=lambda each: each.latency)
-        winner.kernel.latency, winner.kernel.config = latency, winner.config
-        if self._method.ref_prog is not None:
-            with _restoring(winner.kernel, self._inputs_for(winner)):
-                winner.kernel.ref_latency = self._bench(winner, self._method.ref_prog)
-        self._progress.show(f"{winner.config} takes {latency:.4g} ms", is_last=True)
-        return winner
-
-    def _reject(self, candidate: _Candidate, error: Exception) -> None:
-        self._failures.append(error)
-        if isinstance(error, (AssertionError, CheckError)):
-            warnings.warn(f"{candidate.config} is wrong: {error}", CompileWarning, stacklevel=6)
-
-    def _is_with_majority(self, trial: _Trial, trials: list[_Trial]) -> bool:
-        """False if more than half of those like it agree with each other, and not with it."""
-        peers = [each for each in trials if each.form == trial.form]
-        for peer in peers:
-            if 2 * sum(each.agrees_with(peer) for each in peers) > len(peers):
-                if trial.agrees_with(peer):
-                    break
-                cause = (
-                    f"its result differs from that of most others, such as {peer.candidate.config}"
-                )
-                self._reject(trial.candidate, AssertionError(cause))
-                return False
-        return True
-
-    def _inputs_for(self, candidate: _Candidate) -> Sequence[Any]:
-        kernel, given, method = candidate.kernel, _given_inputs.get(), self._method
-        if given is not None:
-            if len(given) == len(kernel.prim_func.params):
-                return [each for i, each in enumerate(given) if i not in kernel.out_idx]
-            return given
-        if method.supply_prog is not None:
-            return self._made_once(kernel, functools.partial(method.supply_prog, kernel._inputs))
-        make = kernel.get_profiler(method.supply_type)._get_inputs
-        return candidate.inputs or self._made_once(kernel, make)
-
-    def _made_once(self, kernel: Kernel, make: Callable[[], Sequence[Any]]) -> Sequence[Any]:
-        form = repr(
-            [
-                (each.dtype, getattr(each, "shape", 0), getattr(each, "strides", 0))
-                for each in kernel._inputs
-            ]
-        )
-        if form not in self._made_inputs:
-            self._made_inputs = {form: make()}
-            self._draws += 1
-        return self._made_inputs[form]
-
-    def _check(self, candidate: _Candidate) -> None:
-        method = self._method
-        if method.ref_prog is None or method.skip_check:
-            return
-        profiler, inputs = candidate.kernel.get_profiler(), self._inputs_for(candidate)
-        with _restoring(candidate.kernel, inputs):
-            if (check := method.manual_check_prog) is not None:
-                profiler.manual_assert_close(method.ref_prog, inputs, manual_check_prog=check)
-            else:
-                tolerances = method.atol, method.rtol, method.max_mismatched_ratio
-                profiler.assert_allclose(method.ref_prog, inputs, *tolerances)
-
-    def _bench(self, candidate: _Candidate, func: Any = None, **counts: Any) -> float:
-        method, inputs = self._method, self._inputs_for(candidate)
-        bench = functools.partial(
-            candidate.kernel.get_profiler().do_bench, func, method.warmup, method.rep
-        )
-        return float(bench(input_tensors=inputs, backend=method.backend, **counts))
-
-    def _try(self, candidate: _Candidate, best: float) -> _Trial:
-        method, kernel, inputs = self._method, candidate.kernel, self._inputs_for(candidate)
-        self._check(candidate)
-        with _restoring(kernel, inputs):
-            start = time.perf_counter()
-            returned = kernel(*inputs)
-            if time.perf_counter() - start > method.timeout:
-                raise Error(f"one run takes more than the timeout of {method.timeout} s")
-            results = list(returned) if isinstance(returned, tuple) else [returned]
-            if returned is None:
-                results = [each for i, each in enumerate(inputs) if kernel._writes(i)]
-            if method.ref_prog is not None or method.skip_check:
-                results = []
-            results = [
-                each for each in results if is_torch_tensor(each) or isinstance(each, np.ndarray)
-            ]
-            form = repr([self._draws, *map(_outline, results)])
-            samples = [_sample_of(each) for each in results]
-            if method.early_stop:
-                glimpse = self._bench(candidate, n_warmup=1, n_repeat=3)
-                if glimpse > best * method.early_stop_factor:
-                    return _Trial(candidate, glimpse, form, samples)
-            return _Trial(candidate, self._bench(candidate), form, samples)
 
 
 def _kept(configs: _ranking.Tunable) -> Any:
@@ -419,7 +54,7 @@ class AutoTuner:
     def __init__(self, fn: Callable[..., Any], configs: Configs) -> None:
         self._function: JitFunction = fn if isinstance(fn, JitFunction) else jit(fn, mode="lazy")
         self.configs = _kept(configs() if callable(configs) else configs)
-        self._method = _Method()
+        self._method = Method()
 
     @classmethod
     def from_kernel(cls, kernel: Callable[..., Any], configs: Configs) -> AutoTuner:
@@ -442,7 +77,7 @@ class AutoTuner:
     def run(self, *timing: float, **options: Any) -> AutotuneResult:
         """Positional arguments are `warmup`, `rep` and `timeout`."""
         options.update(zip(("warmup", "rep", "timeout"), timing, strict=False))
-        best = _Tuning(self._function, (), {}, self.configs, self._method.updated(options)).run()
+        best = Tuning(self._function, (), {}, self.configs, self._method.updated(options)).run()
         assert best.kernel.latency is not None
         return AutotuneResult(
             best.kernel, best.config, best.kernel.latency, best.kernel.ref_latency
@@ -450,7 +85,7 @@ class AutoTuner:
 
 
 class _TunedFunction:
-    def __init__(self, function: JitFunction, configs: Configs, method: _Method) -> None:
+    def __init__(self, function: JitFunction, configs: Configs, method: Method) -> None:
         functools.update_wrapper(self, function._func)
         self._function = function
         self._configs = configs if callable(configs) else _kept(configs)
@@ -485,7 +120,7 @@ class _TunedFunction:
             if given & set(configs[0] if is_listed else configs):
                 self._choices[key] = function, {}
             else:
-                best = _Tuning(function, args, kwargs, configs, self._method).run()
+                best = Tuning(function, args, kwargs, configs, self._method).run()
                 self._choices[key] = best.function, best.arguments
         return self._choices[key]
 
@@ -512,7 +147,7 @@ def autotune(*, configs: Configs, **options: Any) -> Callable[[JitFunction], Any
     `configs` may also be whatever else `smalti.carver.rank` takes. A call that gives any of those
     arguments itself is not tuned. docs/running.md lists the options.
     """
-    method = _Method().updated(options)
+    method = Method().updated(options)
 
     def decorate(function: JitFunction) -> _TunedFunction:
         if not isinstance(function, JitFunction):

@@ -18,22 +18,12 @@
 #include <system_error>
 
 #include "runtime/disk_cache.h"
+#include "runtime/system.h"
 
 namespace smalti::cpu {
 namespace {
 
 namespace fs = std::filesystem;
-
-std::string environment(const char* name, const char* otherwise) {
-  const char* value = std::getenv(name);
-  return value == nullptr || *value == '\0' ? otherwise : value;
-}
-
-std::string read_file(const fs::path& path) {
-  std::ostringstream bytes;
-  bytes << std::ifstream(path, std::ios::binary).rdbuf();
-  return bytes.str();
-}
 
 /// Removed with all that is in it when it goes out of scope.
 class WorkFolder {
@@ -142,13 +132,13 @@ std::string build(const fs::path& compiler, const std::vector<std::string>& flag
     command.emplace_back("-fbracket-depth=4096");
   }
   const bool ran = run(command, folder.file("log"));
-  std::string library = read_file(folder.file(output));
+  std::string library = file_bytes(folder.file(output));
   if (ran && !library.empty()) return library;
   constexpr size_t kLongestLog = 2000;
   throw CompileError(
       location,
       fmt::format("{} failed on the generated source:\n{}", compiler.string(),
-                  read_file(folder.file("log")).substr(0, kLongestLog)),
+                  file_bytes(folder.file("log")).substr(0, kLongestLog)),
       "Set SMALTI_CXX to a recent g++ or clang++. If it is one, this is a fault in Smalti.");
 }
 

@@ -1,7 +1,6 @@
 #include "driver/targets.h"
 
 #include <cctype>
-#include <cstdlib>
 
 #include "arch/mesh.h"
 #include "cpu/compile.h"
@@ -12,6 +11,7 @@
 #include "mesh/planner.h"
 #include "runtime/cuda_driver.h"
 #include "runtime/cuda_executable.h"
+#include "runtime/system.h"
 
 namespace smalti {
 namespace {
@@ -21,10 +21,7 @@ std::optional<std::string> present_gpu() {
   return cuda_device_count() > 0 ? std::optional(cuda_device_architecture(0)) : std::nullopt;
 }
 
-std::string overriding_target() {
-  const char* name = std::getenv("SMALTI_TARGET");
-  return name == nullptr ? "" : name;
-}
+std::string overriding_target() { return environment("SMALTI_TARGET"); }
 
 }  // namespace
 
@@ -80,8 +77,7 @@ std::string Target::name() const {
 std::unique_ptr<Executable> run_backend(const Function& function, const Target& target,
                                         const CompileOptions& asked) {
   CompileOptions options = asked;
-  const char* line_info = std::getenv("SMALTI_LINE_INFO");
-  options.line_info |= line_info != nullptr && *line_info != '\0' && *line_info != '0';
+  options.line_info |= environment("SMALTI_LINE_INFO", "0") != "0";
   if (target.backend == Backend::Reference) return interpret::compile(function);
   if (target.backend == Backend::Cpu) return cpu::compile(function, target.machine, options);
   if (target.backend == Backend::Mesh)

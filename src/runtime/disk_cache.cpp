@@ -11,12 +11,12 @@
 #include <filesystem>
 #include <fstream>
 #include <optional>
-#include <sstream>
 #include <vector>
 
 #include "ir/error.h"
 #include "runtime/build_identity.h"
 #include "runtime/sha256.h"
+#include "runtime/system.h"
 
 namespace smalti {
 namespace {
@@ -32,18 +32,12 @@ std::string checksum(const std::filesystem::path& entry, std::string_view bytes)
   return sha256(entry.filename().string() + sha256(bytes));
 }
 
-std::string contents_of(const std::filesystem::path& entry) {
-  std::ostringstream stream;
-  stream << std::ifstream(entry, std::ios::binary).rdbuf();
-  return stream.str();
-}
-
 void mark_used(const std::filesystem::path& entry) {
   utimensat(AT_FDCWD, entry.c_str(), nullptr, 0);
 }
 
 std::optional<std::string> read_entry(const std::filesystem::path& entry) {
-  const std::string stored = contents_of(entry);
+  const std::string stored = file_bytes(entry);
   if (stored.size() < kHashLetters) return std::nullopt;
   std::string bytes = stored.substr(kHashLetters);
   if (!stored.starts_with(checksum(entry, bytes))) return std::nullopt;
@@ -87,11 +81,6 @@ bool is_entry_name(const std::string& name) {
          (draft.empty() || draft.size() == 7);
 }
 
-std::string environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
-
 }  // namespace
 
 std::string cache_folder() {
@@ -116,7 +105,7 @@ std::string cached(std::string_view key, const std::function<std::string()>& bui
 std::string cached_library(std::string_view bytes) {
   const std::filesystem::path folder = cache_folder();
   const std::filesystem::path entry = std::filesystem::absolute(folder / (sha256(bytes) + ".so"));
-  if (folder.empty() || (contents_of(entry) != bytes && !write_entry(entry, bytes))) {
+  if (folder.empty() || (file_bytes(entry) != bytes && !write_entry(entry, bytes))) {
     throw Error(
         fmt::format("line_info keeps a kernel's library in the cache, and '{}' cannot be written. "
                     "Set SMALTI_CACHE_DIR to a folder that can.",

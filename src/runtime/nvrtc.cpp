@@ -4,7 +4,6 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <mutex>
@@ -13,6 +12,7 @@
 #include "ir/error.h"
 #include "runtime/cuda_driver.h"
 #include "runtime/disk_cache.h"
+#include "runtime/system.h"
 
 namespace smalti {
 namespace {
@@ -54,8 +54,7 @@ PackageFolders& package_folders() {
 std::vector<fs::path> toolkit_roots() {
   std::vector<fs::path> roots;
   const auto add_from = [&](const char* variable) {
-    const char* value = std::getenv(variable);
-    if (value != nullptr && *value != '\0') roots.emplace_back(value);
+    if (const std::string value = environment(variable); !value.empty()) roots.emplace_back(value);
   };
   add_from("CUDA_HOME");
   add_from("CUDA_PATH");
