@@ -14,7 +14,7 @@ from smalti.compat._modules import ALIASES
 from smalti.language._refused import REFUSED
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples_of(page: Path) -> str:
@@ -31,9 +31,32 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    links = re.findall(r"\]\(([\w./-]+\.(?:md|svg|cpp))", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    broken = []
+    for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", prose_of(page)):
+        path = page.parent / name if name else page
+        if not path.exists() or (anchor and anchor not in anchors_of(path)):
+            broken.append((name, anchor))
+    assert broken == []
+
+
+def prose_of(page: Path) -> str:
+    return re.sub(r"^```.*?^```|`[^`\n]*\]\([^`\n]*`", "", page.read_text(), flags=re.M | re.S)
+
+
+def anchors_of(page: Path) -> set[str]:
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.M)
+    return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*\]\(docs/(.*\.md)\)", (ROOT / "README.md").read_text(), re.M)
+    assert sorted(listed) == sorted(page.name for page in (ROOT / "docs").glob("*.md"))
+
+
+def test_the_cpp_on_a_page_is_the_example_that_is_built():
+    [shown] = re.findall(r"^```cpp\n(.*?)^```", (ROOT / "docs/cpp.md").read_text(), re.M | re.S)
+    assert shown in (ROOT / "examples/cpp/gemm.cpp").read_text()
 
 
 def listed(heading: str) -> set[str]:
