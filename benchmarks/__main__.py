@@ -1,10 +1,11 @@
-"""Prints how Smalti's speed compares with the vendor libraries', and writes it as JSON."""
+"""Prints how Smalti's speed compares with the vendor libraries', and writes JSON and a chart."""
 
 import argparse
 import dataclasses
 import json
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: each that is present")
     parser.add_argument("--only", default="", metavar="REGEX", help="the comparisons to run")
     parser.add_argument("--rounds", type=int, default=9, help="turns that each contender takes")
+    parser.add_argument("--turn", type=float, default=0.05, help="the seconds of a turn")
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw; needs matplotlib")
     parser.add_argument("--json", type=Path, default=Path("build/benchmarks.json"))
     cores = int(os.environ.get("SMALTI_NUM_THREADS") or len(os.sched_getaffinity(0)))
     parser.add_argument("--threads", type=int, default=cores, help="for every CPU library")
@@ -41,35 +44,63 @@ def describe_system(threads: int) -> dict[str, Any]:
     }
 
 
+def comparisons(device: str, arguments: argparse.Namespace) -> dict[str, Callable[[], Any]]:
+    """By name, what gives each Result."""
+    from benchmarks import contests, gpu_contests, overheads
+    from benchmarks.comparison import compare
+
+    def held(name: str, make: Callable[[], Any]) -> Callable[[], Any]:
+        return lambda: compare(name, device, make(), arguments.rounds, arguments.turn)
+
+    if device == "cpu":
+        return {name: held(name, make) for name, make in contests.contests(device).items()}
+    makers = gpu_contests.contests() | overheads.call_contests(device)
+    found = {name: held(name, make) for name, make in makers.items()}
+    return found | {"cold compile": lambda: overheads.cold_compile(arguments.rounds)}
+
+
 def main() -> None:
     arguments = parse_arguments()
     # The libraries read these as they load.
     os.environ.update({f"{name}_NUM_THREADS": str(arguments.threads) for name in THREAD_SETTINGS})
     import torch
 
-    from benchmarks.comparison import compare
-    from benchmarks.contests import contests
+    from benchmarks import overheads, summary
+    from benchmarks.quant.gpu import bandwidth
 
     present = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
     if arguments.device not in (None, *present):
         raise SystemExit("PyTorch finds no CUDA device.")
-    torch.manual_seed(0)
-    report = {"system": describe_system(arguments.threads), "results": []}
-    arguments.json.parent.mkdir(parents=True, exist_ok=True)
-    print(f"{'':61}{'Smalti':>11}{'peer':>11}{'ratio':>7}")
-    for device in [arguments.device] if arguments.device else present:
-        for name, make in contests(device).items():
-            if not re.search(arguments.only, name):
-                continue
-            result = compare(name, device, make(), arguments.rounds)
-            ours, theirs = (1e3 * result.seconds[who] for who in ("smalti", result.peer))
-            times = f"{ours:8.3f} ms{theirs:8.3f} ms{result.ratio:6.2f}x"
-            print(f"{device:5}{name:56}{times} {result.peer}", flush=True)
-            report["results"].append(dataclasses.asdict(result))
-            arguments.json.write_text(json.dumps(report, indent=2) + "\n")
-    if not report["results"]:
+    devices = [arguments.device] if arguments.device else present
+    chosen = [
+        run
+        for device in devices
+        for name, run in comparisons(device, arguments).items()
+        if re.search(arguments.only, name)
+    ]
+    with_memory = re.search(arguments.only, "memory")
+    if not chosen and not with_memory:
         raise SystemExit(f"No comparison matches '{arguments.only}'.")
+    torch.manual_seed(0)
+    report: dict[str, Any] = {"system": describe_system(arguments.threads), "results": []}
+    report["bandwidth"] = {"cuda": bandwidth()} if "cuda" in devices else {}
+    arguments.json.parent.mkdir(parents=True, exist_ok=True)
+    print(f"{'':70}{'Smalti':>13}{'peer':>13}{'ratio':>7}")
+    for number, run in enumerate(chosen, 1):
+        result = run()
+        ours, theirs = (1e3 * result.seconds[who] for who in ("smalti", result.peer))
+        times = f"{ours:10.4f} ms{theirs:10.4f} ms{result.ratio:6.2f}x"
+        progress = f"{number}/{len(chosen)}"
+        print(f"{progress:>8} {result.device:5}{result.name:56}{times} {result.peer}", flush=True)
+        report["results"].append(dataclasses.asdict(result))
+        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+    if with_memory:
+        report["memory"] = {device: overheads.memory_use(device) for device in devices}
+    arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+    print(summary.table(report))
     print(f"Wrote {arguments.json}")
+    if arguments.chart:
+        summary.draw(report, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,14 @@
 """What surrounds a kernel: compiling it, calling it, and the memory that calls take."""
 
-import json
 import os
 import resource
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
@@ -50,34 +48,34 @@ def call_contests(device: str) -> dict[str, Callable[[], Contest]]:
     }
 
 
-def compile_twice(who: str) -> None:
-    """Prints the seconds for a 128×256 GEMM, after a smaller one has loaded the compiler."""
-    a = torch.randn(4096, 4096, device="cuda").bfloat16()
-    for columns in (128, 256):
-        start = time.perf_counter()
-        if who == "smalti":
-            program = gemm(4096, 4096, 4096, dtype="bfloat16", **{**GPU_TILES, "block_N": columns})
-            product = smalti.compile(program, 2, "cuda")(a, a)
-        else:
-            sizes = {"BLOCK_SIZE_M": 128, "BLOCK_SIZE_N": columns, "BLOCK_SIZE_K": 64}
-            product = triton_matmul(a, a, triton.Config(sizes | {"GROUP_SIZE_M": 8}, 8, 4))
-        seconds = time.perf_counter() - start
-    torch.testing.assert_close(product, a @ (a if who == "smalti" else a.T), rtol=0.02, atol=1)
-    print(json.dumps(seconds))
-
-
 def cold_compile(rounds: int) -> Result:
-    """Each turn is a new process with empty caches."""
-    turns: dict[str, list[float]] = {"smalti": [], "Triton": []}
-    for _ in range(rounds):
-        for who, times in turns.items():
-            with tempfile.TemporaryDirectory() as folder:
-                caches = dict.fromkeys(
-                    ["SMALTI_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"], folder
-                )
-                command = [sys.executable, "-m", "benchmarks.overheads", who]
-                times.append(json.loads(subprocess.check_output(command, env=os.environ | caches)))
-    seconds = {who: statistics.median(times) for who, times in turns.items()}
+    """From Python source to the first launch of a 128×256 GEMM, with empty caches.
+
+    Each round has a depth of its own, and so a new kernel. The first only loads the compilers.
+    """
+    sizes = {"BLOCK_SIZE_M": 128, "BLOCK_SIZE_N": 256, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 8}
+
+    def ours(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        program = gemm(len(a), len(a), len(b), dtype="bfloat16", **GPU_TILES)
+        return smalti.compile(program, 2, "cuda")(a, b)
+
+    contenders = {
+        "smalti": ours,
+        "Triton": lambda a, _: triton_matmul(a, a, triton.Config(sizes, num_warps=8, num_stages=4)),
+    }
+    turns: dict[str, list[float]] = {who: [] for who in contenders}
+    with tempfile.TemporaryDirectory() as folder:
+        caches = dict.fromkeys(["SMALTI_CACHE_DIR", "TRITON_CACHE_DIR"], folder)
+        for turn in range(rounds + 1):
+            a = torch.randn(4096, 4096 + 64 * turn, device="cuda").bfloat16()
+            b = a.T.contiguous()
+            for who, compile_and_run in contenders.items():
+                with mock.patch.dict(os.environ, caches):
+                    start = time.perf_counter()
+                    product = compile_and_run(a, b)
+                    turns[who].append(time.perf_counter() - start)
+                torch.testing.assert_close(product, a @ b, rtol=0.02, atol=1)
+    seconds = {who: statistics.median(times[1:]) for who, times in turns.items()}
     ratio = seconds["Triton"] / seconds["smalti"]
     return Result("cold compile: 128x256 GEMM", "cuda", "Triton", ratio, seconds)
 
@@ -108,7 +106,3 @@ def memory_use(device: str) -> dict[str, int]:
         )
         del out, lse
     return found
-
-
-if __name__ == "__main__":
-    compile_twice(sys.argv[1])
