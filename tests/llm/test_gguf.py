@@ -97,6 +97,19 @@ def test_a_truncated_file_is_refused(tmp_path, kept):
         smalti.llm.load(path)
 
 
+@pytest.mark.parametrize("values", [["a", "b"], [1, 2]])
+def test_an_array_with_a_damaged_length_is_refused(tmp_path, values):
+    path = tmp_path / "model.gguf"
+    write_gguf(
+        path, random_model("llama"), edit=lambda writer: writer.add_array("some.list", values)
+    )
+    data = bytearray(path.read_bytes())
+    data[data.index(b"some.list") + len("some.list") + 8 + 5] = 1
+    path.write_bytes(data)
+    with pytest.raises(smalti.ArgumentError, match="truncated"):
+        smalti.llm.load(path)
+
+
 def fields(**values):
     return {f"tokenizer.ggml.{name}": value for name, value in values.items()}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -55,13 +56,39 @@ def block_matrix(kind: str, data: NDArray[Any], block_bytes: int) -> Matrix:
     return READERS[kind](data.reshape(len(data), -1, block_bytes))
 
 
+def _reader_of(gguf: Any, path: Path) -> Any:
+    kinds = gguf.GGUFValueType
+
+    class Reader(gguf.GGUFReader):  # type: ignore[misc]
+        """The library reads an array by elements: for most of a minute if it is a vocabulary, and
+        without end if its length is damaged."""
+
+        def _get_field_parts(self, start: int, kind: int) -> Any:
+            if kind != kinds.ARRAY or self.byte_order != "I":
+                return super()._get_field_parts(start, kind)
+            data = memoryview(np.asarray(self.data))  # type: ignore[arg-type]
+            element, count = struct.unpack_from("=IQ", data, start)
+            types, at = [kinds.ARRAY, kinds(element)], start + 12
+            if element != kinds.STRING:
+                values = np.frombuffer(data, self.gguf_scalar_to_np[types[1]], count, at)
+                return at + values.nbytes - start, [values], [0], types
+            texts = []
+            for _ in range(count):
+                (length,) = struct.unpack_from("=Q", data, at)
+                at += 8 + length
+                texts.append(data[at - length : at])
+            return at - start, texts, list(range(count)), types
+
+    return Reader(path)
+
+
 class GgufFile(Checkpoint):
     def __init__(self, path: Path, ignored: Collection[str]) -> None:
         self._gguf = require("gguf", "reading a GGUF file")
         try:
-            reader = self._gguf.GGUFReader(path)
+            reader = _reader_of(self._gguf, path)
             self._fields = {name: field.contents() for name, field in reader.fields.items()}
-        except (ValueError, IndexError, KeyError, OverflowError, RecursionError) as error:
+        except (ValueError, IndexError, KeyError, OverflowError, struct.error) as error:
             raise ArgumentError(f"it is truncated, or is no GGUF file ({error})") from None
         if reader.byte_order != "I":
             raise ArgumentError("its byte order is not this machine's")
