@@ -44,19 +44,17 @@ def main() -> None:
 
     torch.manual_seed(0)
     on_gpu = arguments.device == "cuda" or (arguments.device is None and torch.cuda.is_available())
-    reader = cpu.fastest_reader() if arguments.device != "cuda" else None
     if on_gpu:
         bandwidth = gpu.bandwidth()
         print(f"{torch.cuda.get_device_name()} reads {bandwidth / 1e12:.2f} TB/s")
         record(gpu.against_peers(), device="cuda", bandwidth=bandwidth)
-    source = torch.randn(SHAPE)
-    for name in arguments.types:
-        weight = quantized(source, name)
-        values = weight.dequantize()
-        if on_gpu:
-            record(gpu.few_rows(weight, values), device="cuda", type=name, bandwidth=bandwidth)
-        if reader:
-            record([cpu.one_row(weight, values, reader)], device="cpu", type=name)
+        source = torch.randn(SHAPE)
+        for name in arguments.types:
+            weight = quantized(source, name)
+            found = gpu.few_rows(weight, weight.dequantize())
+            record(found, device="cuda", type=name, bandwidth=bandwidth)
+    if arguments.device != "cuda":
+        record(cpu.one_row(arguments.types), device="cpu")
     if arguments.plot:
         plot(results, arguments.plot)
 

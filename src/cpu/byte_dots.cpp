@@ -89,4 +89,33 @@ std::optional<ByteDots> find_byte_dots(const Expr& sum) {
   return dots;
 }
 
+std::optional<ByteLookup> find_byte_lookup(const Expr& word) {
+  if (word.type() != kUInt32) return std::nullopt;
+  std::optional<ByteLookup> found;
+  Expr rest = word;
+  for (int64_t shift = 24; shift >= 0; shift -= 8) {
+    Expr byte = rest;
+    if (shift > 0) {
+      if (rest.op() != Op::BitOr || rest.arg(1).op() != Op::ShiftLeft ||
+          !rest.arg(1).arg(1).is_int(shift))
+        return std::nullopt;
+      byte = rest.arg(1).arg(0);
+      rest = Expr(rest.arg(0));
+    }
+    if (byte.op() != Op::Cast || byte.arg(0).op() != Op::Load) return std::nullopt;
+    const Buffer& table = byte.arg(0)->buffer;
+    const std::optional<Field> index = masked_field(byte.arg(0).arg(0));
+    if (table->type != kUInt8 || !table->shape[0].is_int(16) || table->scope != Scope::Shared ||
+        !index || index->mask > 15 || index->shift / 8 * 8 != shift ||
+        index->mask << index->shift % 8 > 255) {
+      return std::nullopt;
+    }
+    const Expr indices = index->word >> int_constant(kUInt32, index->shift % 8) &
+                         int_constant(kUInt32, index->mask * 0x01010101);
+    if (found && (found->table != table || !same(found->indices, indices))) return std::nullopt;
+    found = {table, indices};
+  }
+  return found;
+}
+
 }  // namespace smalti::cpu

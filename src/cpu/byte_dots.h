@@ -2,7 +2,10 @@
 //
 //   s + Σ int32(a >> 8k & 15) * int32(int8(b >> 8k))   ->   byte_dots<15>(s, {a}, {b})
 //
-// for k from 0 to 3, and uint32 words a and b. One sum may hold several such pairs.
+// for k from 0 to 3, and uint32 words a and b. One sum may hold several such pairs. A word whose
+// bytes are looked up in a table of 16 is one shuffle:
+//
+//   OR of uint32(table[a >> 8k & 15]) << 8k             ->   look_up_bytes(table, a & 0x0f0f0f0f)
 #pragma once
 
 #include <optional>
@@ -18,7 +21,13 @@ struct ByteDots {
   std::vector<std::pair<Expr, Expr>> words;
 };
 
+struct ByteLookup {
+  Buffer table;
+  Expr indices;  ///< A word.
+};
+
 bool has_byte_dots(const Machine& machine);
 std::optional<ByteDots> find_byte_dots(const Expr& sum);
+std::optional<ByteLookup> find_byte_lookup(const Expr& word);
 
 }  // namespace smalti::cpu

@@ -292,6 +292,10 @@ std::string ExpressionPrinter::operation(const Expr& expr) {
   if (op == Op::Add && is_vector && has_dots) {
     if (const std::optional<ByteDots> dots = find_byte_dots(expr)) return byte_dots(*dots);
   }
+  if (op == Op::BitOr && is_vector && has_dots) {
+    if (const std::optional<ByteLookup> found = find_byte_lookup(expr))
+      return fmt::format("sm::look_up_bytes({}, {})", base(found->table), value(found->indices));
+  }
   if (op == Op::Lt || op == Op::Le) {
     const Expr narrow =
         is_vector ? compare_lanes(expr, vector_->lane, vector_->count, vector_->lanes) : Expr();

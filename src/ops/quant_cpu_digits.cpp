@@ -1,4 +1,5 @@
-// The low-bit product on a CPU, for integer weights, which are multiplied as bytes.
+// The low-bit product on a CPU, for weights whose levels are small integers. They are multiplied as
+// bytes.
 //
 // Each piece of a row of x becomes integers and a step. Three signed bytes, as digits, hold an
 // integer of 23 bits, which loses about what float32 sums would; one byte is what int8
@@ -43,7 +44,7 @@ class Template {
 
   /// What a piece's sum of x is multiplied by beforehand.
   double known_offset() const {
-    return kind_.has_zeros || kind_.has_minimums ? -1 : -(1 << (kind_.type.bits - 1));
+    return kind_.has_zeros || kind_.has_minimums ? -1 : -static_cast<double>(kind_.byte_middle());
   }
 
   void prepare_x(const Expr& runs) {
@@ -112,7 +113,7 @@ class Template {
     for (const Expr& codes : piece.codes) {
       const Expr bytes = b_.let("x", load(words_, {run, token, at++}));
       for (int64_t shift = 0; shift < 32; shift += 8) {
-        const Expr code = codes >> shift & int_constant(kUInt32, (1 << kind_.type.bits) - 1);
+        const Expr code = codes >> shift & int_constant(kUInt32, kind_.byte_mask());
         sum = sum + cast(kInt32, code) * cast(kInt32, cast(kInt8, bytes >> shift));
       }
     }

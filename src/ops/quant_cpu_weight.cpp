@@ -20,7 +20,7 @@ std::optional<double> cpu_half_ratio(DataType type) {
 
 Unit cpu_unit(const QuantKind& kind, int bits, int64_t lanes) {
   const Layout rows = Layout::spatial({lanes, 1});
-  if (kind.has_plain_integers())
+  if (kind.has_bytes())
     return {rows * Layout::local({1, kind.cpu_span() / 4}) * Layout::spatial({1, 4}), bits, 8};
   return {rows * Layout::local({1, kind.cpu_span() / (kind.is_sparse ? 2 : 1)}), bits,
           word_bits(kind)};
@@ -49,7 +49,11 @@ CpuWeight::CpuWeight(Builder& b, const QuantKind& kind, const QuantProduct& prod
     block_minimums_ = tensor("Block_minimums", kind.scale, 1);
   }
   factors_ = b.tensor("Factors", kFloat32, {units * lanes});
-  if (kind.has_table) table_ = b.tensor("Table", kFloat32, {1 << kind.type.bits});
+  if (kind.table_reach > 0) {
+    table_ = b.tensor("Table", kUInt8, {16});
+  } else if (kind.has_table) {
+    table_ = b.tensor("Table", kFloat32, {1 << kind.type.bits});
+  }
 }
 
 void CpuWeight::launch(int64_t tokens, int64_t channels, const Multiply& multiply) {
@@ -59,7 +63,7 @@ void CpuWeight::launch(int64_t tokens, int64_t channels, const Multiply& multipl
     const Expr left = ceil_div(p_.n, lanes_) - block[0] * (channels / lanes_);
     const Buffer sums = b_.fragment("sums", kFloat32, {tokens, channels});
     const Indices used{minimum(rows.end - rows.first, tokens), channels};
-    if (table_) b_.copy(table_, levels_ = b_.shared("table", kFloat32, table_->shape));
+    if (table_) b_.copy(table_, levels_ = b_.shared("table", table_->type, table_->shape));
     b_.fill(sums, 0);
     b_.when(!rows.is_idle, [&] { multiply(sums, first, minimum(left, channels / lanes_), rows); });
     b_.parallel(used, [&](const Indices& i) {
@@ -99,15 +103,20 @@ Expr CpuWeight::four_codes(Place& place, int64_t number) {
   const int bits = kind_.type.bits;
   const int64_t shift = number * bits % 8;
   const auto part = [&](int64_t i) { return word(codes_, bits, place, number * bits / 8 + i); };
-  if (shift + bits <= 8) return part(0) >> shift;
-  const int64_t low = (0xff >> shift) * 0x01010101;
-  Expr& joined = place.words[{nullptr, number}];
-  if (!joined.defined()) {
-    joined =
-        b_.let("codes", (part(0) >> shift & int_constant(kUInt32, low)) |
-                            (part(1) << (8 - shift) & int_constant(kUInt32, 0xffffffff - low)));
+  Expr& known = place.words[{nullptr, number}];
+  if (known.defined()) return known;
+  Expr codes = part(0) >> shift;
+  if (shift + bits > 8) {
+    const int64_t low = (0xff >> shift) * 0x01010101;
+    codes = b_.let("codes", (codes & int_constant(kUInt32, low)) |
+                                (part(1) << (8 - shift) & int_constant(kUInt32, 0xffffffff - low)));
   }
-  return joined;
+  if (!table_) return known = codes;
+  const auto level = [&](int place_in_word) {
+    const Expr index = codes >> place_in_word & int_constant(kUInt32, (1 << bits) - 1);
+    return cast(kUInt32, load(levels_, {cast(kInt32, index)}));
+  };
+  return known = b_.let("levels", level(0) | level(8) << 8 | level(16) << 16 | level(24) << 24);
 }
 
 Expr CpuWeight::of_group(const Buffer& tensor, const Buffer& blocks, const Place& place,
@@ -125,7 +134,7 @@ Expr CpuWeight::scale(const Place& place, int64_t column) const {
 
 Expr CpuWeight::zero(const Place& place, int64_t column) const {
   if (kind_.has_zeros) return of_group(zeros_, nullptr, place, column);
-  return float_constant(kFloat32, kind_.has_minimums ? 0 : 1 << (kind_.type.bits - 1));
+  return float_constant(kFloat32, static_cast<double>(kind_.byte_middle()));
 }
 
 Expr CpuWeight::minimum_of(const Place& place, int64_t column) const {
@@ -149,12 +158,12 @@ Expr CpuWeight::through_half(Place& place, int64_t number) {
 }
 
 Indices CpuWeight::levels(Place& place, int64_t first) {
-  const bool has_zero = kind_.type.is_integer() && !table_;
+  const bool has_zero = kind_.has_bytes() || (kind_.type.is_integer() && !table_);
   const Expr less = has_zero ? b_.let("zero", zero(place, first)) : Expr();
   const auto level = [&](int64_t number) {
-    if (kind_.has_plain_integers()) {
+    if (kind_.has_bytes()) {
       const Expr bits = cast(kInt32, four_codes(place, number / 4) >> number % 4 * 8);
-      return cast(kFloat32, bits & ((1 << kind_.type.bits) - 1)) - less;
+      return cast(kFloat32, bits & kind_.byte_mask()) - less;
     }
     if (cpu_half_ratio(kind_.type)) return through_half(place, number);
     const Expr stored = code(codes_, kind_.type, place, number);

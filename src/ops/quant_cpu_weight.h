@@ -1,9 +1,9 @@
 // A weight as a CPU's products read it. A vector's lanes are rows of the weight, and each lane's
 // word holds that row's next codes.
 //
-// Plain integers are dealt to the four bytes of a word in turn, so that one shift and one mask give
-// four neighbours as bytes. A float that float16 can hold is kept in halfwords, whose bits are
-// moved to that type's places for the hardware to convert.
+// Codes whose levels are bytes are dealt to the four bytes of a word in turn, so that one shift and
+// one mask give four neighbours as bytes. A float that float16 can hold is kept in halfwords, whose
+// bits are moved to that type's places for the hardware to convert.
 #pragma once
 
 #include <map>
@@ -45,7 +45,7 @@ class CpuWeight {
   Expr minimum_of(const Place& place, int64_t column) const;
   /// The weights of a group, as far as it is in the run, before its scale.
   Indices levels(Place& place, int64_t first);
-  /// A word whose bytes have, in their low bits, the plain integers of columns 4 × number and on.
+  /// A word whose bytes have, in their low bits, the levels of columns 4 × number and on.
   Expr four_codes(Place& place, int64_t number);
 
  private:

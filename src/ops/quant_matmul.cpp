@@ -17,6 +17,7 @@ Shape key_of(const QuantKind& kind, const Shape& more) {
             code_of(kind.scale),
             kind.group,
             kind.block,
+            kind.table_reach,
             code_of(kind.rounds_blocks),
             code_of(kind.has_zeros),
             code_of(kind.has_minimums),
@@ -30,8 +31,7 @@ Shape key_of(const QuantKind& kind, const Shape& more) {
 
 /// Three digits are as much work as float32, whose microkernels do better with many rows.
 bool multiplies_digits(const Machine& machine, const QuantKind& kind, int64_t m) {
-  return kind.has_plain_integers() && cpu::has_byte_dots(machine) &&
-         (digits_of(kind) == 1 || m <= 24);
+  return kind.has_bytes() && cpu::has_byte_dots(machine) && (digits_of(kind) == 1 || m <= 24);
 }
 
 int64_t float_tokens(const QuantKind& kind, int64_t m) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <optional>
 
 #include "arch/machine.h"
@@ -25,12 +26,26 @@ struct QuantKind {
   bool has_zeros = false;
   bool has_minimums = false;
   bool has_table = false;
+  /// If not 0, a CPU's table is 16 bytes: levels that are integers up to this size, plus this.
+  int64_t table_reach = 0;
   bool is_sparse = false;
   bool has_experts = false;
   int64_t row_multiple = 1;  ///< Divides the weight's rows.
 
   bool rounds_x() const { return operand != result; }
-  bool has_plain_integers() const { return type.is_integer() && !has_table && !is_sparse; }
+  /// Whether a CPU can take the levels as unsigned bytes.
+  bool has_bytes() const {
+    return type.is_integer() && (!has_table || table_reach > 0) && !is_sparse;
+  }
+  /// Covers each such byte.
+  int64_t byte_mask() const {
+    return (1 << (table_reach > 0 ? std::bit_width<uint64_t>(2 * table_reach) : type.bits)) - 1;
+  }
+  /// The byte that stands for 0, unless there are zero points.
+  int64_t byte_middle() const {
+    if (has_minimums) return 0;
+    return table_reach > 0 ? table_reach : 1 << (type.bits - 1);
+  }
   /// Halfwords for a row's group: its scale, then any zero point or minimum.
   int64_t gpu_fields() const { return has_zeros || has_minimums ? 2 : 1; }
   /// The columns of a unit: whole groups, blocks and words.
@@ -93,7 +108,7 @@ Function gpu_quant_matmul(const QuantKind& kind, const QuantTiles& tiles);
 Function cpu_quant_matmul(const QuantKind& kind, int64_t lanes, int64_t tokens);
 inline constexpr int64_t kFewTokens = 4;
 
-/// This one multiplies plain integers as bytes. The room is two tensors: (runs, m, digits × 32) of
+/// This one multiplies levels that are bytes. The room is two tensors: (runs, m, digits × 32) of
 /// int8, and (runs, m, pieces × 2) of float32.
 Function cpu_digit_matmul(const QuantKind& kind, int64_t lanes, int64_t tokens);
 /// The bytes that stand for one element of x.

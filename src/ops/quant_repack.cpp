@@ -7,6 +7,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "cpu/byte_dots.h"
 #include "runtime/thread_pool.h"
 
 namespace smalti::ops {
@@ -49,6 +50,7 @@ class Repacker {
         format_(weight.format),
         upload_(upload),
         is_gpu_(machine.kind == MachineKind::Gpu),
+        has_byte_dots_(cpu::has_byte_dots(machine)),
         unit_rows_(is_gpu_ ? kGpuUnitRows
                            : (machine.has("avx512") ? 16 : (machine.has("avx2") ? 8 : 4))),
         units_(ceil_div(weight.rows, unit_rows_)) {}
@@ -72,8 +74,28 @@ class Repacker {
   }
 
  private:
+  /// For a few levels that are small multiples of one of them.
+  bool choose_byte_table(QuantKind& kind) {
+    if (!has_byte_dots_ || kind.is_sparse || kind.type.bits > 4 ||
+        (kind.type.is_integer() && !kind.has_table))
+      return false;
+    const std::vector<float> levels = format_.levels();
+    double unit = reach_of(format_);
+    for (const float level : levels)
+      unit = level == 0 ? unit : std::min<double>(unit, std::fabs(level));
+    const auto is_whole = [&](float level) { return std::fmod(level, unit) == 0; };
+    if (reach_of(format_) > 127 * unit || !std::ranges::all_of(levels, is_whole)) return false;
+    level_unit_ = unit;
+    kind.table_reach = std::lround(reach_of(format_) / unit);
+    kind.has_table = true;
+    kind.type = DataType::unsigned_integer(kind.type.bits);
+    return true;
+  }
+
   void choose_types(QuantKind& kind) {
     kind.type = format_.type;
+    kind.scale = format_.scale_type.bits < 16 ? kBFloat16 : format_.scale_type;
+    if (choose_byte_table(kind)) return;
     // A weight has no code for NaN or infinity, so nothing need look for them.
     if (kind.type.is_emulated()) kind.type.specials = Specials::None;
     // A CPU looks a code up in one step, if the table fits in a vector, or in two of AVX-512.
@@ -90,7 +112,6 @@ class Repacker {
     }
     if (!is_gpu_) {
       level_unit_ = cpu_half_ratio(kind.type).value_or(1);
-      kind.scale = format_.scale_type.bits < 16 ? kBFloat16 : format_.scale_type;
     } else {
       const bool outgrows = kind.type.is_float() && reach_of(format_) >= 0x1p16;
       kind.scale = outgrows ? kBFloat16 : kind.result;
@@ -255,11 +276,14 @@ class Repacker {
   }
 
   void add_table() {
-    const DataType type = is_gpu_ ? out_.kind.scale : kFloat32;
-    const std::vector<float> table = format_.levels();
+    const auto middle = static_cast<double>(out_.kind.table_reach);
+    const DataType type = is_gpu_ ? out_.kind.scale : (middle > 0 ? kUInt8 : kFloat32);
+    std::vector<float> table = format_.levels();
+    if (middle > 0) table.resize(16);
     std::vector<uint8_t> bytes(table.size() * type.bytes());
     for (size_t code = 0; code < table.size(); ++code) {
-      const Scalar level = Scalar::from_double(type, table[code] / level_unit_);
+      const Scalar level = Scalar::from_double(
+          type, middle > 0 ? table[code] / level_unit_ + middle : table[code] / level_unit_);
       std::memcpy(&bytes[code * type.bytes()], &level.bits, type.bytes());
     }
     out_.tensors.push_back(upload_(bytes.data(), {std::ssize(table)}, type));
@@ -269,6 +293,7 @@ class Repacker {
   const quant::Format& format_;
   const Upload& upload_;
   bool is_gpu_;
+  bool has_byte_dots_;
   int64_t unit_rows_;
   int64_t units_;  ///< Of an expert.
   uint8_t flip_ = 0;

@@ -53,4 +53,29 @@ SM_INLINE V byte_dots(V sum, const Like<u32, V> (&codes)[Count],
   return sum;
 }
 
+/// Each byte of `indices` is below 16.
+template <class V>
+SM_INLINE V look_up_bytes(const u8* table, V indices) {
+  using Row = vec<u8, 16>;
+  V found;
+#if defined(__AVX2__)
+  if constexpr (sizeof(V) >= 32 && sizeof(V) <= SM_VECTOR_BYTES) {
+    V rows;
+    if constexpr (sizeof(V) == 32)
+      __asm__("vbroadcasti128 %1, %0" : "=x"(rows) : "m"(*(const Row*)table));
+    if constexpr (sizeof(V) == 64)
+      __asm__("vbroadcasti32x4 %1, %0" : "=v"(rows) : "m"(*(const Row*)table));
+    __asm__("vpshufb %2, %1, %0" : "=v"(found) : "v"(rows), "v"(indices));
+    return found;
+  }
+#elif defined(__aarch64__)
+  if constexpr (sizeof(V) == 16) {
+    __asm__("tbl %0.16b, {%1.16b}, %2.16b" : "=w"(found) : "w"(*(const Row*)table), "w"(indices));
+    return found;
+  }
+#endif
+  for (u64 i = 0; i < sizeof(V); ++i) ((u8*)&found)[i] = table[((u8*)&indices)[i]];
+  return found;
+}
+
 }  // namespace sm
