@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from smalti import _core
 from smalti._errors import ArgumentError
 from smalti.llm._checkpoint import about
 from smalti.llm._device import Device
@@ -16,6 +19,20 @@ from smalti.llm._parallel import Distributed, Team
 from smalti.llm._projection import Packed
 from smalti.llm._sources import open_checkpoint, progress_of
 from smalti.llm._weights import Recipe, Weights
+
+
+_MOST_LOADERS = 8
+
+
+def _layers(build: Callable[[int], Layer], numbers: Iterable[int]) -> list[Layer]:
+    """A few at a time, once the first two have compiled the kernels that all share."""
+    loaders = min(_core.thread_count(), _MOST_LOADERS)
+    started: list[Future[Layer]] = []
+    with ThreadPoolExecutor(loaders) as pool:
+        for number in numbers:
+            started.append(pool.submit(build, number))
+            started[number if number < 2 else max(number + 1 - loaders, 0)].result()
+    return [each.result() for each in started]
 
 
 def load(
@@ -51,11 +68,9 @@ def load(
         team = Distributed(place) if tensor_parallel else Team()
         shows = progress if team.rank == 0 else False
         weights = Weights(checkpoint, recipe, team)
+        build = functools.partial(Layer, place, weights, activations=activations)
         numbers = range(len(checkpoint.architecture.windows))
-        layers = [
-            Layer(place, weights, number, activations)
-            for number in progress_of(numbers, "Quantising" if recipe else "Loading", shows)
-        ]
+        layers = _layers(build, progress_of(numbers, "Quantising" if recipe else "Loading", shows))
         if activations and not any(isinstance(each, Packed) for each in layers[0].products()):
             raise ArgumentError("activations are rounded only for quantised weights")
         network = Network(place, weights, team, activations, layers)
