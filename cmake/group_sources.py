@@ -20,10 +20,13 @@ NOT_NAMES = re.compile(
 )
 #: As clang-format lays out a declaration at namespace scope.
 DECLARATION = re.compile(
-    r"^(?:(?:struct|class|union|enum class|enum|using|namespace|concept) (?:alignas\(\d+\) )?(\w+)"
-    r"|[\w\[][^\n=({;]*?(?:<[^\n]*?>[^\n=({;]*?)?\b(\w+)(?:\(| =|\{|\[|;))",
+    r"^(?:(?:struct|class|union|enum class|enum|using|namespace|concept) "
+    r"(?:alignas\(\d+\) )?(?:\w+::)*(\w+)"
+    r"|(?=[\w\[])[^\n=({;]*?(?:<[^\n]*?>[^\n=({;]*?)?\b(\w+)(?:\(| =|\{|\[|;))",
     re.M,
 )
+#: What is private to a file even outside an unnamed namespace.
+INTERNAL = re.compile(r"^(?:using|constexpr|const|namespace) [^\n({]*[=;].*\n", re.M)
 
 
 class Source:
@@ -41,7 +44,8 @@ class Source:
         ]
         self.namespaces = set(re.findall(r"^namespace ([\w:]+) \{", code, re.M))
         hidden = re.findall(r"^namespace \{\n(.*?)^\}  // namespace$", text, re.M | re.S)
-        private = NOT_NAMES.sub("", "".join(hidden))
+        private = NOT_NAMES.sub("", "".join(hidden)) + "".join(INTERNAL.findall(code))
+        private = re.sub(r", (?=k[A-Z]\w* =)", ";\nint ", private)
         declared = {kind or other for kind, other in DECLARATION.findall(private)}
         self.private = {name for name in declared if not name.startswith("TEST")}
         #: Whether it may change the meaning of a later file by more than its private names.

@@ -20,7 +20,6 @@ from smalti.llm._projection import Packed
 from smalti.llm._sources import open_checkpoint, progress_of
 from smalti.llm._weights import Recipe, Weights
 
-
 _MOST_LOADERS = 8
 
 
