@@ -174,9 +174,10 @@ class StoreStager {
       }
     }
     const int64_t over = is_last && !state_.persistent ? slots_in(tiles_end) : 0;
-    // Later stores need room too, if a chunk can be spared for them.
-    const int64_t after = std::max(slots_in((limit - end) / stores_left_),
-                                   std::min<int64_t>(slots_in(limit - end), 1));
+    // Later stores need room too, though one in a loop needs it most.
+    const int64_t share = site_.in_loop ? limit - end - (stores_left_ - 1) * chunk_bytes()
+                                        : (limit - end) / stores_left_;
+    const int64_t after = std::max(slots_in(share), std::min<int64_t>(slots_in(limit - end), 1));
     return over > after ? std::pair{int64_t{0}, over} : std::pair{end, after};
   }
 

@@ -83,6 +83,9 @@ Function attention_gradients(const AttentionKind& kind, const carver::Config& ti
   const Buffer all_dk = b.tensor("dK", type, key_shape);
   const Buffer all_dv = b.tensor("dV", type, value_shape);
   const double root = 1 / std::sqrt(static_cast<double>(kind.key_size));
+  // With them, the product for the values starts early, and runs beside the work on the scores.
+  const bool has_spare_registers =
+      tiles.m * (depth + width + tiles.n * 5 / 2) <= 208 * tiles.threads;
   const Expr key_blocks = ceil_div(keys, tiles.m);
 
   b.launch({key_blocks, key_heads * s.batch}, tiles.threads, [&](const Indices& block) {
@@ -140,13 +143,13 @@ Function attention_gradients(const AttentionKind& kind, const carver::Config& ti
           return apply(Op::Exp2, {score * float_constant(sum, root * std::numbers::log2e) -
                                   load(statistics, {0, i[1]})});
         });
+        if (has_spare_registers) b.gemm(narrowed(scores), slopes, dv, by_rows);
         update(d_scores, [&](const Expr& slope, const Indices& i) {
           return load(scores, i) * (slope - load(statistics, {1, i[1]}));
         });
-        const Buffer weights = narrowed(scores);
         const Buffer d_weights = narrowed(d_scores);
         b.copy(d_weights, passed);
-        b.gemm(weights, slopes, dv, by_rows);
+        if (!has_spare_registers) b.gemm(narrowed(scores), slopes, dv, by_rows);
         b.gemm(passed, k, dq, {.transpose_a = true, .clear = bool_constant(true)});
         b.gemm(d_weights, q, dk, by_rows);
         b.parallel(dq->shape, [&](const Indices& i) {

@@ -13,6 +13,7 @@ using carver::Config;
 
 /// Another kernel is compiled only where it is predicted to beat the usual one by this factor.
 constexpr double kWorthwhile = 1.1;
+constexpr double kWorthwhileProduct = 1.03;  ///< The model is closest on plain products.
 
 /// In blocks times terms: about half a millisecond of the largest tiles.
 constexpr int64_t kLongProduct = 6 << 20;
@@ -48,10 +49,11 @@ class Listed : public carver::Schedule {
   Make make_;
 };
 
-Config best_of(const std::vector<carver::Hint>& hints, const std::optional<Config>& usual = {}) {
+Config best_of(const std::vector<carver::Hint>& hints, const std::optional<Config>& usual = {},
+               double worthwhile = kWorthwhile) {
   if (hints.empty()) throw CompileError({}, "none of the operator's tiles fits this machine");
   for (const carver::Hint& hint : hints) {
-    if (hint.config == usual && hint.estimate.seconds <= kWorthwhile * hints[0].estimate.seconds)
+    if (hint.config == usual && hint.estimate.seconds <= worthwhile * hints[0].estimate.seconds)
       return hint.config;
   }
   return hints[0].config;
@@ -69,9 +71,9 @@ std::vector<Config> product_list(const Machine& machine, DataType type, int64_t 
   constexpr int64_t kMostSums = 192;  // In one thread.
   constexpr int64_t kStagingBytes = 18 << 10;
   std::vector<Config> blocks{{128, 256, 0, 256}, {256, 128, 0, 256}, {128, 192, 0, 256},
-                             {128, 128, 0, 256}, {256, 64, 0, 256},  {128, 64, 0, 128},
-                             {128, 128, 0, 128}, {64, 128, 0, 128},  {64, 64, 0, 128},
-                             {64, 32, 0, 128}};
+                             {256, 160, 0, 256}, {128, 128, 0, 256}, {256, 64, 0, 256},
+                             {128, 64, 0, 128},  {128, 128, 0, 128}, {64, 128, 0, 128},
+                             {64, 64, 0, 128},   {64, 32, 0, 128}};
   if (type.bits > 16) blocks = {{64, 256 / type.bytes(), 0, 128}, {32, 32, 0, 128}};
   std::vector<Config> list;
   for (Config config : blocks) {
@@ -161,7 +163,7 @@ MatmulTiles TileChooser::matmul(const GpuMatmulKind& kind, int64_t m, int64_t n,
     };
     const std::vector<Config> list =
         product_list(machine, kind.type, 128 / kind.type.bytes(), weights, kind.shortens_sums);
-    return best_of(rank(Listed(list, sizes, make), model_), list.at(0));
+    return best_of(rank(Listed(list, sizes, make), model_), list.at(0), kWorthwhileProduct);
   };
   const Shape key{kMatmul,       kind.code(),   kind.epilogue.code(),
                   size_class(m), size_class(n), power_above(size_class(k))};

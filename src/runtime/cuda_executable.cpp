@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "arch/instruction.h"
 #include "ir/walk.h"
@@ -38,6 +39,32 @@ MapFormat format_of(const TensorMap& map, const Kernel& kernel) {
           map.swizzle_bytes, is_stored};
 }
 
+/// What a thread last worked out for a launch. It holds for any call with the same device and
+/// scalars, and tensors that are aligned alike.
+struct Prepared {
+  uint64_t launch = 0;  ///< A serial number; 0 while the rest is not valid.
+  Call call;
+  std::optional<GpuLaunch::Grid> grid;
+  std::vector<TensorMapValue> values;
+  std::vector<CudaDriver::EncodedMap> maps;
+
+  bool suits(const Call& other) const {
+    constexpr uintptr_t kLargestAlignment = 16;
+    const auto offset = [](void* data) {
+      return data == nullptr ? kLargestAlignment
+                             : reinterpret_cast<uintptr_t>(data) % kLargestAlignment;
+    };
+    return call.device == other.device &&
+           std::ranges::equal(call.scalars, other.scalars, {}, &Scalar::bits, &Scalar::bits) &&
+           std::ranges::equal(call.tensors, other.tensors, {}, offset, offset);
+  }
+};
+
+uint64_t take_serial_numbers(size_t count) {
+  static std::atomic<uint64_t> next{1};
+  return next.fetch_add(count);
+}
+
 class CudaExecutable final : public Executable {
  public:
   CudaExecutable(Function lowered, std::string source, const std::string& architecture,
@@ -55,9 +82,8 @@ class CudaExecutable final : public Executable {
     const CudaModule::Loaded& loaded = module_.on(call.device);
     const CudaContextScope scope(loaded.context);
     for (size_t i = 0; i < launches_.size(); ++i) {
-      if (const auto grid = launches_[i].grid(call, loaded.processors)) {
-        launch(i, *grid, loaded, call);
-      }
+      const Prepared& prepared = prepare(i, loaded, call);
+      if (prepared.grid) launch(i, prepared, loaded, call);
     }
   }
 
@@ -70,23 +96,47 @@ class CudaExecutable final : public Executable {
   }
 
  private:
-  void launch(size_t index, const GpuLaunch::Grid& grid, const CudaModule::Loaded& loaded,
+  /// The driver copies the arguments during a launch, so the next one may reuse their memory.
+  const Prepared& prepare(size_t index, const CudaModule::Loaded& loaded, const Call& call) const {
+    constexpr size_t kRemembered = 64;
+    thread_local std::vector<Prepared> recent(kRemembered);
+    const GpuLaunch& plan = launches_[index];
+    const std::vector<TensorMap>& maps = function_.kernels[index].launch.tensor_maps;
+    const uint64_t serial = first_serial_ + index;
+    Prepared& last = recent[serial % kRemembered];
+    const bool is_known =
+        std::exchange(last.launch, 0) == serial && !plan.depends_on_addresses() && last.suits(call);
+    if (!is_known) {
+      last.call = call;
+      last.grid = plan.grid(call, loaded.processors);
+      last.values.resize(last.grid ? maps.size() : 0);
+      last.maps.resize(last.values.size());
+    }
+    for (size_t i = 0; i < last.values.size(); ++i) {
+      TensorMapValue& value = last.values[i];
+      if (is_known) {
+        void* const data = call.tensors[plan.tensor_index(maps[i].tensor)];
+        if (value.data == data || value.data == nullptr) continue;  // Null is an empty tensor.
+        value.data = data;
+      } else {
+        value = plan.tensor_map(i, call);
+      }
+      CudaModule::encode(loaded, module_.code().kernels[index].maps[i], value, last.maps[i]);
+    }
+    last.launch = serial;
+    return last;
+  }
+
+  void launch(size_t index, const Prepared& prepared, const CudaModule::Loaded& loaded,
               const Call& call) const {
     const Kernel& kernel = function_.kernels[index];
     const GpuLaunch& plan = launches_[index];
-    const std::vector<MapFormat>& formats = module_.code().kernels[index].maps;
-    // The driver copies the arguments during the launch, so the next one may reuse these.
     thread_local std::vector<const void*> arguments;
-    thread_local std::vector<CudaDriver::EncodedMap> maps;
     arguments.clear();
-    maps.resize(formats.size());
     for (const Buffer& tensor : kernel.launch.tensors) {
       arguments.push_back(static_cast<const void*>(&call.tensors[plan.tensor_index(tensor)]));
     }
-    for (size_t i = 0; i < maps.size(); ++i) {
-      CudaModule::encode(loaded, formats[i], plan.tensor_map(i, call), maps[i]);
-      arguments.push_back(&maps[i]);
-    }
+    for (const CudaDriver::EncodedMap& map : prepared.maps) arguments.push_back(&map);
     // A scalar of any width is the low bytes of its 64 bits.
     static_assert(std::endian::native == std::endian::little);
     const auto processors = static_cast<uint64_t>(loaded.processors);
@@ -94,7 +144,7 @@ class CudaExecutable final : public Executable {
       const auto place = plan.scalar_index(scalar);
       arguments.push_back(place ? &call.scalars[*place].bits : &processors);
     }
-    module_.launch(loaded, index, grid, arguments.data(), call.stream);
+    module_.launch(loaded, index, *prepared.grid, arguments.data(), call.stream);
   }
 
   Function function_;
@@ -102,6 +152,7 @@ class CudaExecutable final : public Executable {
   std::string log_;
   CudaModule module_;
   std::vector<GpuLaunch> launches_;
+  uint64_t first_serial_ = take_serial_numbers(function_.kernels.size());
 };
 
 }  // namespace

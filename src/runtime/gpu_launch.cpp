@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "ir/printer.h"
+#include "ir/walk.h"
 
 namespace smalti {
 namespace {
@@ -39,6 +40,19 @@ void check_box(const TensorMap& map, const SourceLocation& location) {
 GpuLaunch::GpuLaunch(const Function& function, const Kernel& kernel)
     : kernel_(kernel), tensors_(function.tensors()), scalars_(function.scalars()) {
   for (const TensorMap& map : kernel.launch.tensor_maps) check_box(map, kernel.location);
+  std::vector<Expr> evaluated{kernel.condition, kernel.grid[0], kernel.grid[1], kernel.grid[2]};
+  for (const TensorMap& map : kernel.launch.tensor_maps) {
+    evaluated.insert(evaluated.end(), map.sizes.begin(), map.sizes.end());
+    evaluated.insert(evaluated.end(), map.stride_bytes.begin(), map.stride_bytes.end());
+  }
+  depends_on_addresses_ = std::ranges::any_of(evaluated,
+                                              [](const Expr& each) {
+                                                return contains(each, [](const Expr& node) {
+                                                  return node.op() == Op::Address;
+                                                });
+                                              }) ||
+                          std::ranges::any_of(kernel.launch.alignments,
+                                              [](const auto& each) { return each.second > 16; });
 }
 
 size_t GpuLaunch::tensor_index(const Buffer& tensor) const {

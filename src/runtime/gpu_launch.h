@@ -32,11 +32,14 @@ class GpuLaunch {
   size_t tensor_index(const Buffer& tensor) const;
   /// The place of a variable in Call::scalars; nothing for Launch::processors.
   std::optional<size_t> scalar_index(const Expr& variable) const;
+  /// Whether the above need more of the tensors' addresses than their offsets from 16 bytes.
+  bool depends_on_addresses() const { return depends_on_addresses_; }
 
  private:
   const Kernel& kernel_;
   std::vector<Buffer> tensors_;
   std::vector<Expr> scalars_;
+  bool depends_on_addresses_ = false;
 };
 
 }  // namespace smalti
