@@ -12,6 +12,7 @@ namespace {
 
 constexpr int64_t kRun = kCpuUnitColumns;
 constexpr int64_t kRunsAtOnce = 8;
+constexpr int64_t kRunsInBlock = 64;
 
 class Template {
  public:
@@ -29,7 +30,7 @@ class Template {
     bytes_ = b_.tensor("Digits", kInt8, {runs, p_.m, digits_ * kRun});
     steps_ = b_.tensor("Steps", kFloat32, {runs, p_.m, pieces_ * 2});
     prepare_x(runs);
-    w_.launch(tokens_, tokens_ == 1 ? 32 : 64,
+    w_.launch(tokens_, tokens_ == 1 ? 16 : 64,
               [&](const Buffer& sums, const Expr& first, const Expr& count,
                   const QuantProduct::Rows& rows) {
                 words_ = b_.view(bytes_, kUInt32, {runs, p_.m, digits_ * kRun / 4});
@@ -50,13 +51,15 @@ class Template {
   void prepare_x(const Expr& runs) {
     const int64_t length = kRun / pieces_;
     const int64_t bias = digits_ == 1 ? 0 : 0x808080;  // Makes each digit unsigned.
-    b_.launch({p_.m}, 1, [&](const Indices& row) {
+    b_.launch({ceil_div(runs, kRunsInBlock), p_.m}, 1, [&](const Indices& block) {
+      const Indices row{block[1]};
+      const Expr start = block[0] * kRunsInBlock;
       RoundedPieces x(b_, kRunsAtOnce * pieces_, length, digits_ == 1 ? 127 : 0x3fffff);
       const bool is_rounded = kind_.operand == kInt8;
       const Buffer whole = b_.fragment("whole", kInt32, x.values->shape);
       const Buffer totals = b_.fragment("totals", kInt32, {kRunsAtOnce * pieces_});
-      b_.loop(ceil_div(runs, kRunsAtOnce), [&](const Expr& turn) {
-        const Expr first = turn * kRunsAtOnce;
+      b_.loop(ceil_div(minimum(runs - start, kRunsInBlock), kRunsAtOnce), [&](const Expr& turn) {
+        const Expr first = start + turn * kRunsAtOnce;
         if (!is_rounded) x.read(p_, row[0], first * kRun);
         b_.parallel(whole->shape, [&](const Indices& i) {
           b_.store(whole, i,
@@ -92,18 +95,32 @@ class Template {
     Expr scale, offset;
   };
 
-  std::vector<Piece> fetch(Place place) {
+  std::vector<Piece> with_scales(const Place& place) {
     std::vector<Piece> pieces;
     for (int64_t number = 0; number < pieces_; ++number) {
       const int64_t column = number * kRun / pieces_;
       Piece& piece = pieces.emplace_back(Piece{number});
-      for (int64_t i = 0; i < kRun / pieces_ / 4; ++i)
-        piece.codes.push_back(w_.four_codes(place, column / 4 + i));
       piece.scale = b_.let("scale", w_.scale(place, column));
       if (kind_.has_zeros) piece.offset = b_.let("zero", w_.zero(place, column));
       if (kind_.has_minimums) piece.offset = b_.let("minimum", w_.minimum_of(place, column));
     }
     return pieces;
+  }
+
+  /// Of a span. `body` gets the run's number in the whole row.
+  void for_each_run(Place place,
+                    const std::function<void(const std::vector<Piece>&, const Expr&)>& body) {
+    const int64_t runs = w_.span / kRun;
+    const int64_t words = kRun / pieces_ / 4;
+    const bool is_one_group = kind_.group == w_.span;
+    std::vector<Piece> pieces = is_one_group ? with_scales(place) : std::vector<Piece>();
+    b_.loop(runs, [&](const Expr& run) {
+      place.run = run;
+      if (!is_one_group) pieces = with_scales(place);
+      for (int64_t i = 0; i < pieces_ * words; ++i)
+        pieces[i / words].codes.push_back(w_.four_codes(place, i));
+      body(pieces, place.span * runs + run);
+    });
   }
 
   /// The back end makes one instruction of each word's four products.
@@ -139,17 +156,16 @@ class Template {
   }
 
   void multiply_one(const Buffer& sums, const Expr& first, const Expr& count, const Expr& token) {
-    const int64_t runs = w_.span / kRun;
     const Buffer held = b_.fragment("held", kFloat32, {lanes_});
     b_.loop(count, [&](const Expr& unit) {
       w_.within(first + unit, token, [&] {
         b_.fill(held, 0);
         w_.stream([&](const Expr& span) {
           b_.parallel({lanes_}, [&](const Indices& lane) {
-            b_.loop(runs, [&](const Expr& run) {
-              const std::vector<Piece> pieces = fetch({first + unit, span, lane[0], run});
-              b_.store(held, lane, add_run(load(held, lane), pieces, span * runs + run, token));
-            });
+            for_each_run({first + unit, span, lane[0], 0},
+                         [&](const std::vector<Piece>& pieces, const Expr& run) {
+                           b_.store(held, lane, add_run(load(held, lane), pieces, run, token));
+                         });
           });
         });
         b_.copy(held, Slice(sums, {0, unit * lanes_}, {1, lanes_}));
@@ -160,20 +176,19 @@ class Template {
   /// A span of x stays in the first cache while the block's units pass.
   void multiply_many(const Buffer& sums, const Expr& first, const Expr& count,
                      const QuantProduct::Rows& rows) {
-    const int64_t runs = w_.span / kRun;
     const Expr token = b_.let("token", rows.first);
     const Expr tokens = minimum(minimum(rows.end, p_.m) - token, tokens_);
     b_.loop(w_.spans, [&](const Expr& span) {
       b_.loop(count, [&](const Expr& unit) {
         w_.within(first + unit, token, [&] {
           b_.parallel({lanes_}, [&](const Indices& lane) {
-            b_.loop(runs, [&](const Expr& run) {
-              const std::vector<Piece> pieces = fetch({first + unit, span, lane[0], run});
-              b_.loop(tokens, [&](const Expr& i) {
-                const Expr sum = load(sums, {i, unit * lanes_ + lane[0]});
-                b_.store(sum, add_run(sum, pieces, span * runs + run, token + i));
-              });
-            });
+            for_each_run({first + unit, span, lane[0], 0},
+                         [&](const std::vector<Piece>& pieces, const Expr& run) {
+                           b_.loop(tokens, [&](const Expr& i) {
+                             const Expr sum = load(sums, {i, unit * lanes_ + lane[0]});
+                             b_.store(sum, add_run(sum, pieces, run, token + i));
+                           });
+                         });
           });
         });
       });
