@@ -31,8 +31,10 @@ THREADS = smalti._core.thread_count()
 
 
 def output_of(*command: Any) -> str:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
-    return done.stdout if "bench" in str(command[0]) else done.stdout + done.stderr
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{command[0]} failed: {done.stderr[-1000:]}")
+    return done.stdout if command[0].name == "llama-bench" else done.stdout + done.stderr
 
 
 def real_file(path: Path, kind: str, tools: Path) -> None:

@@ -174,6 +174,11 @@ def test_what_is_unknown_or_at_odds_is_refused_by_name(folder, changes, words):
         smalti.llm.load(folder, device="cpu")
 
 
+def test_a_stored_head_is_used_even_if_the_model_says_it_is_tied(folder, llama):
+    edit_config(folder, tie_word_embeddings=True)
+    assert (smalti.llm.load(folder, device="cpu").logits([1, 2]) == llama.logits([1, 2])).all()
+
+
 def test_an_option_can_be_declared_harmless(folder, llama):
     edit_config(folder, trained_on="tuesday")
     model = smalti.llm.load(folder, device="cpu", ignore_options=["trained_on"])

@@ -50,8 +50,9 @@ def test_streams_take_turns_with_pages_from_one_pool(saved):
 
 
 @pytest.mark.parametrize("quantize", [None, "uint4"])
-def test_a_new_length_compiles_nothing(saved, quantize):
-    model = smalti.llm.load(saved("llama")[1], quantize, device="cpu")
+@pytest.mark.parametrize("device", ["cpu", *gpu_targets()[:1]])
+def test_a_new_length_compiles_nothing(saved, device, quantize):
+    model = smalti.llm.load(saved("llama")[1], quantize, device=device, chunk_tokens=256)
     operators = model._engine.network.device.operators
     before = operators.kernel_count, _device.compiled.cache_info().currsize
     for length in (1, 2, 3, 5, 8, 16, 24, 25, 48, 49, 64, 65, 200):

@@ -117,3 +117,13 @@ def test_a_model_that_cannot_be_quantised_is_left_whole():
     assert type(model[0]) is torch.nn.Linear
     with pytest.raises(smalti.ArgumentError, match="no linear layer"):
         smalti.torch.quantize_(model, "uint4", skip=["*"])
+
+
+@pytest.mark.skipif(not gpu_targets(), reason="needs a GPU")
+def test_quantised_layers_run_in_the_cuda_graphs_of_torch_compile():
+    layers = [torch.nn.Linear(256, 128), torch.nn.GELU(), torch.nn.Linear(128, 64)]
+    model = smalti.torch.quantize_(torch.nn.Sequential(*layers).cuda().half(), "uint4")
+    graphed = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    with torch.no_grad():
+        for x in torch.randn(4, 3, 256).cuda().half():
+            torch.testing.assert_close(graphed(x), model(x), atol=3e-3, rtol=3e-3)

@@ -58,7 +58,7 @@ def _write(source: Folder, folder: Path, recipe: Recipe, progress: bool | None) 
     if recipe.head_dtype is not None:
         wanted.append(("head", None))
         config["tie_word_embeddings"] = False
-    kept = set(source.tensors.unread)
+    kept = set(source.tensors.names)
     errors = {}
     for role, layer in progress_of(wanted, "Quantising", progress):
         name = source.name_of(role, layer)

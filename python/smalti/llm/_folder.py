@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import re
 from collections.abc import Collection
@@ -51,8 +52,8 @@ _NAMES = {
         "down": "h.{}.mlp.c_proj",
     },
 }
-#: Masks and frequencies that older checkpoints hold, and the copy of a tied head.
-_REDUNDANT = re.compile(r"(\.attn\.(masked_)?bias|\.inv_freq|^lm_head\.weight)$")
+#: Masks and frequencies that older checkpoints hold.
+_REDUNDANT = re.compile(r"(\.attn\.(masked_)?bias|\.inv_freq)$")
 
 
 def names_of(family: str) -> dict[str, str]:
@@ -95,6 +96,7 @@ class Tensors:
                 raise ArgumentError(f"{name} is truncated or damaged ({error})") from None
             for key in file.keys():  # noqa: SIM118
                 self._places[re.sub(r"^(model|transformer)\.", "", key)] = file, key, name
+        self.names = frozenset(self._places)
         self.unread = set(self._places)
 
     def find(self, name: str) -> Any:
@@ -125,6 +127,14 @@ class Folder(Checkpoint):
             raise ArgumentError(f"config.json has a value of the wrong kind ({error})") from None
         self.dtype = config.get("dtype") or config.get("torch_dtype")
         self.tensors = Tensors(folder)
+        if (
+            self.architecture.ties_head
+            and (head := self.tensors.find("lm_head.weight")) is not None
+        ):
+            # As in transformers, a head that is stored with other values is not tied after all.
+            table = self.tensors.find(f"{self.name_of('embedding', None)}.weight")
+            is_tied = np.array_equal(head, table)
+            self.architecture = dataclasses.replace(self.architecture, ties_head=is_tied)
 
     def name_of(self, role: str, layer: int | None) -> str:
         return names_of(self.architecture.family)[role].format(layer)
