@@ -1,8 +1,11 @@
 #include "tensors.h"
 
+#include <sys/mman.h>
+
 #include <cstring>
 
 #include "dlpack.h"
+#include "runtime/thread_pool.h"
 
 namespace smalti::python {
 namespace {
@@ -205,6 +208,25 @@ nb::object allocate_directly(const Allocator& allocator, const Shape& shape) {
   return allocator.direct(sizes, strides, allocator.dtype);
 }
 
+/// A large tensor is fresh memory, and faults on small pages take longer than most kernels.
+void ask_for_huge_pages(const TensorView& view) {
+  constexpr int64_t kHugePage = 2 << 20;
+  if (view.device.kind != DeviceKind::Cpu) return;
+  int64_t bits = view.type.bits;
+  for (int axis = 0; axis < view.rank; ++axis) bits *= view.shape[axis];
+  const int64_t before = -reinterpret_cast<intptr_t>(view.data) & (kHugePage - 1);
+  const int64_t pages = (bits / 8 - before) / kHugePage;
+  if (pages <= 0) return;
+  char* const first = static_cast<char*>(view.data) + before;
+  madvise(first, pages * kHugePage, MADV_HUGEPAGE);
+  // Threads that meet on a new page would each clear one, so each page is touched by one thread.
+  constexpr int64_t kFewestShared = 8;
+  if (pages < kFewestShared || thread_count() == 1) return;
+  parallel_for(pages, [&](int64_t begin, int64_t end) {
+    for (int64_t page = begin; page < end; ++page) first[page * kHugePage] = 0;
+  });
+}
+
 }  // namespace
 
 nb::object read_tensor(nb::handle object, TensorView& view) {
@@ -238,6 +260,7 @@ nb::object allocate_tensor(nb::handle like, const Shape& shape, DataType type, D
     dlpack::Tensor borrowed{};
     if (reader_of(tensor).api->borrow(tensor.ptr(), &borrowed) != 0) throw nb::python_error();
     read_dlpack(tensor, borrowed, view);
+    ask_for_huge_pages(view);
     if (view.device == device) return tensor;  // It allocates on the current device.
   }
   static const nb::handle allocate = framework_function("allocate");
@@ -245,6 +268,7 @@ nb::object allocate_tensor(nb::handle like, const Shape& shape, DataType type, D
                                device.kind == DeviceKind::Cuda ? device.ordinal : -1);
   view = {};
   read_tensor(tensor, view);
+  ask_for_huge_pages(view);
   return tensor;
 }
 

@@ -17,6 +17,7 @@
 #include <memory>
 #include <system_error>
 #include <thread>
+#include <vector>
 
 #include "ir/error.h"
 
@@ -63,21 +64,19 @@ class alignas(64) Signal {
 class Job {
  public:
   Job(int64_t count, const std::function<void(int64_t, int64_t)>& body)
-      : count_(count), body_(body) {}
+      : count_(count), body_(body), claimed_(count <= 2 * thread_count() ? count : 0) {}
 
-  /// Pieces shrink as the work runs out, so that threads finish together.
-  void work() {
+  /// Pieces shrink as the work runs out, so that threads finish together. Of a few pieces, each
+  /// thread first takes the one of its own number, whose data its caches may hold from the last
+  /// call.
+  void work(int64_t thread) {
+    if (thread < std::ssize(claimed_) && !failed_) run(thread, thread + 1);
     const int64_t shares = int64_t{8} * thread_count();
     int64_t begin = next_;
     while (begin < count_) {
       const int64_t end = begin + std::max<int64_t>(1, (count_ - begin) / shares);
       if (!next_.compare_exchange_weak(begin, end)) continue;
-      try {
-        body_(begin, end);
-      } catch (...) {
-        next_ = count_;
-        if (!failed_.exchange(true)) failure_ = std::current_exception();
-      }
+      run(begin, end);
       begin = next_;
     }
   }
@@ -87,8 +86,19 @@ class Job {
   }
 
  private:
+  void run(int64_t begin, int64_t end) {
+    if (!claimed_.empty() && claimed_[begin].exchange(true)) return;
+    try {
+      body_(begin, end);
+    } catch (...) {
+      next_ = count_;
+      if (!failed_.exchange(true)) failure_ = std::current_exception();
+    }
+  }
+
   int64_t count_;
   const std::function<void(int64_t, int64_t)>& body_;
+  std::vector<std::atomic<bool>> claimed_;
   std::atomic<int64_t> next_{0};
   std::atomic<bool> failed_{false};
   std::exception_ptr failure_;
@@ -104,7 +114,7 @@ class Pool {
     job_ = &job;
     ++posted_.value;
     posted_.wake(pieces - 1);
-    job.work();
+    job.work(0);
     // A worker that comes later finds no job, so only those already inside are waited for.
     job_ = nullptr;
     while (const uint32_t inside = inside_.value) inside_.wait_while(inside);
@@ -116,19 +126,19 @@ class Pool {
   void start_workers() {
     for (; threads_ < thread_count(); ++threads_) {
       try {
-        std::thread([this] { serve(); }).detach();
+        std::thread([this, number = threads_] { serve(number); }).detach();
       } catch (const std::system_error&) {
         return;  // The system allows no more now; those that started do the work.
       }
     }
   }
 
-  [[noreturn]] void serve() {
+  [[noreturn]] void serve(int number) {
     for (uint32_t seen = 0;;) {
       posted_.wait_while(seen);
       seen = posted_.value;
       ++inside_.value;
-      if (Job* job = job_) job->work();
+      if (Job* job = job_) job->work(number);
       if (--inside_.value == 0) inside_.wake(1);
     }
   }

@@ -16,9 +16,10 @@ int thread_count();
 /// The calling thread's memory for tiles. It is kept between calls, and only grows.
 char* scratch_memory(int64_t bytes);
 
-/// Calls `body(begin, end)` on pieces of [0, count), which start in order, and returns when all are
-/// done. The calling thread takes part; while another caller has the pool, it works alone. If
-/// `body` throws, no more pieces start and the first exception is thrown here. Works after a fork.
+/// Calls `body(begin, end)` on pieces of [0, count), and returns when all are done. A piece may
+/// wait for earlier ones. The calling thread takes part; while another caller has the pool, it
+/// works alone. If `body` throws, no more pieces start and the first exception is thrown here.
+/// Works after a fork.
 void parallel_for(int64_t count, const std::function<void(int64_t, int64_t)>& body);
 
 }  // namespace smalti
