@@ -22,13 +22,14 @@ namespace {
   }
 #define SMALTI_TWELVE(body) ".irp i,0,1,2,3,4,5,6,7,8,9,10,11; " body "; .endr"
 #define SMALTI_FMA(file, sum) "vfmadd231ps %%" file "14, %%" file "15, %%" file sum
-/// Twelve multiply-adds on three sums, which wait for each other; on twelve; and with twelve adds.
-#define SMALTI_VECTOR_LOOPS(file)                                                               \
-  std::array {                                                                                  \
-    SMALTI_LOOP(400, ".irp i,0,1,2,0,1,2,0,1,2,0,1,2; " SMALTI_FMA(file, "\\i") "; .endr"),     \
-        SMALTI_LOOP(400, SMALTI_TWELVE(SMALTI_FMA(file, "\\i"))),                               \
-        SMALTI_LOOP(400, SMALTI_TWELVE(SMALTI_FMA(file, "\\i") "; vaddps %%" file "14, %%" file \
-                                                               "15, %%" file "12"))             \
+#define SMALTI_ADD(file) "vaddps %%" file "14, %%" file "15, %%" file "12"
+/// Twelve multiply-adds on three sums, which wait for each other; on twelve; and with six adds.
+#define SMALTI_VECTOR_LOOPS(file)                                                           \
+  std::array {                                                                              \
+    SMALTI_LOOP(400, ".irp i,0,1,2,0,1,2,0,1,2,0,1,2; " SMALTI_FMA(file, "\\i") "; .endr"), \
+        SMALTI_LOOP(400, SMALTI_TWELVE(SMALTI_FMA(file, "\\i"))),                           \
+        SMALTI_LOOP(400, SMALTI_TWELVE(SMALTI_FMA(                                          \
+                             file, "\\i") "; .if \\i & 1; " SMALTI_ADD(file) "; .endif"))   \
   }
 #define SMALTI_TILE_PRODUCT "tdpbssd %%tmm2, %%tmm1, %%tmm0"
 
@@ -75,9 +76,8 @@ std::vector<Unit> measure_units(const Machine& host) {
   // With a latency of 4, three sums take 16 cycles. One pipe takes 12, and two take 6.
   const int pipes = waiting > 1.7 * independent ? 2 : 1;
   std::vector<Unit> units{{"fma", pipes}};
-  // The adds cost nothing with as many pipes of their own, and double the time with none.
-  const double slowdown = with_adds / independent;
-  if (slowdown < 1.28) units.push_back({"add", pipes});
+  // The adds cost nothing on pipes of their own, and otherwise half as much again.
+  if (with_adds < 1.3 * independent) units.push_back({"add", pipes});
   if (host.has("amx_int8")) units.push_back({"amx", 1, tiles_overlap_vectors() ? "" : "fma"});
   return units;
 }

@@ -63,13 +63,14 @@ void add_portable(std::vector<Instruction>& table) {
   }
 }
 
-/// `multiply_add` is a spelling on vectors of `bytes`.
-Instruction paired_product(const std::string& feature, int bytes, const std::string& multiply_add) {
-  std::string on_sums = multiply_add;
-  for (const char* factor : {"$a", "$b"}) on_sums.replace(on_sums.find(factor), 1, "sum_");
-  Instruction entry =
-      product(feature, "", kSingle, {1, bytes / 4, 2},
-              "{ const auto sum_a = $a0 + $b1, sum_b = $a1 + $b0; " + on_sums + " }");
+/// One statement, since GCC would put each add beside its load, where it delays the FMAs.
+Instruction paired_product(const std::string& feature, int bytes) {
+  Instruction entry = product(
+      feature, "", kSingle, {1, bytes / 4, 2},
+      fmt::format(R"({{ auto s = $a0, t = $a1; )"
+                  R"(__asm__("vaddps %4, %1, %1; vaddps %3, %2, %2; vfmadd231ps %2, %1, %0" )"
+                  R"(: "+{0}"($d), "+&{0}"(s), "+&{0}"(t) : "{0}"($b0), "{0}"($b1)); }})",
+                  bytes == 64 ? 'v' : 'x'));
   entry.name = feature + ".paired.float32";
   entry.meaning = Meaning::PairedProduct;
   entry.approximate = true;
@@ -80,7 +81,7 @@ Instruction paired_product(const std::string& feature, int bytes, const std::str
 void add_x86_vectors(std::vector<Instruction>& table, int bytes) {
   const std::string base = bytes == 64 ? "avx512" : "avx2";
   table.push_back(vector_product(base, bytes, "vfmadd", kSingle, x86("vfmadd231ps", bytes)));
-  table.push_back(paired_product(base, bytes, x86("vfmadd231ps", bytes)));
+  table.push_back(paired_product(base, bytes));
   table.push_back(vector_product(base, bytes, "vfmadd", kDouble, x86("vfmadd231pd", bytes)));
   table.push_back(
       vector_product(base, bytes, "vpmulld", {kInt32, kInt32, kInt32}, kMultiplyThenAdd, 3));

@@ -1,4 +1,5 @@
-// What one thread of a GPU computes with, outside the tensor cores. Intervals are for a whole warp.
+// What one thread of a GPU computes with, outside the tensor cores. Intervals are for a whole warp,
+// and an instruction that is not on the FMA units holds the issue port for two cycles.
 //
 // A product's spelling, where it has one, names the Compute entry that does it on words of factors.
 #include <array>
@@ -10,20 +11,26 @@ namespace {
 
 Expr single(double value) { return float_constant(kFloat32, value); }
 
-/// 2ˣ as 2ⁿ⁻¹ × p(x − n), where n is the nearest integer. A NaN stays one, results below 2e-38 are
-/// zero, and halving the power lets n be 128.
+Expr multiply_add(const Expr& a, double b, const Expr& c) {
+  return apply(Op::Fma, {a, single(b), c});
+}
+/// A modifier of the instruction before it, and so free. A NaN becomes 0.
+Expr saturated(const Expr& x) { return minimum(maximum(x, single(0)), single(1)); }
+
+/// 2ˣ as 2ⁿ⁻¹ × p((x − n + 1) / 2), where n is the nearest integer from −126 to 129. So results
+/// below 2e-38 are zero, and a NaN gives infinity.
 template <size_t Terms>
-Expr power_of_two(const Expr& argument, const std::array<double, Terms>& highest_first) {
+Expr power_of_two(const Expr& x, const std::array<double, Terms>& highest_first) {
   // Adding this rounds to an integer, and leaves that plus 126 in the low bits.
-  const Expr rounder = single(0x1.8p23 + 126);
-  Expr x = select(argument < single(-126), single(-126), argument);
-  x = select(x > single(129), single(129), x);
-  const Expr rounded = x + rounder;
-  const Expr fraction = x - (rounded - rounder);
+  constexpr double kRounder = 0x1.8p23 + 126;
+  const Expr below_top = saturated(multiply_add(x, -1.0 / 255, single(129.0 / 255)));
+  const Expr rounded = multiply_add(below_top, -255, single(kRounder + 129));
+  const Expr rest =
+      saturated(multiply_add(x, .5, multiply_add(rounded, -.5, single((kRounder + 1) / 2))));
   Expr polynomial;
   for (const double term : highest_first) {
     polynomial =
-        polynomial.defined() ? apply(Op::Fma, {polynomial, fraction, single(term)}) : single(term);
+        polynomial.defined() ? apply(Op::Fma, {polynomial, rest, single(term)}) : single(term);
   }
   return polynomial *
          reinterpret(kFloat32, reinterpret(kUInt32, rounded) << int_constant(kUInt32, 23));
@@ -38,11 +45,12 @@ Instruction exponential(std::string name, std::string unit, double interval) {
           .operands = {values, values},
           .unit = std::move(unit),
           .interval = interval,
+          .other_units = {{"issue", 2}},
           .function = Op::Exp2};
 }
 
 Instruction polynomial(const std::string& name, double degree, Expr (*expansion)(const Expr&)) {
-  Instruction entry = exponential(name, "fma", degree + 4);
+  Instruction entry = exponential(name, "fma", degree + 5);
   entry.other_units = {{"issue", degree + 7}};
   entry.approximate = true;
   entry.expansion = expansion;
@@ -75,12 +83,12 @@ std::vector<Instruction> gpu_scalar_instructions() {
       exponential("ex2", "special", 8),
       polynomial("exp2.quintic", 5,
                  [](const Expr& x) {
-                   return power_of_two<6>(
-                       x, {.00265294546, .0193430256, .111014675, .480444842, 1.38629396, 2});
+                   return power_of_two<6>(x, {.0848942101, .0972530991, .481375694, .947718382,
+                                              1.38868177, .999826312});
                  }),
       polynomial("exp2.cubic", 3,
                  [](const Expr& x) {
-                   return power_of_two<4>(x, {.110017903, .484422028, 1.3865658, 2});
+                   return power_of_two<4>(x, {.880142331, .617476523, 1.49554837, .987838805});
                  }),
       product("ffma", kFloat32, kFloat32, 1),
       product("dfma", kFloat64, kFloat64, 2),

@@ -56,7 +56,7 @@ class Work {
     const Instruction& entry = *issue.instruction;
     if (entry.meaning == Meaning::PinRegister) return;
     if (entry.unit == "tensor") return other.add(machine_, entry, times);
-    other.add(machine_, "issue", times);
+    other.add(machine_, "issue", 2 * times);
     for (const Expr& operand : issue.operands) {
       if (entry.meaning == Meaning::ConvertPair) note_rounding(operand);
       if (operand.op() == Op::Address && operand->buffer->scope == Scope::Global)
@@ -76,12 +76,15 @@ class Work {
       const auto* store = stmt.as<Store>();
       results.insert(store != nullptr ? storage_of(store->target->buffer) : nowhere_);
     } else if (node.type().is_float() && op > Op::Reinterpret) {
-      if (op == Op::Div || (is_float_function(op) && op != Op::Fma))
-        other.add(machine_, "special", times * kSpecialInterval);
-      // A product is fused with the sum that it feeds.
-      const bool is_fused = (op == Op::Add || op == Op::Sub) &&
-                            (node.arg(0).op() == Op::Mul || node.arg(1).op() == Op::Mul);
-      if (!is_fused) other.add(machine_, "issue", times);
+      const bool is_special = op == Op::Div || (is_float_function(op) && op != Op::Fma);
+      if (is_special) other.add(machine_, "special", times * kSpecialInterval);
+      // A product is fused with the sum that it feeds, and a sign is a modifier.
+      const bool is_free = op == Op::Neg || op == Op::Abs ||
+                           ((op == Op::Add || op == Op::Sub) &&
+                            (node.arg(0).op() == Op::Mul || node.arg(1).op() == Op::Mul));
+      if (!is_free)
+        other.add(machine_, "issue",
+                  times * (is_special || op == Op::Min || op == Op::Max ? 2 : 1));
     }
   }
 

@@ -52,8 +52,8 @@ class Proposer {
  public:
   using Fill = std::function<std::vector<Piece>(const Shape& block)>;
 
-  Proposer(const Task& task, int64_t tile_width, const Machine& machine, bool fast_math)
-      : task_(task), tile_width_(tile_width), machine_(machine) {
+  Proposer(const Task& task, const WholeOfB& tile, const Machine& machine, bool fast_math)
+      : task_(task), tile_(tile), machine_(machine) {
     for (Match& match : matches(task, machine, fast_math)) {
       if (is_direct(match)) matches_.push_back(std::move(match));
     }
@@ -90,7 +90,7 @@ class Proposer {
  private:
   int64_t extent(size_t axis) const { return task_.extents[axis]; }
   int64_t width(const Match& lead) const {
-    return panel_width(*lead.instruction, tile_width_, machine_);
+    return panel_width(*lead.instruction, tile_.width, machine_);
   }
 
   /// The fastest on each other set of units, of those that take the operands as `lead` does.
@@ -174,15 +174,6 @@ class Proposer {
     const Fill fill = [&](const Shape& block) { return shortened(lead, block); };
     if (m % side != 0 || extent(kN) % side != 0 || whole < extent(kK))
       add(patches(whole_then_rest(m, 2 * side), panels, depths, fill), ", shortened");
-    // A few last rows join the strip above, three tiles high, and save a pass over b.
-    if (const int64_t rest = m % (2 * side); m > 2 * side && rest > 0 && rest < side) {
-      const int64_t top = m - rest - 2 * side;
-      std::vector<Patch> all = patches(whole_then_rest(top, 2 * side), panels, depths, fill);
-      for (Patch& patch :
-           patches({{top, 1, m - top}}, whole_then_rest(extent(kN), side), depths, fill))
-        all.push_back(std::move(patch));
-      add(std::move(all), ", shortened and tall");
-    }
     if (whole < extent(kK) || extent(kN) % side != 0) return;
     for (const Match& helper : helpers_of(lead)) {
       for (const int64_t extra : {1, 2}) {
@@ -217,8 +208,8 @@ class Proposer {
       // The terms to take off: a load for each vector of a and b, and a sum across each row's
       // lanes.
       const int64_t lanes = first.pieces[0].match.shape[kN];
-      cover.cycles +=
-          static_cast<double>((extent(kM) + extent(kN)) * extent(kK) / lanes + lanes * extent(kM));
+      const int64_t loads = (extent(kM) + extent(kN)) * extent(kK) / lanes;
+      cover.cycles += static_cast<double>(loads / 2 + lanes * extent(kM)) / tile_.parts;
     }
     cover.name = fmt::format("{} in blocks of {}×{}{}", mix_name(first), first.block[kM],
                              first.block[kN], remark);
@@ -226,7 +217,7 @@ class Proposer {
   }
 
   const Task& task_;
-  int64_t tile_width_;
+  WholeOfB tile_;
   const Machine& machine_;
   std::vector<Match> matches_;  ///< The fastest first.
   std::vector<Cover> covers_;
@@ -243,9 +234,9 @@ int64_t panel_width(const Instruction& instruction, int64_t n, const Machine& ma
   return vectors * lanes;
 }
 
-std::vector<Cover> register_covers(const Task& task, int64_t tile_width, const Machine& machine,
+std::vector<Cover> register_covers(const Task& task, const WholeOfB& tile, const Machine& machine,
                                    bool fast_math) {
-  return Proposer(task, tile_width, machine, fast_math).run();
+  return Proposer(task, tile, machine, fast_math).run();
 }
 
 }  // namespace smalti::tessellate

@@ -6,7 +6,7 @@ namespace smalti::tessellate {
 namespace {
 
 /// Warps overlap their units less well than a CPU does. Fitted on an H100.
-constexpr double kWarpOverlap = 4;
+constexpr double kWarpOverlap = 10;
 constexpr double kWarpLanes = 32;
 
 double rate_of(const Match& match, const Machine& machine) {

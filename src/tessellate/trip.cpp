@@ -27,8 +27,7 @@ struct Issue {
   Shape point;
 };
 
-/// Vectors go row by row, so that a row of b stays in registers. Tiles go column by column, so that
-/// each tile of b, which comes from further away, is soon free for the next.
+/// Row by row, so that a row of b stays in registers.
 std::vector<Issue> issues_of(const Patch& patch, int64_t depth) {
   int64_t vector_depth = 1;
   for (const Piece& piece : patch.pieces) {
@@ -44,7 +43,7 @@ std::vector<Issue> issues_of(const Patch& patch, int64_t depth) {
           const int64_t m = piece.origin[kM] + i;
           const int64_t n = piece.origin[kN] + j;
           issues.push_back({file_of(*piece.match.instruction) == kTiles
-                                ? (getenv("CV_ROWMAJOR") ? Shape{-1, m, n} : Shape{-1, n, m})
+                                ? Shape{-1, m, n}
                                 : Shape{k / vector_depth, m, step[kK], k, n},
                             &piece,
                             {m, n, k}});

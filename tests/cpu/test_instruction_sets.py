@@ -155,7 +155,7 @@ def test_neon_matches_numpy_under_qemu(name: str, tmp_path: Path) -> None:
         ("bfloat16", (48, 48, 64), True, "blocks of 32×32;"),
         ("int8", (17, 32, 256), True, "17×32, shortened"),
         ("int8", (17, 32, 64), False, "17×32, padded"),
-        ("bfloat16", (40, 48, 256), True, "shortened and tall"),
+        ("bfloat16", (40, 48, 64), False, "32×32, padded"),
         ("bfloat16", (21, 43, 70), True, "shortened"),
     ],
 )

@@ -64,7 +64,7 @@ TEST(Checker, AcceptsEveryProposalAndEachFitsTheRegisters) {
       for (const auto& [n, k] : {std::pair{1, 1}, {16, 64}, {43, 70}, {96, 128}}) {
         const Task task = product_task({m, n, k}, type.is_float() ? kFloat32 : kInt32, type,
                                        type.is_float() ? type : kInt8);
-        for (const Cover& cover : register_covers(task, n, machine, true)) {
+        for (const Cover& cover : register_covers(task, {n}, machine, true)) {
           EXPECT_EQ(find_fault(cover), "") << cover.name;
           mixed += cover.name.find(" + ") != std::string::npos ? 1 : 0;
           for (const Patch& patch : cover.patches) {
@@ -82,7 +82,7 @@ TEST(Checker, AcceptsEveryProposalAndEachFitsTheRegisters) {
 
 TEST(Checker, FindsGapsOverlapsAndOverruns) {
   const Task task = product_task({20, 64, 32}, kFloat32, kFloat32, kFloat32);
-  const Cover right = register_covers(task, 64, xeon(), true).at(1);
+  const Cover right = register_covers(task, {64}, xeon(), true).at(1);
   const auto fault = [&](const std::function<void(Patch&)>& spoil) {
     Cover cover = right;
     spoil(cover.patches[0]);
