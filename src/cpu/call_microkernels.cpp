@@ -8,7 +8,6 @@
 #include "cpu/tile_layout.h"
 #include "ir/walk.h"
 #include "passes/access.h"
-#include "tessellate/register_covers.h"
 #include "tessellate/trip.h"
 
 namespace smalti::cpu {
@@ -45,7 +44,7 @@ class Caller {
       calls_[stmt.identity()] = calls;
     });
     Block body;
-    for (const int word : {0, 1})
+    for (const int word : {0, 1, 2})
       body.emplace_back(kernel_.location, Store{address(state_, {word}), int_constant(kInt64, 0)});
     append(body, replace(kernel_.body));
     if (uses_tiles_) body.emplace_back(kernel_.location, Extern{"SM_RELEASE_TILES"});
@@ -84,13 +83,16 @@ class Caller {
   }
 
   /// The Address of the Terms for the lines from `first` on: `size` rows of a, or a panel of b.
-  Expr terms_for(const Expr& first, int axis, int64_t size) {
+  Expr terms_for(const Expr& first, int axis, int64_t size, int64_t depth) {
     const Shape shape = static_shape(first->buffer);
     int64_t slots = ceil_div(shape[axis], size);
     Expr slot = first.arg(axis) / size;
-    for (size_t leading = 0; leading + 2 < shape.size(); ++leading) {
-      slot = slot + first.arg(leading) * slots;
-      slots *= shape[leading];
+    const int rank = first->buffer->rank();
+    for (int other = 0; other < rank; ++other) {
+      if (other == axis) continue;
+      const int64_t step = other < rank - 2 ? 1 : depth;
+      slot = slot + first.arg(other) / step * slots;
+      slots *= ceil_div(shape[other], step);
     }
     const Buffer memory = kernel_.allocate("terms", kInt64, Scope::Shared, {slots, kTermsWords});
     terms_.emplace_back(storage_of(first->buffer), memory);
@@ -104,9 +106,11 @@ class Caller {
     const Buffer& c = gemm.c.buffer();
     const int m_axis = a->rank() - (gemm.transpose_a ? 1 : 2);
     const int n_axis = b->rank() - (gemm.transpose_b ? 2 : 1);
-    const Microkernel microkernel{
-        patch, pitch_of(a, m_axis, kernel_), pitch_of(c, c->rank() - 2, kernel_),
-        tessellate::panel_width(*gemm.instruction, static_shape(b)[n_axis], target_.machine)};
+    const Microkernel microkernel{patch, pitch_of(a, m_axis, kernel_),
+                                  pitch_of(c, c->rank() - 2, kernel_),
+                                  pitch_of(b, b->rank() - (gemm.transpose_b ? 1 : 2), kernel_,
+                                           tessellate::k_group(*gemm.instruction))};
+    const bool is_paired = microkernel.paired_columns() > 0;
     const auto [name, source] = microkernel.definition(target_);
     sources_[name] = source;
     uses_tiles_ = uses_tiles_ || tessellate::uses_tile_registers(*gemm.instruction);
@@ -121,10 +125,9 @@ class Caller {
     Extern invocation{name,
                       {address(state_, {0}), corner(gemm.c, i, j, false), rows, columns,
                        k == 0 ? gemm.clear : bool_constant(false)}};
-    const bool is_paired = microkernel.paired_columns() > 0;
     if (is_paired) {
-      invocation.arguments.push_back(terms_for(rows, m_axis, patch.block[kM]));
-      invocation.arguments.push_back(terms_for(columns, n_axis, microkernel.panel_width));
+      invocation.arguments.push_back(terms_for(rows, m_axis, patch.block[kM], gemm.k()));
+      invocation.arguments.push_back(terms_for(columns, n_axis, microkernel.panel_width, gemm.k()));
     }
     For outer{strip, patch.counts[kM], {}, LoopKind::Rolled};
     For inner{panel, patch.counts[kN], {}, LoopKind::Rolled};

@@ -8,6 +8,7 @@
 #include "cpu/fuse_rows.h"
 #include "cpu/hoist_divisions.h"
 #include "cpu/loop_threads.h"
+#include "cpu/match_loops.h"
 #include "cpu/plan_gemms.h"
 #include "cpu/prefetch_pipelines.h"
 #include "cpu/split_digits.h"
@@ -43,6 +44,7 @@ std::vector<Pass> passes(const Target& target) {
   return {
       {"widen_tile_operations", widen_tile_operations},
       {"pack_buffers", [](const Function& function) { return pack_buffers(function, false); }},
+      {"match_loops", aimed(match_loops)},
       {"loop_threads", loop_threads},
       {"plan_gemms", aimed(plan_gemms)},
       {"expand_tile_operations", aimed(expand_tile_operations)},

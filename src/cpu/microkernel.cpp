@@ -180,27 +180,32 @@ class Writer {
     const int64_t common = std::gcd(trips, kTripsBetweenPrefetches);
     const int64_t run = common >= 8 ? common : trips;
     line(0, "#pragma GCC unroll 1\n  for (int run = 0; run < {}; ++run) {{", trips / run);
-    line(2, "sm::prefetch_some<{}>(ahead);", block_[kM] < 5 ? 8 : 4 * trip_.depth / group_);
-    line(0, "#pragma GCC unroll {}",
-         getenv("CV_UNROLL")                       ? atoi(getenv("CV_UNROLL"))
-         : run % 4 == 0 && trip_.body.size() <= 16 ? 4
-         : run % 2 == 0                            ? 2
-                                                   : 1);
-    line(2, "for (int step = 0; step < {}; ++step, {}) {{", run, advance());
-    write_trip(3);
+    line(2, "sm::prefetch_some(ahead);");
+    // Where two threads share a core, the loop's own instructions take slots from the products.
+    const int64_t unrolled = trips < 64 ? 1 : std::gcd(run, trip_.body.size() <= 12 ? 4 : 2);
+    line(0, "#pragma GCC unroll 1\n    for (int step = 0; step < {}; ++step) {{", run / unrolled);
+    for (int64_t copy = 0; copy < unrolled; ++copy) {
+      line(3, "{{");
+      write_trip(4);
+      prefetch_panel(4);
+      line(4, "{};\n      }}", advance());
+    }
+    line(2, "}}\n  }}");
+  }
+
+  void prefetch_panel(int depth) {
     // At a cache line or more for each vector, the hardware's prefetcher falls behind.
     for (const Value& value : trip_.factors) {
       if (value.operand == 2 && lanes_ * lead_.operands[0].type.bytes() == Target::kLineBytes)
-        line(3, "__builtin_prefetch((const char*)({}) + {});", place_of(value),
+        line(depth, "__builtin_prefetch((const char*)({}) + {});", place_of(value),
              kLinesAhead * Target::kLineBytes);
     }
-    line(2, "}}\n  }}");
   }
 
   void tile_loop() {
     const int64_t trips = block_[kK] / trip_.depth;
     line(1, "for (int step = 0; step < {}; ++step, {}) {{", trips, advance());
-    line(2, "sm::prefetch_some<{}>(ahead);", getenv("CV_PF") ? atoi(getenv("CV_PF")) : 4);
+    line(2, "sm::prefetch_some(ahead);");
     // Loading the sums stalls the unit, so each step fetches some rows of the block that comes
     // next.
     const int64_t next = kernel_.c_pitch == block_[kN] ? block_[kM] * block_[kN] : block_[kN];

@@ -10,7 +10,7 @@ namespace smalti::cpu {
 
 /// The size of the prelude's Lookahead.
 inline constexpr int kLookaheadBoxes = 8;
-inline constexpr int kLookaheadWords = 2 + 5 * kLookaheadBoxes;
+inline constexpr int kLookaheadWords = 3 + 5 * kLookaheadBoxes;
 /// The size of the prelude's Terms.
 inline constexpr int kTermsWords = 40;
 

@@ -62,36 +62,34 @@ class Planner {
   /// What a microkernel needs of an operand.
   struct Demand {
     DataType type;
-    bool k_is_last = true;  ///< For c, stands for n.
-    bool in_panels = false;
+    bool k_is_last = true;     ///< For c, stands for n.
+    int64_t width = 0;         ///< Of its panels, if it is in panels.
     int64_t row_multiple = 1;  ///< Padded instructions reach that far.
   };
 
-  Layout layout_for(const Buffer& tile, const Demand& demand,
-                    const Instruction& instruction) const {
+  static Layout layout_for(const Buffer& tile, const Demand& demand,
+                           const Instruction& instruction) {
     const int k_axis = tile->rank() - (demand.k_is_last ? 1 : 2);
-    if (!demand.in_panels) return padded_rows(tile, k_axis, demand.type, demand.row_multiple);
+    if (demand.width == 0) return padded_rows(tile, k_axis, demand.type, demand.row_multiple);
     const int n_axis = tile->rank() - (demand.k_is_last ? 2 : 1);
-    const int64_t width = panel_width(instruction, static_shape(tile)[n_axis], target_.machine);
-    return panels(tile, n_axis, width, k_group(instruction));
+    return panels(tile, n_axis, demand.width, k_group(instruction));
   }
 
   /// Gives the region's own tile the layout, if nothing speaks against it.
   bool claim(const Region& region, const Demand& demand, const Instruction& instruction) {
     const Buffer& tile = region.buffer();
     if (tile->scope == Scope::Global || tile->scope == Scope::Local) return false;
-    const bool is_plain = demand.k_is_last && !demand.in_panels && demand.type == tile->type;
+    const bool is_plain = demand.k_is_last && demand.width == 0 && demand.type == tile->type;
     const int row_axis = tile->rank() - (demand.k_is_last ? 2 : 1);
     const bool has_all_rows = region.extents[row_axis] == static_shape(tile)[row_axis];
     if (demand.row_multiple > 1 && (!has_all_rows || tile->base || fixed_.contains(tile)))
       return false;
     if (tile->base || fixed_.contains(tile)) return is_plain;
     if (read_by_rows_.contains(tile) && !is_plain) return false;
-    if (demand.in_panels) {
+    if (demand.width > 0) {
       const int n_axis = tile->rank() - (demand.k_is_last ? 2 : 1);
       const int k_axis = tile->rank() - (demand.k_is_last ? 1 : 2);
-      const int64_t width = panel_width(instruction, static_shape(tile)[n_axis], target_.machine);
-      if (analyzer_.divisor(region.origin.arg(n_axis)) % width != 0 ||
+      if (analyzer_.divisor(region.origin.arg(n_axis)) % demand.width != 0 ||
           analyzer_.divisor(region.origin.arg(k_axis)) % k_group(instruction) != 0) {
         return false;
       }
@@ -117,11 +115,15 @@ class Planner {
   void plan(const Stmt& stmt, Block& out) {
     Gemm gemm = *stmt.as<Gemm>();
     const Shape extents{gemm.m(), gemm.n(), gemm.k()};
+    const Shape b_shape =
+        gemm.b.scope() == Scope::Global ? gemm.b.extents : static_shape(gemm.b.buffer());
+    const tessellate::WholeOfB whole{
+        b_shape.rbegin()[gemm.transpose_b ? 1 : 0],
+        static_cast<double>(product(b_shape)) / static_cast<double>(product(gemm.b.extents))};
     gemm.cover = tessellate::choose(
         tessellate::register_covers(
-            tessellate::product_task(extents, sum_type(gemm), gemm.a.type(), gemm.b.type()),
-            static_shape(gemm.b.buffer()).rbegin()[gemm.transpose_b ? 1 : 0], target_.machine,
-            target_.options.fast_math),
+            tessellate::product_task(extents, sum_type(gemm), gemm.a.type(), gemm.b.type()), whole,
+            target_.machine, target_.options.fast_math),
         target_.options);
     gemm.instruction = gemm.cover->lead();
     const Instruction& instruction = *gemm.instruction;
@@ -138,9 +140,10 @@ class Planner {
       out.push_back(stmt.with(Copy{region, packed}));
       region = packed;
     };
-    prepare(gemm.a, {instruction.operands[1].type, !gemm.transpose_a, false, rows});
-    prepare(gemm.b, {instruction.operands[2].type, gemm.transpose_b, true});
-    const Demand sums{instruction.operands[0].type, true, false, rows};
+    prepare(gemm.a, {instruction.operands[1].type, !gemm.transpose_a, 0, rows});
+    prepare(gemm.b, {instruction.operands[2].type, gemm.transpose_b,
+                     panel_width(instruction, whole.width, target_.machine)});
+    const Demand sums{instruction.operands[0].type, true, 0, rows};
     if (c.type() == sums.type && claim(c, sums, instruction)) return out.push_back(stmt.with(gemm));
     gemm.c = stand_in(c, sums, stmt, instruction);
     if (!gemm.clear.is_int(1)) out.push_back(stmt.with(Copy{c, gemm.c}));
@@ -153,7 +156,7 @@ class Planner {
     tessellate::Task even = gemm.cover->task;
     even.extents[tessellate::kK] = round_up(gemm.k(), 4);
     const std::vector<tessellate::Cover> covers =
-        tessellate::register_covers(even, gemm.n(), target_.machine, false);
+        tessellate::register_covers(even, {gemm.n()}, target_.machine, false);
     const Instruction& ideal =
         *std::ranges::min_element(covers, {}, &tessellate::Cover::cycles)->lead();
     if (gemm.k() % k_group(ideal) == 0) return;

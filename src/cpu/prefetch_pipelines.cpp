@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "cpu/microkernel.h"
 #include "ir/walk.h"
 #include "passes/access.h"
@@ -9,8 +11,6 @@
 
 namespace smalti::cpu {
 namespace {
-
-constexpr std::string_view kPrefetch = "sm::prefetch";
 
 /// The Address of the state through which the block's microkernels prefetch, if it has any.
 Expr lookahead_state(const Block& block) {
@@ -23,20 +23,50 @@ Expr lookahead_state(const Block& block) {
   return state;
 }
 
-/// The first element, pitch, columns and rows of the next trip's box, if it is rows of a tensor.
-std::vector<Expr> next_box(const Access& access, const For& loop, const ExprSet& inner) {
+/// The accesses of a Parallel loop. The analysis bounds an extent that is dynamic, and here it is
+/// wanted exactly.
+std::vector<Access> boxes_of(const Stmt& stmt, Analyzer& analyzer) {
+  const Parallel& loop = *stmt.as<Parallel>();
+  if (std::ranges::all_of(loop.extents,
+                          [](const Expr& extent) { return extent.as_int().has_value(); }))
+    return accesses_of(stmt, analyzer);
+  std::vector<Access> boxes;
+  visit_exprs(loop.body, [&](const Expr& node) {
+    if (!node->buffer) return;
+    Access& box = boxes.emplace_back(Access{node->buffer, node.op() == Op::Load});
+    for (const Expr& argument : node->args) {
+      Linear base = Linear::of(argument);
+      Expr extent = 1;
+      for (size_t axis = 0; axis < loop.variables.size(); ++axis) {
+        const int64_t step = std::max<int64_t>(base.coefficient(loop.variables[axis]), 0);
+        base = base - Linear::term(loop.variables[axis], step);
+        if (step > 0) extent = extent + (loop.extents[axis] - 1) * step;
+      }
+      box.base.push_back(base.to_expr(argument.type()));
+      box.extents.push_back(extent);
+    }
+  });
+  return boxes;
+}
+
+/// The first element, pitch, columns and rows of a box, if it is rows of a tensor. It is the next
+/// trip's if it is read, and this trip's if it is written.
+std::vector<Expr> box_to_fetch(const Access& access, const For& loop, const ExprSet& inner) {
   const Buffer& tensor = access.buffer;
   const int last = tensor->rank() - 1;
   const std::vector<Expr> strides = strides_of(tensor);
-  if (tensor->scope != Scope::Global || !access.reads || access.precision == Precision::Unknown ||
-      last < 0 || !strides[last].is_int(1)) {
+  if (tensor->scope != Scope::Global || access.precision == Precision::Unknown || last < 0 ||
+      !strides[last].is_int(1)) {
     return {};
   }
   const Expr here = address(tensor, access.base);
   if (!uses(here, loop.variable) || uses_any(here, inner) || here->reads_memory) return {};
-  const Expr next = substitute(here, {{loop.variable, loop.variable + 1}});
+  const auto later = [&](const Expr& expr) {
+    return access.reads ? substitute(expr, {{loop.variable, loop.variable + 1}}) : expr;
+  };
+  const Expr next = later(here);
   const auto inside = [&](int axis) {
-    return minimum(access.extents[axis], tensor->shape[axis] - next.arg(axis));
+    return minimum(later(access.extents[axis]), tensor->shape[axis] - next.arg(axis));
   };
   std::vector<Expr> box{next, 0, inside(last), 1};
   for (int axis = 0; axis < last; ++axis) {
@@ -45,10 +75,11 @@ std::vector<Expr> next_box(const Access& access, const For& loop, const ExprSet&
     box[1] = strides[axis];
     box[3] = inside(axis);
   }
-  return uses_any(box[2] + box[3], inner) ? std::vector<Expr>() : box;
+  const Expr sizes = box[2] + box[3];
+  return uses_any(sizes, inner) || sizes->reads_memory ? std::vector<Expr>() : box;
 }
 
-/// The elements of a box that is one short run of a dense tensor, or 0.
+/// The elements of a box that is one short run of a tensor, or 0.
 int64_t run_length(const Access& access) {
   constexpr int64_t kLongestBytes = 4096;
   const Buffer& tensor = access.buffer;
@@ -63,8 +94,9 @@ int64_t run_length(const Access& access) {
   return length * tensor->type.bytes() <= kLongestBytes ? length : 0;
 }
 
-/// Prefetches for what the lanes of a loop's Parallel statements read.
+/// Prefetches for what the lanes of a loop's Parallel statements read and write.
 Block stream_requests(const Stmt& stmt, Analyzer& analyzer) {
+  constexpr size_t kMostRuns = 16;
   const For& loop = *stmt.as<For>();
   const ExprSet inner = variables_defined_in(loop.body);
   Block requests;
@@ -73,27 +105,59 @@ Block stream_requests(const Stmt& stmt, Analyzer& analyzer) {
     if (parallel == nullptr) continue;
     BufferSet streamed;
     visit_exprs(parallel->body, [&](const Expr& node) {
-      if (node.op() == Op::Load && uses(node, parallel->variables.back()))
-        streamed.insert(node->buffer);
+      if (node->buffer && uses(node, parallel->variables.back())) streamed.insert(node->buffer);
     });
     // Boxes a constant apart become one.
     struct Run {
       Expr first;
       int64_t length = 0;
     };
-    BufferMap<Run> runs;
+    std::vector<Run> runs;
     for (const Access& access : accesses_of(each, analyzer)) {
       if (!streamed.contains(access.buffer) || run_length(access) == 0) continue;
       const Expr first = address(access.buffer, access.base);
       if (!uses(first, loop.variable) || uses_any(first, inner) || first->reads_memory) continue;
-      Run& run = runs.try_emplace(access.buffer, Run{first}).first->second;
-      const auto gap =
-          analyzer.simplify(element_offset(first) - element_offset(run.first)).as_int();
-      if (gap && *gap <= run.length) run.length = std::max(run.length, *gap + run_length(access));
+      bool is_new = true;
+      for (Run& run : runs) {
+        if (run.first->buffer != access.buffer) continue;
+        const auto gap =
+            analyzer.simplify(element_offset(first) - element_offset(run.first)).as_int();
+        is_new = is_new && !gap;
+        if (gap && *gap <= run.length) run.length = std::max(run.length, *gap + run_length(access));
+      }
+      if (is_new && runs.size() < kMostRuns) runs.push_back({first, run_length(access)});
     }
-    for (const auto& [tensor, run] : runs) {
+    for (const Run& run : runs) {
       const Expr ahead = substitute(run.first, {{loop.variable, loop.variable + loop.stages}});
-      requests.push_back(each.with(Extern{fmt::format("{}<{}>", kPrefetch, run.length), {ahead}}));
+      requests.push_back(each.with(Extern{fmt::format("sm::prefetch<{}>", run.length), {ahead}}));
+    }
+  }
+  return requests;
+}
+
+/// Asks the loop's microkernels to fetch what its Parallel statements read in the next trip, and
+/// what those after them write in this one. `boxes` counts the requests so far.
+Block box_requests(const For& loop, const Expr& state, Analyzer& analyzer, int& boxes) {
+  const ExprSet inner = variables_defined_in(loop.body);
+  Block requests;
+  bool has_multiplied = false;
+  for (const Stmt& each : loop.body) {
+    const auto* branch = each.as<If>();
+    const bool is_guarded = branch != nullptr && branch->then_body.size() == 1 &&
+                            !branch->condition->reads_memory && !uses_any(branch->condition, inner);
+    const Stmt& mover = is_guarded ? branch->then_body[0] : each;
+    has_multiplied = has_multiplied || lookahead_state({each}).defined();
+    if (mover.kind() != StmtKind::Parallel) continue;
+    for (const Access& access : boxes_of(mover, analyzer)) {
+      if (access.reads ? is_guarded : !has_multiplied) continue;
+      std::vector<Expr> arguments = box_to_fetch(access, loop, inner);
+      if (arguments.empty()) continue;
+      arguments.insert(arguments.begin(), state);
+      const Expr is_wanted = access.reads ? loop.variable + 1 < loop.extent
+                             : is_guarded ? branch->condition
+                                          : bool_constant(true);
+      const Extern request{fmt::format("sm::look_ahead<{}>", boxes++ % kLookaheadBoxes), arguments};
+      requests.push_back(each.with(If{is_wanted, {each.with(request)}}));
     }
   }
   return requests;
@@ -113,27 +177,10 @@ Function prefetch_pipelines(const Function& function) {
       const Expr state = lookahead_state(loop->body);
       const Analyzer::Scope scope(analyzer);
       analyzer.enter(stmt);
-      if (!state.defined()) {
-        For streaming = *loop;
-        streaming.body = stream_requests(stmt, analyzer);
-        append(streaming.body, loop->body);
-        return out.push_back(stmt.with(streaming));
-      }
-      const ExprSet inner = variables_defined_in(loop->body);
-      Block requests;
-      for (const Stmt& each : loop->body) {
-        if (each.kind() != StmtKind::Parallel) continue;
-        for (const Access& access : accesses_of(each, analyzer)) {
-          std::vector<Expr> arguments = next_box(access, *loop, inner);
-          if (arguments.empty()) continue;
-          arguments.insert(arguments.begin(), state);
-          requests.push_back(each.with(
-              Extern{fmt::format("sm::look_ahead<{}>", boxes++ % kLookaheadBoxes), arguments}));
-        }
-      }
       For prefetching = *loop;
-      prefetching.body.insert(prefetching.body.begin(),
-                              stmt.with(If{loop->variable + 1 < loop->extent, requests}));
+      prefetching.body = state.defined() ? box_requests(*loop, state, analyzer, boxes)
+                                         : stream_requests(stmt, analyzer);
+      append(prefetching.body, loop->body);
       out.push_back(stmt.with(prefetching));
     });
   }

@@ -1,5 +1,7 @@
 #include "cpu/split_edges.h"
 
+#include <algorithm>
+
 #include "ir/walk.h"
 #include "passes/access.h"
 #include "passes/guard_accesses.h"
@@ -31,6 +33,9 @@ class Interior {
     for (const Expr& each : conditions_) all = all && each;
     return all;
   }
+
+  /// The condition is that none of these is negative.
+  const std::vector<Linear>& slacks() const { return slacks_; }
 
   bool decides_anything() const { return !outcomes_.empty(); }
 
@@ -74,7 +79,7 @@ class Interior {
     }
     const Expr needed = analyzer_.simplify(least.to_expr(kInt64) >= 0);
     if (needed.is_int(0) || !outcomes_.emplace(test, outcome).second) return;
-    conditions_.insert(needed);
+    if (conditions_.insert(needed).second) slacks_.push_back(least);
   }
 
   const Analyzer& analyzer_;
@@ -82,7 +87,35 @@ class Interior {
   ExprMap<Expr> extents_;
   ExprMap<bool> outcomes_;
   ExprSet conditions_;
+  std::vector<Linear> slacks_;
 };
+
+/// How many of a loop's first trips keep every slack from being negative. Null unless each either
+/// shrinks evenly or holds throughout.
+Expr interior_trips(const For& loop, const std::vector<Linear>& slacks, const Analyzer& analyzer) {
+  Expr trips = cast(kInt64, loop.extent);
+  for (const Linear& slack : slacks) {
+    const int64_t slope = slack.coefficient(loop.variable);
+    const Expr first = (slack - Linear::term(loop.variable, slope)).to_expr(kInt64);
+    if (uses(first, loop.variable) || (slope > 0 && !analyzer.prove(first >= 0))) return {};
+    trips = slope < 0 ? minimum(trips, first / -slope + 1) : select(first >= 0, trips, 0);
+  }
+  return cast(loop.variable.type(), maximum(trips, 0));
+}
+
+/// A loop around one split statement, as a loop over the interior and one over the rest.
+Block split_trips(const Stmt& stmt, const Expr& trips) {
+  For inside = *stmt.as<For>();
+  const If versions = *inside.body.back().as<If>();
+  inside.body.pop_back();
+  const Expr count = variable("interior", trips.type());
+  For rest{inside.variable, inside.extent - count, inside.body, inside.kind};
+  append(rest.body, versions.else_body);
+  rest.body = substitute(rest.body, {{rest.variable, rest.variable + count}});
+  inside.extent = count;
+  append(inside.body, versions.then_body);
+  return {stmt.with(Let{count, trips}), stmt.with(inside), duplicate({stmt.with(rest)})[0]};
+}
 
 }  // namespace
 
@@ -91,12 +124,27 @@ Function split_edges(const Function& function) {
   for (Kernel& kernel : result.kernels) {
     Analyzer analyzer(function, kernel);
     const Block guarded = guard_accesses(kernel.body, kernel, analyzer);
+    std::map<const void*, std::vector<Linear>> slacks;  // Of each If that was made.
+    Block made;  // Keeps those identities from being used again.
     kernel.body = rewrite_in_context(guarded, analyzer, [&](const Stmt& stmt, Block& out) {
+      if (const auto* loop = stmt.as<For>(); loop != nullptr && !loop->body.empty()) {
+        const auto split = slacks.find(loop->body.back().identity());
+        const bool is_alone =
+            std::all_of(loop->body.begin(), loop->body.end() - 1,
+                        [](const Stmt& each) { return each.kind() == StmtKind::Extern; });
+        if (split != slacks.end() && is_alone && loop->kind != LoopKind::Unrolled &&
+            !loop->extent->reads_memory) {
+          const Expr trips = interior_trips(*loop, split->second, analyzer);
+          if (trips.defined()) return append(out, split_trips(stmt, trips));
+        }
+      }
       if (stmt.kind() != StmtKind::Parallel) return out.push_back(stmt);
       const Interior interior(stmt, analyzer);
       if (!interior.decides_anything()) return out.push_back(stmt);
       out.push_back(
           stmt.with(If{interior.condition(), interior.without_tests(stmt), duplicate({stmt})}));
+      made.push_back(out.back());
+      slacks[out.back().identity()] = interior.slacks();
     });
   }
   return result;

@@ -10,6 +10,8 @@ namespace smalti::cpu {
 ///
 ///   parallel i: a[i] = A[x + i]   ->   if x + 63 < n: parallel i: a[i] = A[x + i]
 ///                                      else: parallel i: a[i] = select(x + i < n, A[x + i], 0)
+///
+/// A serial loop around nothing else is split instead, so that its interior trips test nothing.
 Function split_edges(const Function& function);
 
 }  // namespace smalti::cpu

@@ -58,10 +58,10 @@ Expr offset_in_memory(const Expr& element, const Kernel& kernel) {
   return offset;
 }
 
-int64_t pitch_of(const Buffer& tile, int axis, const Kernel& kernel) {
+int64_t pitch_of(const Buffer& tile, int axis, const Kernel& kernel, int64_t group) {
   std::vector<Expr> index(tile->rank(), 0);
-  index[axis] = 1;
-  return offset_in_memory(address(tile, index), kernel).as_int().value_or(0);
+  index[axis] = group;
+  return offset_in_memory(address(tile, index), kernel).as_int().value_or(0) / group;
 }
 
 }  // namespace smalti::cpu

@@ -18,7 +18,8 @@ Layout panels(const Buffer& tile, int across, int64_t width, int64_t group);
 /// one.
 Expr offset_in_memory(const Expr& element, const Kernel& kernel);
 
-/// The elements between two neighbours on `axis` of a tile that is laid out in rows.
-int64_t pitch_of(const Buffer& tile, int axis, const Kernel& kernel);
+/// The elements between two neighbours on `axis` of a tile, on average over a `group` that lies
+/// together.
+int64_t pitch_of(const Buffer& tile, int axis, const Kernel& kernel, int64_t group = 1);
 
 }  // namespace smalti::cpu

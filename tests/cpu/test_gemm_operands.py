@@ -66,3 +66,21 @@ def test_an_operand_that_is_stored_wide_still_rounds_to_its_own_type() -> None:
         T.gemm(x, rounded, out)
 
     np.testing.assert_array_equal(run(body, "bfloat16")[0], X)
+
+
+def test_a_packed_copy_of_part_of_a_tile_has_the_panels_that_its_cover_expects() -> None:
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(In: T.Tensor((96, n), "float32"), Out: T.Tensor((8, 80), "float32")):
+        with T.Kernel(1):
+            x = T.alloc_shared((96, 96), "float32")
+            out = T.alloc_fragment((8, 80), "float32")
+            T.copy(In[0, 0], x)
+            T.gemm(x[:8, :], x[:, 3:83], out, clear_accum=True)
+            T.gemm(x[:8, :], In[:, 3:83], out)
+            T.copy(out, Out)
+
+    x = np.resize(X, (96, 96))
+    kernel = smalti.compile(main, out_idx=[1], target="cpu")
+    np.testing.assert_array_equal(kernel(x), 2 * x[:8] @ x[:, 3:83])

@@ -9,7 +9,7 @@ import pytest
 
 import smalti
 import smalti.language as T
-from cpu_cases import products
+from cpu_cases import products, sample
 from cpu_machines import PATHS, RUNNABLE, machine_with
 
 needs_avx2 = pytest.mark.skipif("avx2" not in RUNNABLE, reason="needs AVX2")
@@ -162,3 +162,41 @@ def test_explain_gives_covers_that_hold_each_point_once_and_draws_them(tmp_path)
     assert (tmp_path / "covers.svg").read_text(encoding="utf-8") == drawing
     texts = {each.text for each in ElementTree.fromstring(drawing).iter()}
     assert {"avx2.paired.float32", "add", "m = 63 down, n = 91 across"} <= texts
+
+
+def convolution(dtype, sums, shift=0):
+    """With a `shift`, the filter moves through the image too, and the loops are no product."""
+
+    @T.prim_func
+    def main(
+        X: T.Tensor((6, 9, 5), dtype), W: T.Tensor((20, 3, 5), dtype), Y: T.Tensor((6, 9, 20), sums)
+    ):
+        with T.Kernel(1):
+            for i, j, f in T.Parallel(6, 9, 20):
+                for r in T.serial(3):
+                    for c in T.serial(5):
+                        Y[i, j, f] += T.cast(W[f, r, c], sums) * X[i, j + r - 1 + shift * f, c]
+
+    return main
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sums", "shift", "fast_math", "is_matched"),
+    [
+        ("int8", "int32", 0, False, True),
+        ("float32", "float32", 0, True, True),
+        ("float32", "float32", 0, False, False),
+        ("int8", "int32", 1, False, False),
+    ],
+)
+def test_a_convolution_in_plain_loops_runs_on_microkernels(
+    dtype, sums, shift, fast_math, is_matched
+):
+    x, w, y = sample(dtype, 6, 9, 5), sample(dtype, 20, 3, 5), np.ones((6, 9, 20), sums)
+    kernel = smalti.compile(convolution(dtype, sums, shift), target="cpu", fast_math=fast_math)
+    assert [cover.extents for cover in kernel.explain().covers] == [[54, 20, 15]] * is_matched
+    kernel(x, w, y)
+    padded = np.pad(x.astype(float), [(0, 0), (1, 30), (0, 0)])
+    for f in range(20):
+        wanted = 1 + sum(padded[:, r + shift * f :][:, :9] @ w[f, r] for r in range(3))
+        np.testing.assert_allclose(y[..., f], wanted, atol=1e-5)
