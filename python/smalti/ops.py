@@ -31,15 +31,16 @@ Tensor = TypeVar("Tensor")
 
 
 @functools.cache
-def _operators_on(target: str) -> _core.Operators:
-    return _core.Operators(_core.Target.parse(target))
+def _operators_on(target: str, fast_math: bool = False) -> _core.Operators:
+    return _core.Operators(_core.Target.parse(target), fast_math)
 
 
-def _operators_for(tensor: object) -> _core.Operators:
+def _operators_for(tensor: object, fast_math: bool = False) -> _core.Operators:
     on_gpu = getattr(tensor, "is_cuda", None)  # PyTorch answers this far sooner than DLPack.
     if on_gpu is None:
         on_gpu = is_on_gpu(tensor)
-    return _operators_on(_core.imposed_target() or ("cuda" if on_gpu else "cpu"))
+    target = _core.imposed_target() or ("cuda" if on_gpu else "cpu")
+    return _operators_on(target, True) if fast_math else _operators_on(target)
 
 
 def matmul(
@@ -51,15 +52,19 @@ def matmul(
     scale: float | None = None,
     out_dtype: Any = None,
     fast_sums: bool = False,
+    fast_math: bool = False,
 ) -> Tensor:
     """`activation(scale * (a @ b) + bias)`, for `a` of shape (..., k) and `b` of shape (k, n).
 
     Unless `out_dtype` says otherwise, int8 gives int32 and float8 gives bfloat16. `fast_sums` lets
-    a GPU sum float8 products with fewer bits than float32 has.
+    a GPU sum float8 products with fewer bits than float32 has. `fast_math` allows covers that
+    change rounding: tf32 on a GPU, and paired products on a CPU.
     """
     result = None if out_dtype is None else type_name(out_dtype)
     factor = None if scale is None else float(scale)
-    return _operators_for(a).matmul(a, b, bias, activation, factor, result, bool(fast_sums))
+    return _operators_for(a, fast_math).matmul(
+        a, b, bias, activation, factor, result, bool(fast_sums)
+    )
 
 
 def gated_matmul(x: Tensor, gate: Tensor, up: Tensor, activation: str | None = "silu") -> Tensor:

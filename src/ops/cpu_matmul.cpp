@@ -1,243 +1,208 @@
-// The matrix product on a CPU: its programs, their tiles, and the choice among them.
+// The matrix product on a CPU: the choice of a program, its tiles and its blocks.
 #include <algorithm>
 
 #include "ops/calls.h"
-#include "ops/programs.h"
+#include "ops/cpu_products.h"
 #include "runtime/thread_pool.h"
 
 namespace smalti::ops {
 namespace {
 
-/// A product with no more rows or columns than this is not worth packing for.
-constexpr int64_t kThinRows = 4;
-constexpr int64_t kThinColumns = 4096;  ///< The most in one of its blocks.
+/// With no more rows than this, b is packed in shallow and wide rounds, whose long runs load
+/// faster.
+constexpr int64_t kFewRows = 64;
 
-/// A block is covered with products of strip × panel × k. At the tensor's ends they have `sliver`
-/// rows, or `step` of k.
-struct CpuTiles {
-  int64_t m = 0;  ///< m and n are the most that a call may choose for a block.
-  int64_t n = 0;
-  int64_t k = 0;
-  int64_t strip = 0;
-  int64_t panel = 0;
-  int64_t sliver = 0;
-  int64_t step = 0;
-};
+double real(int64_t value) { return static_cast<double>(value); }
 
-CpuTiles tiles_for_machine(const Machine& machine, DataType type) {
-  const bool amx =
-      (type == kBFloat16 && machine.has("amx_bf16")) || (type == kInt8 && machine.has("amx_int8"));
-  const int64_t strip = amx ? 32 : 12;
-  return {round_up(1024, strip),
-          std::clamp<int64_t>(machine.memory("l2").bytes >> 19, 1, 4) * 256,
-          1024 / (amx ? type : sum_type(type)).bytes(),
-          strip,
-          machine.has("avx512") ? 32 : 16,
-          amx ? 16 : 4,
-          amx ? 64 : 32};
+bool uses_amx(const Machine& machine, DataType type) {
+  return (type == kBFloat16 && machine.has("amx_bf16")) ||
+         (type == kInt8 && machine.has("amx_int8"));
 }
 
-std::pair<int64_t, int64_t> matmul_block(const CpuTiles& tiles, int64_t m, int64_t n, int threads) {
-  constexpr double kPackingCost = 16;           // Of an element, in multiply-adds.
-  constexpr int64_t kSmallestShared = 64 * 64;  // Less is done before a second thread wakes.
-  std::pair<int64_t, int64_t> best{tiles.m, tiles.n};
-  double least = 0;
-  const int64_t fewest_waves = ceil_div(ceil_div(m, tiles.m) * ceil_div(n, tiles.n), threads);
-  for (int64_t down = 0; down < threads; ++down) {
-    const int64_t rows = round_up(ceil_div(m, ceil_div(m, tiles.m) + down), tiles.strip);
-    for (int64_t across = 0; across < threads; ++across) {
-      const int64_t columns = round_up(ceil_div(n, ceil_div(n, tiles.n) + across), tiles.panel);
-      const int64_t waves = ceil_div(ceil_div(m, rows) * ceil_div(n, columns), threads);
-      if (waves > fewest_waves + 1) break;
-      const double cost =
-          static_cast<double>(waves) * (static_cast<double>(rows * columns) +
-                                        kPackingCost * static_cast<double>(rows + columns));
-      if (least == 0 || cost < least) {
-        least = cost;
-        best = {rows, columns};
+/// Of a vector of sums.
+int64_t lanes_of(const Machine& machine, DataType type) {
+  return (machine.has("avx512") ? 64 : machine.has("avx2") ? 32 : 16) / sum_type(type).bytes();
+}
+
+/// With wide vectors or tiles, a strip of a stays in the first cache while b streams from the
+/// second. With narrow vectors a panel of b stays and meets a tall strip, so b is read seldom
+/// enough to be in the third cache, where the second is small.
+CpuTiles tiles_for_machine(const Machine& machine, DataType type, int64_t n, bool is_shallow) {
+  constexpr int64_t kSmallCache = 512 << 10;
+  constexpr int64_t kSummedRows = 1024;
+  const bool amx = uses_amx(machine, type);
+  const bool is_wide = amx || machine.has("avx512");
+  const int64_t bytes = (amx ? type : sum_type(type)).bytes();
+  CpuTiles tiles{.strip = amx       ? 32
+                          : is_wide ? 12
+                                    : 60,
+                 .panel = is_wide && n > 16 ? 32 : 16,
+                 .depth = (is_shallow ? 256 : 1024) / bytes,
+                 .sliver = amx ? 16 : 4,
+                 .step = amx ? 64 : 32};
+  int64_t room = machine.memory("l2").bytes;
+  if (!is_wide && !is_shallow && room <= kSmallCache)
+    room = std::clamp(machine.memory("l3").bytes / thread_count(), room, 8 * room);
+  tiles.packed = std::max<int64_t>(room / 2 / (tiles.depth * tiles.panel * bytes), 1);
+  tiles.sums = tiles.packed * ceil_div(is_shallow ? kFewRows : kSummedRows, tiles.strip);
+  return tiles;
+}
+
+struct Blocks {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t depths = 0;
+  int64_t parts = 1;
+};
+
+/// Finds the blocks that keep the threads busy and move least.
+class BlockPlanner {
+ public:
+  BlockPlanner(const Machine& machine, const MatmulKind& kind, const CpuTiles& tiles,
+               const Shape& sizes)
+      : kind_(kind),
+        tiles_(tiles),
+        m_(sizes[0]),
+        n_(sizes[1]),
+        k_(std::max<int64_t>(sizes[2], 1)),
+        threads_(thread_count()),
+        second_cache_(real(machine.memory("l2").bytes)),
+        per_cycle_(uses_amx(machine, kind.type) ? 700.0 / kind.type.bytes()
+                                                : real(2 * lanes_of(machine, kind.type))) {}
+
+  Blocks best() {
+    for (int64_t parts = 1; parts <= threads_ && (parts == 1 || parts * tiles_.depth <= k_);
+         parts *= 2) {
+      for (int64_t panels = tiles_.packed; panels > 0; panels /= 2) {
+        const int64_t fewest = ceil_div(n_, panels * tiles_.panel);
+        for (const int64_t across : {fewest, round_up(fewest, threads_)})
+          try_columns(round_up(ceil_div(n_, across), tiles_.panel), parts);
       }
-      if (columns == tiles.panel) break;
     }
-    if (rows == tiles.strip || m * n <= kSmallestShared) break;
+    return best_;
   }
-  return best;
-}
 
-int64_t thin_matmul_block(int64_t n, int64_t k, int threads) {
-  constexpr int64_t kSmallestShare = 1 << 16;  // In elements of b.
-  const int64_t blocks = std::clamp<int64_t>(n * k / kSmallestShare, 1, threads);
-  return round_up(ceil_div(n, round_up(ceil_div(n, kThinColumns), blocks)), 16);
-}
+ private:
+  void try_columns(int64_t columns, int64_t parts) {
+    const int64_t panels = columns / tiles_.panel;
+    const int64_t needed = ceil_div(length(parts), tiles_.depth);
+    for (const int64_t fraction : {1, 4, 16}) {
+      const int64_t most = std::max<int64_t>(tiles_.packed / panels / fraction, 1);
+      const int64_t rounds = ceil_div(needed, most);
+      const int64_t fewest = rounds == 1 ? 1 : ceil_div(m_, tiles_.sums / panels * tiles_.strip);
+      for (int64_t down = fewest; down < fewest + 2 * threads_ - 1; ++down) {
+        const Blocks blocks{round_up(ceil_div(m_, down), tiles_.sliver), columns,
+                            ceil_div(needed, rounds), parts};
+        const double time = cycles(blocks, rounds);
+        if (least_ == 0 || time < least_) std::tie(least_, best_) = std::pair(time, blocks);
+      }
+    }
+  }
 
-Indices oriented(const Expr& row, const Expr& column, bool transposed) {
-  return transposed ? Indices{column, row} : Indices{row, column};
-}
+  int64_t length(int64_t parts) const { return ceil_div(k_, parts * tiles_.step) * tiles_.step; }
 
-struct Matmul {
-  Builder builder{"matmul"};
-  Expr m = variable("m");
-  Expr n = variable("n");
-  Expr k = variable("k");
-  Buffer a, b, c;
+  double cycles(const Blocks& blocks, int64_t rounds) const {
+    // Cycles for a byte, and the bytes that the start of a run of memory is worth.
+    constexpr double kPrefetched = 0.07;
+    constexpr double kAwaited = 0.15;
+    constexpr double kRunStart = 512;
+    constexpr double kWaking = 4000;
+    const double rows = real(std::min(blocks.rows, m_));
+    const double columns = real(blocks.columns);
+    const double depth = real(length(blocks.parts));
+    const double bytes = kind_.type.bytes();
+    const double round = depth / real(rounds);
+    const auto slowdown = [&](double run) { return 1 + kRunStart / (run * bytes); };
+    const double a =
+        rows * depth * bytes * kPrefetched * slowdown(kind_.transpose_a ? rows : round);
+    const double b = columns * depth * bytes * (kPrefetched + kAwaited / real(rounds)) *
+                     slowdown(kind_.transpose_b ? round : columns);
+    const double evicted =
+        2 * columns * round * bytes > second_cache_ ? 2 * columns * depth * bytes * kPrefetched : 0;
+    const double sum_bytes = rows * columns * sum_type(kind_.type).bytes();
+    const double spills =
+        real(rounds - 1) * sum_bytes * kPrefetched * std::min(sum_bytes / (1 << 20), 1.0);
+    const int64_t count = ceil_div(m_, blocks.rows) * ceil_div(n_, blocks.columns) * blocks.parts;
+    const double merging = blocks.parts > 1 ? kWaking + 4 * kAwaited * sum_bytes : 0;
+    const double block = rows * columns * depth / per_cycle_ + a + b + evicted + spills + merging;
+    // Among many threads some are slow, and the others wait for their last blocks.
+    const double straggling = std::min(real(threads_ - 1) / 32, 0.3);
+    return (real(ceil_div(count, threads_)) + straggling) * block + (count > 1 ? kWaking : 0);
+  }
 
-  explicit Matmul(const MatmulKind& kind)
-      : a(strided_tensor(builder, "A", kind.type, oriented(m, k, kind.transpose_a))),
-        b(strided_tensor(builder, "B", kind.type, oriented(k, n, kind.transpose_b))),
-        c(builder.tensor("C", kind.result_type(), {m, n})) {}
+  const MatmulKind& kind_;
+  const CpuTiles& tiles_;
+  int64_t m_, n_, k_, threads_;
+  double second_cache_;
+  double per_cycle_;  ///< Multiply-adds.
+  Blocks best_;
+  double least_ = 0;
 };
 
-// A block's size is chosen for each call, and only the strips and panels that hold something are
-// computed. So one kernel suits every size and number of threads.
-Function packed_product(const MatmulKind& kind, const CpuTiles& tiles) {
-  Matmul p(kind);
-  Builder& b = p.builder;
-  const Expr height = b.scalar("height", kInt32);
-  const Expr width = b.scalar("width", kInt32);
-  const auto in_panel = [&](const Expr& panel, const Expr& row, const Expr& column) {
-    return kind.transpose_b ? Indices{panel, column, row} : Indices{panel, row, column};
-  };
-  // Covers what is `needed` of a length with one whole piece, or with fewer small ones.
-  const auto cover = [&](const Expr& needed, int64_t whole, int64_t small,
-                         const std::function<void(const Expr&, int64_t)>& piece) {
-    b.when(
-        needed > whole - small, [&] { piece(0, whole); },
-        [&] { b.loop(ceil_div(needed, small), [&](const Expr& i) { piece(i * small, small); }); });
-  };
-  b.launch({ceil_div(p.n, width), ceil_div(p.m, height)}, 1, [&](const Indices& block) {
-    const int64_t most_panels = tiles.n / tiles.panel;
-    const Buffer left = b.shared("a", kind.type, oriented(tiles.strip, tiles.k, kind.transpose_a));
-    const Buffer right = b.shared("b", kind.type, in_panel(most_panels, tiles.k, tiles.panel));
-    const Buffer sums = b.fragment("c", sum_type(kind.type),
-                                   {tiles.m / tiles.strip, most_panels, tiles.strip, tiles.panel});
-    const Expr row = block[1] * height;
-    const Expr column = block[0] * width;
-    const Expr strips = ceil_div(minimum(height, p.m - row), tiles.strip);
-    const Expr panels = ceil_div(minimum(width, p.n - column), tiles.panel);
-    const Expr rounds = maximum(ceil_div(p.k, tiles.k), 1);  // An empty sum is still written.
-
-    b.pipelined(rounds, 2, [&](const Expr& round) {
-      const Expr start = round * tiles.k;
-      const Expr depth =
-          ceil_div(minimum(tiles.k, maximum(p.k - start, 1)), tiles.step) * tiles.step;
-      b.parallel(kind.transpose_b ? Indices{panels, tiles.panel, depth}
-                                  : Indices{depth, panels, tiles.panel},
-                 [&](const Indices& i) {
-                   const Indices at = kind.transpose_b ? Indices{i[2], i[0], i[1]} : i;
-                   b.store(right, in_panel(at[1], at[0], at[2]),
-                           load(p.b, oriented(start + at[0], column + at[1] * tiles.panel + at[2],
-                                              kind.transpose_b)));
-                 });
-      b.pipelined(strips, 2, [&](const Expr& strip) {
-        const Expr top = row + strip * tiles.strip;
-        // Sums that are written out at once need no place of their own.
-        const Expr place = select(rounds > 1, strip, 0);
-        b.copy(load(p.a, oriented(top, start, kind.transpose_a)),
-               Slice(left, {0, 0}, oriented(tiles.strip, depth, kind.transpose_a)));
-        b.loop(panels, [&](const Expr& panel) {
-          const Slice out(sums, {place, panel, 0, 0}, {1, 1, tiles.strip, tiles.panel});
-          const auto multiply = [&](const Expr& first, int64_t rows, const Expr& from,
-                                    int64_t length) {
-            b.gemm({left, oriented(first, from, kind.transpose_a),
-                    oriented(rows, length, kind.transpose_a)},
-                   {right, in_panel(panel, from, 0), in_panel(1, length, tiles.panel)},
-                   {sums, {place, panel, first, 0}, {1, 1, rows, tiles.panel}},
-                   {kind.transpose_a, kind.transpose_b, eq(start + from, 0)});
-          };
-          cover(p.m - top, tiles.strip, tiles.sliver, [&](const Expr& first, int64_t rows) {
-            cover(depth, tiles.k, tiles.step,
-                  [&](const Expr& from, int64_t length) { multiply(first, rows, from, length); });
-          });
-          b.when(eq(round, rounds - 1), [&] {
-            b.copy(out,
-                   Slice(p.c, {top, column + panel * tiles.panel}, {tiles.strip, tiles.panel}));
-          });
-        });
-      });
-    });
-  });
-  return b.finish();
-}
-
-// With so few rows, each element of b is used too seldom to be worth packing: it is read in place,
-// in the order in which it lies.
-Function thin_product(const MatmulKind& kind) {
-  constexpr int kRowsAtOnce = 8;  // Of b as it is stored: as many streams as prefetchers follow.
-  constexpr int kRun = 32;
-  Builder b("thin_matmul");
-  const Expr m = variable("m");
-  const Expr n = variable("n");
-  const Expr k = variable("k");
-  const auto any_strides = [](const std::string& name) {
-    return Indices{variable(name + "_stride0", kInt64), variable(name + "_stride1", kInt64)};
-  };
-  const Buffer left = strided_tensor(b, "A", kind.type, {m, k});
-  const Buffer right = strided_tensor(b, "B", kind.type, oriented(k, n, kind.transpose_b));
-  const Buffer result = b.tensor("C", kind.result_type(), {m, n}, any_strides("C"));
-  const Expr width = b.scalar("width", kInt32);
-  const DataType sum = sum_type(kind.type);
-  const auto add_product = [&](const Expr& total, const Expr& i, const Expr& j, const Expr& step) {
-    return total + cast(sum, load(left, {i, step})) *
-                       cast(sum, load(right, oriented(step, j, kind.transpose_b)));
-  };
-  b.launch({ceil_div(n, width)}, 1, [&](const Indices& block) {
-    const Buffer sums = b.fragment("c", sum, {kThinRows, kThinColumns});
-    const Expr first = block[0] * width;
-    const Expr columns = minimum(width, n - first);
-    if (kind.transpose_b) {
-      const Buffer partial = b.fragment("partial", sum, {kRowsAtOnce, kRun});
-      b.loop(ceil_div(columns, kRowsAtOnce), [&](const Expr& group) {
-        b.loop(m, [&](const Expr& i) {
-          b.fill(partial, 0);
-          b.loop(ceil_div(k, kRun), [&](const Expr& run) {
-            b.parallel(partial->shape, [&](const Indices& at) {
-              b.store(partial, at,
-                      add_product(load(partial, at), i, first + group * kRowsAtOnce + at[0],
-                                  run * kRun + at[1]));
-            });
-          });
-          b.reduce(Op::Add, partial, Slice(sums, {i, group * kRowsAtOnce}, {1, kRowsAtOnce}));
-        });
-      });
-    } else {
-      b.parallel({m, columns}, [&](const Indices& at) { b.store(sums, at, 0); });
-      b.loop(ceil_div(k, kRowsAtOnce), [&](const Expr& group) {
-        b.parallel({m, columns}, [&](const Indices& at) {
-          Expr total = load(sums, at);
-          for (int step = 0; step < kRowsAtOnce; ++step)
-            total = add_product(total, at[0], first + at[1], group * kRowsAtOnce + step);
-          b.store(sums, at, total);
-        });
-      });
-    }
-    b.parallel({m, columns}, [&](const Indices& at) {
-      b.store(result, {at[0], first + at[1]}, load(sums, at));
-    });
-  });
-  return b.finish();
+/// Where b is (k, n), threads share out k before its rows get too short for the prefetchers.
+Blocks thin_blocks(const Shape& sizes, const MatmulKind& kind) {
+  constexpr int64_t kSmallestShare = 1 << 16;  // In elements of b.
+  constexpr int64_t kShortestRun = 4096;       // In bytes.
+  constexpr int64_t kMultiple = 32;
+  const int64_t n = sizes[1];
+  const int64_t count = std::clamp<int64_t>(n * sizes[2] / kSmallestShare, 1, thread_count());
+  int64_t across = count;
+  while (!kind.transpose_b && across > 1 &&
+         (count % across != 0 || n * kind.type.bytes() < across * kShortestRun))
+    --across;
+  const int64_t widest = kThinSums / sizes[0] / kMultiple * kMultiple;
+  return {.columns = round_up(ceil_div(n, round_up(ceil_div(n, widest), across)), kMultiple),
+          .parts = count / across};
 }
 
 }  // namespace
 
 TensorView Operators::cpu_matmul(const Context& context, const TensorView& a, const TensorView& b,
                                  DataType result_type) {
-  if (b.shape[1] <= kThinRows) return thin_matmul(context, a, b, true, result_type);
-  if (with_rank(shape_of(a), 2)[0] <= kThinRows)
-    return thin_matmul(context, a, b, false, result_type);
+  const Shape shape = product_shape(a, b);
+  const Shape sizes{with_rank(shape, 2)[0], b.shape[1], b.shape[0]};
+  if (sizes[0] * sizes[1] == 0) return context.allocate(shape, result_type);
+  // Reading in place pays for more rows where it needs no sums across lanes, and for still more
+  // where the other factor comes from beyond the second cache.
+  const bool is_far =
+      std::max(sizes[0], sizes[1]) * sizes[2] * a.type.bytes() > 4 * machine_.memory("l2").bytes;
+  const auto is_thin = [&](int64_t rows, bool along_k) {
+    return rows <= (along_k || uses_amx(machine_, a.type) ? 4
+                    : is_far && a.type.is_float()         ? kThinRows
+                                                          : 8);
+  };
+  if (is_thin(sizes[1], !is_transposed(a)) && sizes[1] <= sizes[0])
+    return thin_matmul(context, a, b, true, result_type);
+  if (is_thin(sizes[0], is_transposed(b))) return thin_matmul(context, a, b, false, result_type);
 
-  const MatmulKind kind{a.type, is_transposed(a), is_transposed(b), result_type};
+  MatmulKind kind{a.type, is_transposed(a), is_transposed(b), result_type};
   const TensorView left = usable(context, kind.transpose_a ? transposed(a) : a, 2);
   const TensorView right = usable(context, kind.transpose_b ? transposed(b) : b, 2);
-  const TensorView result = context.allocate(product_shape(a, b), kind.result_type());
-  if (result.is_empty()) return result;
-  const TensorView c = reshaped(result, with_rank(shape_of(result), 2));
-  const CpuTiles tiles = tiles_for_machine(machine_, a.type);
-  const Key key{"matmul",
-                {code_of(a.type), code_of(result_type), code_of(kind.transpose_a),
-                 code_of(kind.transpose_b)}};
-  const auto [rows, columns] = matmul_block(tiles, c.shape[0], c.shape[1], thread_count());
-  launch(context, kernel(key, [&] { return packed_product(kind, tiles); }), {left, right, c},
-         {Scalar::from_int(kInt32, rows), Scalar::from_int(kInt32, columns)});
-  return result;
+  const bool is_shallow = is_far && sizes[0] <= kFewRows && !kind.transpose_b;
+  const CpuTiles tiles = tiles_for_machine(machine_, a.type, sizes[1], is_shallow);
+  Key key{"matmul",
+          {code_of(a.type), code_of(kind.transpose_a), code_of(kind.transpose_b), tiles.panel,
+           tiles.depth, tiles.packed}};
+
+  // Planning takes as long as a small product.
+  thread_local std::map<Shape, Blocks> plans;
+  constexpr size_t kMostPlans = 1024;
+  if (plans.size() > kMostPlans) plans.clear();
+  Shape problem = key.second;
+  problem.insert(problem.end(), sizes.begin(), sizes.end());
+  Blocks blocks = plans[problem];
+  if (blocks.rows == 0) blocks = plans[problem] = BlockPlanner(machine_, kind, tiles, sizes).best();
+
+  if (blocks.parts > 1) kind.result = sum_type(a.type);
+  key.second.push_back(code_of(kind.result_type()));
+  const Shape by_parts{blocks.parts, sizes[0], sizes[1]};
+  const TensorView result =
+      context.allocate(blocks.parts > 1 ? by_parts : shape, kind.result_type());
+  launch(context, kernel(key, [&] { return packed_product(kind, tiles); }),
+         {left, right, reshaped(result, by_parts)},
+         {Scalar::from_int(kInt32, blocks.rows), Scalar::from_int(kInt32, blocks.columns),
+          Scalar::from_int(kInt32, blocks.depths)});
+  return blocks.parts > 1 ? finish(context, {result}, shape, {.result = result_type}, {}) : result;
 }
 
 TensorView Operators::thin_matmul(const Context& context, const TensorView& a, const TensorView& b,
@@ -245,16 +210,29 @@ TensorView Operators::thin_matmul(const Context& context, const TensorView& a, c
   const TensorView& large = swapped ? a : b;
   const TensorView thin = usable(context, swapped ? transposed(b) : a, 2);
   const TensorView stored = usable(context, is_transposed(large) ? transposed(large) : large, 2);
-  const MatmulKind kind{
+  MatmulKind kind{
       .type = a.type, .transpose_b = is_transposed(large) != swapped, .result = result_type};
-  const TensorView result = context.allocate(product_shape(a, b), kind.result_type());
-  if (result.is_empty()) return result;
-  TensorView c = reshaped(result, with_rank(shape_of(result), 2));
-  if (swapped) c = transposed(c);
-  const Key key{"thin_matmul", {code_of(a.type), code_of(result_type), code_of(kind.transpose_b)}};
-  launch(context, kernel(key, [&] { return thin_product(kind); }), {thin, stored, c},
-         {Scalar::from_int(kInt32, thin_matmul_block(c.shape[1], b.shape[0], thread_count()))});
-  return result;
+  const Shape shape = product_shape(a, b);
+  const Shape flat = with_rank(shape, 2);
+  const Shape sizes{flat[swapped ? 1 : 0], flat[swapped ? 0 : 1], b.shape[0]};
+  const Blocks blocks = thin_blocks(sizes, kind);
+  if (blocks.parts > 1) kind.result = sum_type(a.type);
+  const Shape by_parts{blocks.parts, flat[0], flat[1]};
+  const TensorView result =
+      context.allocate(blocks.parts > 1 ? by_parts : shape, kind.result_type());
+  TensorView c = reshaped(result, by_parts);
+  if (swapped) {
+    std::swap(c.shape[1], c.shape[2]);
+    std::swap(c.strides[1], c.strides[2]);
+  }
+  const bool has_one_row = sizes[0] == 1;
+  const Key key{"thin_matmul",
+                {code_of(a.type), code_of(kind.result_type()), code_of(kind.transpose_b),
+                 code_of(has_one_row)}};
+  launch(context,
+         kernel(key, [&] { return thin_product(kind, lanes_of(machine_, a.type), has_one_row); }),
+         {thin, stored, c}, {Scalar::from_int(kInt32, blocks.columns)});
+  return blocks.parts > 1 ? finish(context, {result}, shape, {.result = result_type}, {}) : result;
 }
 
 }  // namespace smalti::ops

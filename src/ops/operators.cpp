@@ -2,6 +2,7 @@
 
 #include "ops/calls.h"
 #include "ops/programs.h"
+#include "runtime/thread_pool.h"
 
 namespace smalti::ops {
 
@@ -47,7 +48,14 @@ TensorView Operators::softmax(const Context& context, const TensorView& x) {
         return has_gpu_programs() || tiles.holds_row ? softmax_by_tiles(x.type, tiles)
                                                      : softmax_by_rows(x.type, tiles);
       });
-  launch(context, compiled, {rows, reshaped(result, shape_of(rows))});
+  std::vector<Scalar> share;
+  if (!has_gpu_programs() && !tiles.holds_row) {
+    // A block's rows: enough to be worth handing to a thread, in a few blocks for each.
+    constexpr int64_t kLeastElements = 8192;
+    const int64_t even = std::min<int64_t>(ceil_div(rows.shape[0], 4 * thread_count()), 1024);
+    share = {Scalar::from_int(kInt32, std::max(even, ceil_div(kLeastElements, length_of(x))))};
+  }
+  launch(context, compiled, {rows, reshaped(result, shape_of(rows))}, share);
   return result;
 }
 

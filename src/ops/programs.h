@@ -39,7 +39,7 @@ Function attention_gradients(const AttentionKind& kind, const carver::Config& ti
 /// (sums, result), both flat.
 Function narrow_sums(DataType type, bool on_gpu);
 
-/// (x, y). A CPU takes long rows one at a time.
+/// (x, y). A CPU takes long rows one at a time, and also needs a block's number of them.
 Function softmax_by_tiles(DataType type, const RowTiles& tiles);
 Function softmax_by_rows(DataType type, const RowTiles& tiles);
 

@@ -158,32 +158,70 @@ Function softmax_by_tiles(DataType type, const RowTiles& tiles) {
   return b.finish();
 }
 
+// Three rows are under way at once, so that reading and writing hide behind the exponentials: one
+// is scanned for its peak, one becomes weights, and one is scaled and written.
 Function softmax_by_rows(DataType type, const RowTiles& tiles) {
   constexpr int64_t kLongestKept = 1 << 16;
+  constexpr int kRunsAhead = 4;
   Rows p("softmax", type, tiles);
   Builder& b = p.b;
   const Buffer y = b.tensor("Y", type, {p.count, p.length});
-  p.launch_rows([&] {
+  const Expr share = maximum(b.scalar("share", kInt32), 1);
+  b.launch({ceil_div(p.count, share)}, 1, [&](const Indices& block) {
     b.safe_value(p.x, constant(lowest_value(type)));
-    const Buffer peak =
-        p.fold("peak", Op::Max, [&](const Indices&, const Indices& at) { return p.value(at); });
-    const auto weight = [&](const Indices& at) {
-      return exponential(p.value(at) - load(peak, {0}));
-    };
-    const auto finish = [&](const Buffer& kept) {
-      const Buffer total = p.fold("total", Op::Add, [&](const Indices&, const Indices& at) {
-        Expr value = b.let("weight", weight(at));
-        if (kept) b.store(kept, {at[1]}, value);
-        return value;
+    const int64_t run = tiles.columns;
+    const Buffer kept = b.shared("kept", p.sum, {kLongestKept});
+    const Buffer peaks = b.fragment("peaks", p.sum, {run});
+    const Buffer totals = b.fragment("totals", p.sum, {run});
+    const Buffer peak = b.fragment("peak", p.sum, {1});
+    const Buffer total = b.fragment("total", p.sum, {1});
+    // Each of the rows may be undefined. Without `keeps`, the weights are computed twice.
+    const auto pass = [&](const Expr& scanned, const Expr& weighed, const Expr& written,
+                          bool keeps) {
+      const Expr shift = weighed.defined() || !keeps ? b.let("shift", load(peak, {0})) : Expr();
+      const Expr factor = written.defined() ? b.let("factor", 1 / load(total, {0})) : Expr();
+      b.fill(peaks, Combiner{Op::Max}.identity(p.sum));
+      b.fill(totals, 0);
+      b.pipelined(ceil_div(p.length, run), kRunsAhead, [&](const Expr& step) {
+        b.parallel({run}, [&](const Indices& i) {
+          const Expr j = step * run + i[0];
+          const auto weight = [&](const Expr& row) {
+            return exponential(p.value({row, j}) - shift);
+          };
+          if (written.defined())
+            b.store(y, {written, j}, (keeps ? load(kept, {j}) : weight(written)) * factor);
+          if (weighed.defined()) {
+            const Expr value = b.let("weight", weight(weighed));
+            if (keeps) b.store(kept, {j}, value);
+            b.store(totals, i, load(totals, i) + value);
+          }
+          if (!scanned.defined()) return;
+          const Expr value = b.let("value", p.value({scanned, j}));
+          b.store(peaks, i, select(value > load(peaks, i), value, load(peaks, i)));
+        });
       });
-      const Expr factor = b.let("factor", 1 / load(total, {0}));
-      b.parallel({p.length}, [&](const Indices& j) {
-        b.store(y, {p.row, j[0]}, (kept ? load(kept, j) : weight({p.row, j[0]})) * factor);
-      });
+      if (scanned.defined()) b.reduce(Op::Max, peaks, peak);
+      if (weighed.defined()) b.reduce(Op::Add, totals, total);
     };
+    const Expr first = block[0] * share;
+    const Expr last = minimum(first + share, p.count) - 1;
     b.when(
-        p.length <= kLongestKept, [&] { finish(b.shared("kept", p.sum, {kLongestKept})); },
-        [&] { finish(nullptr); });
+        p.length <= kLongestKept,
+        [&] {
+          pass(first, {}, {}, true);
+          pass(minimum(first + 1, last), first, {}, true);
+          b.loop(last - first, [&](const Expr& i) {
+            pass(minimum(first + i + 2, last), first + i + 1, first + i, true);
+          });
+          pass({}, {}, last, true);
+        },
+        [&] {
+          b.loop(last - first + 1, [&](const Expr& i) {
+            pass(first + i, {}, {}, true);
+            pass({}, first + i, {}, false);
+            pass({}, {}, first + i, false);
+          });
+        });
   });
   return b.finish();
 }

@@ -257,6 +257,7 @@ RowTiles TileChooser::rows(DataType type, int64_t length) {
   const int64_t longest = type.bits > 32 ? 16384 : 32768;  // That a GPU's block holds.
   const bool on_gpu = model_.machine().kind == MachineKind::Gpu;
   const bool holds_row = length <= (on_gpu ? longest : 64);
+  if (!on_gpu && !holds_row) return {1, 64};
   const int64_t held = on_gpu ? std::max<int64_t>(power_above(length), 64) : length > 16 ? 64 : 16;
   const auto tiles = [&](const Config& c) {
     return RowTiles{c.m, c.n, c.threads, on_gpu ? c.n >= length : holds_row};
@@ -273,16 +274,12 @@ RowTiles TileChooser::rows(DataType type, int64_t length) {
         }
       }
     } else {
-      for (const int64_t side : {32, 64, 128})
-        list.push_back({holds_row ? side : 1, holds_row ? held : side});
+      for (const int64_t side : {32, 64, 128}) list.push_back({side, held});
     }
-    const int64_t typical = holds_row ? held : on_gpu ? 4 * longest : 1024;
+    const int64_t typical = holds_row ? held : 4 * longest;
     const cost::Sizes sizes{{"rows", (int64_t{1} << (on_gpu ? 26 : 21)) / typical},
                             {"length", typical}};
-    const auto make = [&](const Config& c) {
-      return on_gpu || holds_row ? softmax_by_tiles(type, tiles(c))
-                                 : softmax_by_rows(type, tiles(c));
-    };
+    const auto make = [&](const Config& c) { return softmax_by_tiles(type, tiles(c)); };
     return best_of(rank(Listed(list, sizes, make), model_));
   }));
 }

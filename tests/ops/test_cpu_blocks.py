@@ -1,0 +1,34 @@
+"""A CPU's operators are right however a call's work is cut into blocks."""
+
+import os
+import subprocess
+import sys
+
+# The number of threads is read once, so it takes a process of its own.
+SCRIPT = """
+import numpy as np
+import smalti
+
+rng = np.random.default_rng(0)
+shapes = [(1, 700, 2001), (7, 3000, 1001), (30, 4100, 1100), (50, 2100, 1100), (2100, 3, 700)]
+shapes += [(13, 33, 9000), (1300, 300, 1100), (700, 1100, 40), (40, 40, 0), (2, 70000, 5)]
+shapes += [rng.integers(5, 400, 3) for _ in range(20)]
+for m, n, k in shapes:
+    a, b = (rng.integers(-3, 4, shape).astype(np.float32) for shape in [(m, k), (k, n)])
+    np.testing.assert_array_equal(smalti.ops.matmul(a, b), a @ b, str((m, n, k)))
+    if m > 200 and n > 200:
+        np.testing.assert_array_equal(smalti.ops.matmul(a, b, fast_math=True), a @ b)
+a, b = (rng.integers(-3, 4, shape).astype(np.float32) for shape in [(900, 3000), (900, 3)])
+np.testing.assert_array_equal(smalti.ops.matmul(a.T, b), a.T @ b)
+
+for shape in [(1, 65), (2, 9000), (3, 9001), (300, 777), (50, 70001)]:
+    x = 30 * rng.standard_normal(shape).astype(np.float32)
+    odds = np.exp(x.astype(float) - x.max(1, keepdims=True))
+    wanted = odds / odds.sum(1, keepdims=True)
+    np.testing.assert_allclose(smalti.ops.softmax(x), wanted, 2e-5, 1e-30)
+"""
+
+
+def test_products_and_softmax_on_six_threads():
+    environment = {**os.environ, "SMALTI_NUM_THREADS": "6", "SMALTI_TARGET": "cpu"}
+    subprocess.run([sys.executable, "-c", SCRIPT], env=environment, check=True)
