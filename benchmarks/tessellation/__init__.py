@@ -1,0 +1,1 @@
+"""What each mix of instructions gains over the homogeneous cover."""
