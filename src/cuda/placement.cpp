@@ -170,7 +170,7 @@ LoopPlacement::LoopPlacement(const Parallel& loop, const Kernel& kernel, int thr
 
 void LoopPlacement::find_contiguous_axis(const Block& body) {
   contiguous_axis_ = static_cast<int>(shape_.size()) - 1;
-  int best = 0;
+  std::pair<int, int64_t> best;
   int narrowest = 32;
   int widest = 8;
   visit_exprs(body, [&](const Expr& node) {
@@ -182,11 +182,15 @@ void LoopPlacement::find_contiguous_axis(const Block& body) {
         std::find_if(strides.rbegin(), strides.rend(), [](const Expr& s) { return s.is_int(1); });
     const Expr& index =
         unit == strides.rend() ? node->args.back() : node.arg(strides.rend() - unit - 1);
+    int64_t reach = 1;  // Of two loads, the one with more distinct elements decides.
+    for (size_t axis = 0; axis < variables_.size(); ++axis)
+      reach *= uses(node, variables_[axis]) ? shape_[axis] : 1;
     for (size_t axis = 0; axis < variables_.size(); ++axis) {
       if (shape_[axis] == 1 || slope(index, variables_[axis]) != 1) continue;
       narrowest = std::min<int>(narrowest, node->buffer->type.bits);
       widest = std::max<int>(widest, node->buffer->type.bits);
-      const int weight = (scope == Scope::Global ? 3 : 1) + (node.op() == Op::Address ? 1 : 0);
+      const std::pair weight((scope == Scope::Global ? 3 : 1) + (node.op() == Op::Address ? 1 : 0),
+                             reach);
       if (weight > best) contiguous_axis_ = static_cast<int>(axis);
       best = std::max(best, weight);
     }

@@ -194,3 +194,21 @@ def test_uneven_blocks_each_run_once_however_they_are_matched(target, columns):
     kernel = target.run(prefix_sums, a, b)
     np.testing.assert_array_equal(b, np.broadcast_to(a.cumsum(0), b.shape))
     assert ("persistent" in kernel.explain()) == (target in ("cuda", "emulator:sm_90a"))
+
+
+def test_a_matrix_is_read_along_its_rows_though_a_vector_comes_first():
+    @T.prim_func
+    def product(
+        X: T.Tensor(32, T.float32), W: T.Tensor((32, 128), T.float32), Y: T.Tensor(128, T.float32)
+    ):
+        with T.Kernel(1):
+            terms, sums = T.alloc_fragment((32, 128), T.float32), T.alloc_fragment(128, T.float32)
+            for k, n in T.Parallel(32, 128):
+                terms[k, n] = X[k] * W[k, n]
+            T.reduce_sum(terms, sums, dim=0)
+            T.copy(sums, Y)
+
+    x, w = integers(32, dtype="f"), integers(32, 128, dtype="f")
+    kernel = smalti.compile(product, 2, "emulator")
+    np.testing.assert_array_equal(kernel(x, w), x @ w)
+    assert sum(line.uncoalesced_sectors for line in kernel.traffic()) == 0
