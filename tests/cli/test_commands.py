@@ -13,6 +13,7 @@ import pytest
 import smalti
 from smalti._cli import main
 from smalti._cli._doctor import find_disassembler
+from targets import gpu_targets
 
 KERNELS = """
 import smalti
@@ -99,11 +100,12 @@ def test_check_counts_traffic_and_finds_faults(run):
     assert "kernels.py:22" in figures["error"]
 
 
-def test_bench_times_only_what_is_right(run):
-    figures = run(f"bench {SCALED} -t cpu --reference right --milliseconds 2 --json")[1]
+@pytest.mark.parametrize("device", ["cpu", *gpu_targets()[:1]])
+def test_bench_times_only_what_is_right(run, device):
+    figures = run(f"bench {SCALED} -t {device} --reference right --milliseconds 2 --json")[1]
     assert figures["p10"] <= figures["seconds"] <= figures["p90"]
     assert figures["bytes_per_second"] * figures["seconds"] == pytest.approx(8000, rel=0.05)
-    status, _, errors = run(f"bench {SCALED} -t cpu --reference wrong")
+    status, _, errors = run(f"bench {SCALED} -t {device} --reference wrong")
     assert (status, "elements differ" in errors) == (1, True)
 
 
@@ -163,6 +165,7 @@ def test_quantize_packs_a_matrix(run):
         ("compile kernels.py:scaled -t abacus", "no target"),
         ("compile kernels.py:scaled -t cpu --emit ptx", "--target cuda"),
         (f"compile {GEMM}", "block_M is missing"),
+        ("check kernels.py:faulty --reference right", "the kernel's inputs: Out"),
         ("check kernels.py:scaled", "--size n="),
         (f"check {SCALED} -t cpu", "a GPU's code"),
         (f"bench {SCALED} -t emulator", "means nothing"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import ast
 import importlib.util
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -138,6 +139,14 @@ class Program:
         return self.function.compile(**self.arguments)
 
     def inputs(self, parameters: list[Any]) -> list[Any]:
+        if self.reference:
+            try:
+                inspect.signature(self.reference).bind(*parameters)
+            except TypeError:
+                names = ", ".join(each.name for each in parameters)
+                raise ArgumentError(
+                    f"the reference must take the kernel's inputs: {names}"
+                ) from None
         return inputs_for(parameters, resolve_target(self.function._target).on_gpu, self.sizes)
 
     def _find(self, name: str) -> Any:

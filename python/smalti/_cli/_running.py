@@ -100,7 +100,7 @@ def _tune(options: Options) -> Result:
     changes = {name: value for name, value in given.items() if value is not None}
     if options.again:
         changes["record"] = False
-    if program.sizes:
+    if program.sizes or options.reference:
         changes["supply_prog"] = program.inputs
     tuned = _TunedFunction(program.function, found._configs, found._method.updated(changes))
     kernel = tuned.compile(**program.arguments)
