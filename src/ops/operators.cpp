@@ -35,6 +35,18 @@ const CompiledFunction& Operators::kernel(const Key& key, const std::function<Fu
   return kernels_.try_emplace(key, std::move(compiled)).first->second;
 }
 
+namespace {
+
+/// On a CPU: enough to be worth handing to a thread, in a few blocks for each.
+Scalar rows_of_block(const TensorView& rows) {
+  constexpr int64_t kLeastElements = 8192;
+  const int64_t even =
+      std::min<int64_t>(ceil_div(rows.shape[0], int64_t{4} * thread_count()), 1024);
+  return Scalar::from_int(kInt32, std::max(even, ceil_div(kLeastElements, rows.shape[1])));
+}
+
+}  // namespace
+
 TensorView Operators::softmax(const Context& context, const TensorView& x) {
   Checks("softmax", target_.device(), {{"x", &x}}).require_float(x);
   const TensorView rows = usable(context, x, 2);
@@ -46,15 +58,10 @@ TensorView Operators::softmax(const Context& context, const TensorView& x) {
        {code_of(x.type), tiles.rows, tiles.columns, tiles.threads, code_of(tiles.holds_row)}},
       [&] {
         return has_gpu_programs() || tiles.holds_row ? softmax_by_tiles(x.type, tiles)
-                                                     : softmax_by_rows(x.type, tiles);
+                                                     : softmax_by_rows(x.type);
       });
   std::vector<Scalar> share;
-  if (!has_gpu_programs() && !tiles.holds_row) {
-    // A block's rows: enough to be worth handing to a thread, in a few blocks for each.
-    constexpr int64_t kLeastElements = 8192;
-    const int64_t even = std::min<int64_t>(ceil_div(rows.shape[0], 4 * thread_count()), 1024);
-    share = {Scalar::from_int(kInt32, std::max(even, ceil_div(kLeastElements, length_of(x))))};
-  }
+  if (!has_gpu_programs() && !tiles.holds_row) share = {rows_of_block(rows)};
   launch(context, compiled, {rows, reshaped(result, shape_of(rows))}, share);
   return result;
 }
@@ -105,12 +112,15 @@ TensorView Operators::layer_norm(const Context& context, const TensorView& x,
   const Key key{"layer_norm",
                 {code_of(x.type), code_of(weight.type), tiles.rows, tiles.columns, tiles.threads,
                  code_of(tiles.holds_row)}};
+  const bool by_rows = !has_gpu_programs() && !tiles.holds_row;
   const CompiledFunction& compiled = kernel(key, [&] {
-    return ops::layer_norm(x.type, weight.type, tiles, has_gpu_programs() || tiles.holds_row);
+    return by_rows ? layer_norm_by_rows(x.type, weight.type)
+                   : layer_norm_by_tiles(x.type, weight.type, tiles);
   });
+  std::vector scalars{Scalar::from_double(sum_type(x.type), epsilon)};
+  if (by_rows) scalars.push_back(rows_of_block(inputs[0]));
   launch(context, compiled,
-         {inputs[0], inputs[1], inputs[2], reshaped(result, shape_of(inputs[0]))},
-         {Scalar::from_double(sum_type(x.type), epsilon)});
+         {inputs[0], inputs[1], inputs[2], reshaped(result, shape_of(inputs[0]))}, scalars);
   return result;
 }
 

@@ -41,14 +41,15 @@ Function narrow_sums(DataType type, bool on_gpu);
 
 /// (x, y). A CPU takes long rows one at a time, and also needs a block's number of them.
 Function softmax_by_tiles(DataType type, const RowTiles& tiles);
-Function softmax_by_rows(DataType type, const RowTiles& tiles);
+Function softmax_by_rows(DataType type);
 
 /// (x, weight, y, epsilon)
 Function rms_norm_by_tiles(DataType type, DataType weight_type, const RowTiles& tiles);
 Function rms_norm_by_rows(DataType type, DataType weight_type, const RowTiles& tiles);
 
-/// (x, weight, bias, y, epsilon)
-Function layer_norm(DataType type, DataType weight_type, const RowTiles& tiles, bool by_tiles);
+/// (x, weight, bias, y, epsilon), and by rows a block's number of them.
+Function layer_norm_by_tiles(DataType type, DataType weight_type, const RowTiles& tiles);
+Function layer_norm_by_rows(DataType type, DataType weight_type);
 
 using carver::aligned_tensor;
 using carver::strided_tensor;

@@ -158,74 +158,6 @@ Function softmax_by_tiles(DataType type, const RowTiles& tiles) {
   return b.finish();
 }
 
-// Three rows are under way at once, so that reading and writing hide behind the exponentials: one
-// is scanned for its peak, one becomes weights, and one is scaled and written.
-Function softmax_by_rows(DataType type, const RowTiles& tiles) {
-  constexpr int64_t kLongestKept = 1 << 16;
-  constexpr int kRunsAhead = 4;
-  Rows p("softmax", type, tiles);
-  Builder& b = p.b;
-  const Buffer y = b.tensor("Y", type, {p.count, p.length});
-  const Expr share = maximum(b.scalar("share", kInt32), 1);
-  b.launch({ceil_div(p.count, share)}, 1, [&](const Indices& block) {
-    b.safe_value(p.x, constant(lowest_value(type)));
-    const int64_t run = tiles.columns;
-    const Buffer kept = b.shared("kept", p.sum, {kLongestKept});
-    const Buffer peaks = b.fragment("peaks", p.sum, {run});
-    const Buffer totals = b.fragment("totals", p.sum, {run});
-    const Buffer peak = b.fragment("peak", p.sum, {1});
-    const Buffer total = b.fragment("total", p.sum, {1});
-    // Each of the rows may be undefined. Without `keeps`, the weights are computed twice.
-    const auto pass = [&](const Expr& scanned, const Expr& weighed, const Expr& written,
-                          bool keeps) {
-      const Expr shift = weighed.defined() || !keeps ? b.let("shift", load(peak, {0})) : Expr();
-      const Expr factor = written.defined() ? b.let("factor", 1 / load(total, {0})) : Expr();
-      b.fill(peaks, Combiner{Op::Max}.identity(p.sum));
-      b.fill(totals, 0);
-      b.pipelined(ceil_div(p.length, run), kRunsAhead, [&](const Expr& step) {
-        b.parallel({run}, [&](const Indices& i) {
-          const Expr j = step * run + i[0];
-          const auto weight = [&](const Expr& row) {
-            return exponential(p.value({row, j}) - shift);
-          };
-          if (written.defined())
-            b.store(y, {written, j}, (keeps ? load(kept, {j}) : weight(written)) * factor);
-          if (weighed.defined()) {
-            const Expr value = b.let("weight", weight(weighed));
-            if (keeps) b.store(kept, {j}, value);
-            b.store(totals, i, load(totals, i) + value);
-          }
-          if (!scanned.defined()) return;
-          const Expr value = b.let("value", p.value({scanned, j}));
-          b.store(peaks, i, select(value > load(peaks, i), value, load(peaks, i)));
-        });
-      });
-      if (scanned.defined()) b.reduce(Op::Max, peaks, peak);
-      if (weighed.defined()) b.reduce(Op::Add, totals, total);
-    };
-    const Expr first = block[0] * share;
-    const Expr last = minimum(first + share, p.count) - 1;
-    b.when(
-        p.length <= kLongestKept,
-        [&] {
-          pass(first, {}, {}, true);
-          pass(minimum(first + 1, last), first, {}, true);
-          b.loop(last - first, [&](const Expr& i) {
-            pass(minimum(first + i + 2, last), first + i + 1, first + i, true);
-          });
-          pass({}, {}, last, true);
-        },
-        [&] {
-          b.loop(last - first + 1, [&](const Expr& i) {
-            pass(first + i, {}, {}, true);
-            pass({}, first + i, {}, false);
-            pass({}, {}, first + i, false);
-          });
-        });
-  });
-  return b.finish();
-}
-
 Function rms_norm_by_tiles(DataType type, DataType weight_type, const RowTiles& tiles) {
   Rows p("rms_norm", type, tiles);
   Builder& b = p.b;
@@ -263,14 +195,14 @@ Function rms_norm_by_rows(DataType type, DataType weight_type, const RowTiles& t
   return b.finish();
 }
 
-Function layer_norm(DataType type, DataType weight_type, const RowTiles& tiles, bool by_tiles) {
+Function layer_norm_by_tiles(DataType type, DataType weight_type, const RowTiles& tiles) {
   Rows p("layer_norm", type, tiles);
   Builder& b = p.b;
   const Buffer weight = b.tensor("W", weight_type, {p.length});
   const Buffer bias = b.tensor("B", weight_type, {p.length});
   const Buffer y = b.tensor("Y", type, {p.count, p.length});
   const Expr epsilon = b.scalar("epsilon", p.sum);
-  const auto body = [&] {
+  p.launch_tiles([&] {
     const Buffer kept = tiles.holds_row ? p.tile("kept") : nullptr;
     if (kept) b.copy(load(p.x, {p.row, 0}), kept);
     const auto element = [&](const Indices& i, const Indices& at) {
@@ -290,8 +222,7 @@ Function layer_norm(DataType type, DataType weight_type, const RowTiles& tiles, 
               centred(i, at) * load(factors, {i[0]}) * cast(p.sum, load(weight, {at[1]})) +
                   cast(p.sum, load(bias, {at[1]})));
     });
-  };
-  by_tiles ? p.launch_tiles(body) : p.launch_rows(body);
+  });
   return b.finish();
 }
 

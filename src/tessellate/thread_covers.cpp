@@ -73,10 +73,11 @@ std::vector<Cover> depth_covers(const Task& task, const Machine& machine, bool f
       loads.add(machine, entry,
                 static_cast<double>(product(each.extents)) /
                     static_cast<double>(product(each.match.shape)) / lanes);
-      // Sums in the halves of a word are widened and added at the end.
-      if (entry.meaning == Meaning::Function && entry.operands[1].type.is_narrow_float())
+      // Factors are packed into words, and the sums in a word are added at the end. That costs as
+      // much as the plain products, from which the native compiler makes dp4a by itself.
+      if (entry.meaning == Meaning::Function && !entry.spelling.empty())
         loads.add(machine, entry.unit,
-                  4 * static_cast<double>(each.extents[kM] * each.extents[kN]) / lanes);
+                  entry.interval * static_cast<double>(product(each.extents)) / lanes);
       cover.loads.add(loads, 1);
       cover.cycles += loads.longest();
     }

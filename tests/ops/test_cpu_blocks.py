@@ -26,9 +26,13 @@ for shape in [(1, 65), (2, 9000), (3, 9001), (300, 777), (50, 70001)]:
     odds = np.exp(x.astype(float) - x.max(1, keepdims=True))
     wanted = odds / odds.sum(1, keepdims=True)
     np.testing.assert_allclose(smalti.ops.softmax(x), wanted, 2e-5, 1e-30)
+    x += 10 * np.arange(len(x), dtype=np.float32)[:, None]
+    weight, bias = rng.standard_normal((2, shape[1])).astype(np.float32)
+    wanted = (x - x.mean(1, float, keepdims=True)) / x.std(1, float, keepdims=True) * weight + bias
+    np.testing.assert_allclose(smalti.ops.layer_norm(x, weight, bias), wanted, atol=1e-4)
 """
 
 
-def test_products_and_softmax_on_six_threads():
+def test_products_and_rows_on_six_threads():
     environment = {**os.environ, "SMALTI_NUM_THREADS": "6", "SMALTI_TARGET": "cpu"}
     subprocess.run([sys.executable, "-c", SCRIPT], env=environment, check=True)

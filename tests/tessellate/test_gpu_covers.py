@@ -104,7 +104,10 @@ def test_attention_with_mixed_exponentials_matches_numpy(target, monkeypatch):
         ("int8", "int32", 35, "imad"),
     ],
 )
-def test_cuda_cores_take_what_tensor_cores_cannot_of_k(target, dtype, sums, depth, wanted):
+def test_cuda_cores_take_what_tensor_cores_cannot_of_k(
+    target, dtype, sums, depth, wanted, monkeypatch
+):
+    monkeypatch.setenv("SMALTI_COVER", "dp4a" if wanted == "dp4a" else "")
     case = products(dtype, dtype, sums, (64, 16, depth))
     outputs = case.blank_outputs()
     notes = target.run(case.program, *case.inputs, *outputs).explain()
