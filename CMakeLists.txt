@@ -45,8 +45,7 @@ smalti_embed_from(standalone src export/standalone/*.h ir/error.h runtime/cuda_d
                   runtime/cuda_module.* runtime/tensor_map_value.h runtime/thread_pool.*)
 target_include_directories(smalti PRIVATE ${PROJECT_BINARY_DIR}/generated)
 target_compile_options(smalti PUBLIC -Wall -Wextra -Wno-missing-field-initializers)
-target_link_libraries(smalti PUBLIC Threads::Threads ${CMAKE_DL_LIBS}
-                      $<IF:$<BOOL:${SMALTI_DEVELOP}>,fmt::fmt,fmt::fmt-header-only>)
+target_link_libraries(smalti PUBLIC Threads::Threads ${CMAKE_DL_LIBS} ${smalti_fmt})
 target_link_libraries(smalti PRIVATE tomlplusplus_headers)
 
 include(cmake/package.cmake)

@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 BUILD := build/release
 SOURCES := $(shell find include src bindings machines cmake -type f) CMakeLists.txt pyproject.toml
-CPP_FILES = $(shell find include src bindings examples tests scripts -name '*.cpp' -o -name '*.h')
+CPP_FILES = $(shell find include src bindings cmake examples tests scripts -name '*.cpp' -o -name '*.h')
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 
 export PATH := $(BIN):$(PATH)

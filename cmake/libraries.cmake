@@ -12,6 +12,17 @@ if(NOT fmt_FOUND)
   set(FMT_INSTALL OFF)
   smalti_fetch(fmt fmtlib/fmt 9.1.0)
 endif()
+# A release links it statically.
+if(SMALTI_DEVELOP OR NOT fmt_FOUND)
+  set(smalti_fmt fmt::fmt)
+elseif(fmt_VERSION VERSION_LESS 10)
+  set(smalti_fmt smalti_fmt_9)
+  add_library(smalti_fmt_9 STATIC ${CMAKE_CURRENT_LIST_DIR}/fmt_9.cpp)
+  target_include_directories(smalti_fmt_9 SYSTEM PUBLIC
+                             $<TARGET_PROPERTY:fmt::fmt-header-only,INTERFACE_INCLUDE_DIRECTORIES>)
+else()
+  set(smalti_fmt fmt::fmt-header-only)
+endif()
 
 # Only the headers: distributions' own target would link a shared library.
 add_library(tomlplusplus_headers INTERFACE)
