@@ -33,7 +33,7 @@ THREADS = smalti._core.thread_count()
 def output_of(*command: Any) -> str:
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     if done.returncode:
-        raise SystemExit(f"{command[0]} failed: {done.stderr[-1000:]}")
+        raise SystemExit(f"{command[0]} failed with {done.returncode}: {done.stderr[-1000:]}")
     return done.stdout if command[0].name == "llama-bench" else done.stdout + done.stderr
 
 

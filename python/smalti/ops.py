@@ -104,8 +104,8 @@ def quant_matmul(
     """`x @ w.dequantize().T`, for `x` of shape (..., in).
 
     `activations`, "int8" or "float8_e4m3fn", rounds each row of `x` to that type first, and on a
-    CPU "int8_blocks" rounds each 32 columns of it on their own. For a
-    weight of (experts, out, in), `counts` says how many of the rows, in order, each expert takes.
+    CPU "int8_blocks" rounds each 32 columns of it on their own. For a weight of (experts, out, in),
+    `counts` says how many of the rows, in order, each expert takes.
     """
     operators = _operators_for(x)
     repacked = _repacked(operators, x, w, activations, counts is not None)
