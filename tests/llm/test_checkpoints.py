@@ -106,7 +106,7 @@ def test_a_packing_gives_its_makers_values(tmp_path, name):
 
 def test_a_model_with_an_activation_order_runs(tmp_path):
     reference = packed_model(tmp_path, *PACKINGS["ordered"])
-    found = smalti.llm.load(tmp_path, device="cpu", chunk_tokens=9).logits(tokens(20))
+    found = smalti.llm.load(tmp_path, device="cpu", chunk_tokens=1).logits(tokens(20))
     assert_logits_match(found, logits_of(reference, tokens(20)))
 
 

@@ -37,7 +37,7 @@ def check_gpu_programs(reference, model, tolerance):
 def test_the_programs_of_a_gpu_match_in_the_emulator(saved, monkeypatch):
     monkeypatch.setenv("SMALTI_TARGET", "emulator:sm_90a")
     reference, folder = saved("gemma2")
-    check_gpu_programs(reference, smalti.llm.load(folder, dtype="float16", chunk_tokens=64), 5e-3)
+    check_gpu_programs(reference, smalti.llm.load(folder, dtype="float16", chunk_tokens=32), 5e-3)
 
 
 @pytest.mark.skipif(not gpu_targets(), reason="needs a GPU")
@@ -59,7 +59,7 @@ def test_real_weights_give_the_same_logits_and_text(name):
         reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     except OSError as error:
         pytest.skip(f"the hub does not serve {name}: {error}")
-    model = smalti.llm.load(name, device="cpu")
+    model = smalti.llm.load(name, device="cpu", chunk_tokens=16)
     text = "In 1969, two astronauts walked on the Moon. Café owners"
     ids = tokenizer(text).input_ids
     assert model.encode(text) == ids
