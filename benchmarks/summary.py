@@ -62,6 +62,6 @@ def draw(report: Report, path: Path) -> None:
     axes.set_xticks(ticks, [f"{each}×" for each in ticks])
     axes.set_yticks(range(len(labels)), labels)
     axes.set(ylim=(len(labels) - 0.5, -0.5))
-    axes.set_xlabel("Speed over the fastest peer's: each case, and their geometric mean")
+    axes.set_xlabel("Speed over the peer's: each case, and their mean")
     axes.grid(alpha=0.3)
     figure.savefig(path, metadata={"Date": None, "Creator": None})

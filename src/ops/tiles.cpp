@@ -269,7 +269,7 @@ RowTiles TileChooser::rows(DataType type, int64_t length) {
       for (const int threads : holds_row ? std::vector{128, 256, 512} : std::vector{512}) {
         for (const int64_t each : {16, 32, 64}) {
           const int64_t columns = holds_row ? held : longest;
-          if (threads * each >= columns && threads * each <= longest)
+          if (threads * each >= columns && threads * each <= std::max<int64_t>(columns, 16384))
             list.push_back({threads * each / columns, columns, 1, threads});
         }
       }

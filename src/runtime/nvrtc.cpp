@@ -218,6 +218,8 @@ CudaBinary compile_cuda(const std::string& source, const std::string& architectu
                                    "--ptxas-options=--verbose"};
   if (with_headers) {
     for (std::string& option : include_options()) options.push_back(std::move(option));
+  } else if (nvrtc()->version >= 12040) {
+    options.emplace_back("--minimal");  // Skips the declarations for textures and the runtime.
   }
   if (source.find("\n#line ") != std::string::npos) options.emplace_back("--generate-line-info");
   // From 12.9 on, NVRTC has a cache of its own, and a hit there gives no report from ptxas.
