@@ -196,7 +196,7 @@ class Proposer {
       const Trip trip(patch, machine_);
       if (!trip.fits_registers()) return;
       const auto calls = static_cast<double>(product(patch.counts));
-      const auto trips = static_cast<double>(patch.block[kK] / trip.depth);
+      const auto trips = static_cast<double>(ceil_div(patch.block[kK], trip.depth));
       cover.loads.add(trip.loads(), calls * trips);
       cover.cycles += calls * (kCall + trips * trip.cycles());
       for (const Value& sum : trip.sums)
@@ -209,7 +209,8 @@ class Proposer {
       // lanes.
       const int64_t lanes = first.pieces[0].match.shape[kN];
       const int64_t loads = (extent(kM) + extent(kN)) * extent(kK) / lanes;
-      cover.cycles += static_cast<double>(loads / 2 + lanes * extent(kM)) / tile_.parts;
+      cover.cycles +=
+          static_cast<double>(ceil_div(loads, int64_t{2}) + lanes * extent(kM)) / tile_.parts;
     }
     cover.name = fmt::format("{} in blocks of {}×{}{}", mix_name(first), first.block[kM],
                              first.block[kN], remark);
