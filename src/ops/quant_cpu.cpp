@@ -35,7 +35,8 @@ class Template {
         x.read(p_, row[0], span * w_.span);
         b_.parallel(x.values->shape, [&](const Indices& i) {
           b_.store(x_, {row[0], span, i[0] * length + i[1]},
-                   kind_.rounds_blocks ? cast(kFloat32, x.rounded(i)) * x.step(i[0]) : load(x.values, i));
+                   kind_.rounds_blocks ? cast(kFloat32, x.rounded(i)) * x.step(i[0])
+                                       : load(x.values, i));
         });
       });
     });
