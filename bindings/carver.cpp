@@ -14,6 +14,16 @@
 namespace smalti::python {
 namespace {
 
+/// What tuning records know a machine by. The host's measured units are left out: they could differ
+/// between runs, and stored records name it with these.
+std::string record_name(Machine machine) {
+  if (machine.kind != MachineKind::Cpu || machine.fingerprint() != host_machine().fingerprint())
+    return machine.fingerprint();
+  machine.units = {{"fma", 2}};
+  if (machine.has("amx_bf16") || machine.has("amx_int8")) machine.units.push_back({"amx", 1});
+  return machine.fingerprint();
+}
+
 using carver::Computation;
 using carver::Config;
 using carver::Schedule;
@@ -52,7 +62,7 @@ void bind_machines(nb::module_& module) {
     facts["peaks"] = machine.peaks;
     facts["matrix_shape"] = machine.matrix_shape;
     facts["memories"] = memories;
-    facts["fingerprint"] = machine.fingerprint();
+    facts["fingerprint"] = record_name(machine);
     return facts;
   });
   module.def("changed_machine",

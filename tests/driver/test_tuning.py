@@ -203,6 +203,11 @@ def test_a_winner_is_recalled_until_the_program_or_the_machine_changes(blocks_ar
     assert [measured(2), measured(2), measured(2, target="emulator")] == [2, 0, 2]
 
 
+def test_records_name_the_host_without_its_measured_units():
+    name = smalti._core.machine_facts(smalti._core.Target.host().machine)["fingerprint"]
+    assert " fma*2" in name and " add*" not in name
+
+
 def test_a_parameter_can_be_tuned_by_its_name_alone(blocks_are_times):
     tuned = smalti.autotune(configs=["block"], topk=2)(
         smalti.jit(adder, out_idx=-1, target="emulator")
