@@ -1,12 +1,14 @@
 """Paired products in `ops.matmul`: their speed against the core's FMA peak, and their error."""
 
 import ctypes
+import os
 import statistics
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -48,6 +50,7 @@ def error(a: np.ndarray, b: np.ndarray, fast_math: bool) -> float:
     return float(np.linalg.norm(found - exact) / np.linalg.norm(exact))
 
 
+@mock.patch.dict(os.environ, SMALTI_COVER="paired")  # Even where it would not be chosen.
 def report(rounds: int) -> None:
     """Whoever shares the core takes issue slots, so the best turn is given beside the median."""
     a, b = np.random.default_rng(0).standard_normal((2, SIDE, SIDE), dtype=np.float32)

@@ -13,6 +13,9 @@ constexpr int64_t kMostVectorRows = 12;
 // Cycles, outside the loop along k.
 constexpr double kCall = 20;
 constexpr double kTileConfiguration = 200;
+/// With 16 registers, whole kernels with paired products measure this much slower than their loops'
+/// units predict, which is slower than without them.
+constexpr double kCrampedPairs = 1.4;
 
 /// `count` pieces of `size`, from `start` on.
 struct Run {
@@ -211,6 +214,7 @@ class Proposer {
       const int64_t loads = (extent(kM) + extent(kN)) * extent(kK) / lanes;
       cover.cycles +=
           static_cast<double>(ceil_div(loads, int64_t{2}) + lanes * extent(kM)) / tile_.parts;
+      if (vector_registers(machine_) < 32) cover.cycles *= kCrampedPairs;
     }
     cover.name = fmt::format("{} in blocks of {}×{}{}", mix_name(first), first.block[kM],
                              first.block[kN], remark);

@@ -43,7 +43,8 @@ def source_only(features, tile, types=("float32",) * 3, units=WITH_ADDERS, **opt
 
 
 @pytest.mark.parametrize("path", [path for path in ("avx2", "avx512") if path in RUNNABLE])
-def test_paired_products_match_numpy_at_ragged_sizes(path):
+def test_paired_products_match_numpy_at_ragged_sizes(path, monkeypatch):
+    monkeypatch.setenv("SMALTI_COVER", "paired")
     case = products("float32", "float32", "float32", (63, 91, 138))
     case.atol = 3e-4
     kernel = run(case, machine_with(PATHS[path][0], units=WITH_ADDERS), fast_math=True)
@@ -55,8 +56,12 @@ def test_paired_products_match_numpy_at_ragged_sizes(path):
 )
 def test_products_pair_only_with_consent_adders_and_an_even_depth(change):
     settings = {"tile": (60, 64, 128), "fast_math": True}
-    assert "paired" in source_only(["avx2"], **settings).explain()
-    assert "paired" not in source_only(["avx2"], **settings | change).explain()
+    assert "paired" in source_only(["avx2", "avx512"], **settings).explain()
+    assert "paired" not in source_only(["avx2", "avx512"], **settings | change).explain()
+
+
+def test_products_do_not_pair_in_sixteen_registers():
+    assert "paired" not in source_only(["avx2"], (60, 64, 128), fast_math=True).explain()
 
 
 @needs_avx2
@@ -147,7 +152,7 @@ def test_a_mistake_in_an_added_instruction_is_refused(old, new, message):
 
 
 def test_explain_gives_covers_that_hold_each_point_once_and_draws_them(tmp_path):
-    explanation = source_only(["avx2"], (63, 91, 138), fast_math=True).explain()
+    explanation = source_only(["avx2", "avx512"], (63, 91, 138), fast_math=True).explain()
     assert re.search(r"predicted loads: .*fma \d+%.*add \d+%", explanation)
     cover = explanation.covers[0]
     times = np.zeros(cover.extents, int)
@@ -161,7 +166,7 @@ def test_explain_gives_covers_that_hold_each_point_once_and_draws_them(tmp_path)
     drawing = explanation.draw(tmp_path / "covers.svg")
     assert (tmp_path / "covers.svg").read_text(encoding="utf-8") == drawing
     texts = {each.text for each in ElementTree.fromstring(drawing).iter()}
-    assert {"avx2.paired.float32", "add", "m = 63 down, n = 91 across"} <= texts
+    assert {"avx512.paired.float32", "add", "m = 63 down, n = 91 across"} <= texts
 
 
 def convolution(dtype, sums, shift=0):
