@@ -92,6 +92,16 @@ std::vector<Config> product_list(const Machine& machine, DataType type, int64_t 
   return list;
 }
 
+std::vector<Config> cpu_convolution_list(int64_t channels, int64_t filters) {
+  const int64_t depth = std::min<int64_t>(round_up(channels, 4), 128);
+  std::vector<Config> list;
+  for (const int64_t pixels : {192, 48, 384}) {
+    for (const int64_t columns : {256, 64})
+      list.push_back({pixels, std::min(round_up(filters, 32), columns), depth, 1, 0});
+  }
+  return list;
+}
+
 /// Among how many blocks to share each sum, where the result's tiles leave most cores idle.
 int parts_for(const Config& config, const Machine& machine, int64_t m, int64_t n, int64_t k) {
   constexpr int64_t kShortestPart = 2048;  // Less does not pay for a second kernel.
@@ -187,9 +197,6 @@ MatmulTiles TileChooser::matmul(const GpuMatmulKind& kind, int64_t m, int64_t n,
 Config TileChooser::convolution(const ConvolutionKind& kind, const Shape& shape) {
   const Machine& machine = model_.machine();
   const int64_t depth = std::clamp<int64_t>(power_above(kind.channels), 16, 64);
-  if (machine.kind == MachineKind::Cpu)
-    return {192, std::min<int64_t>(round_up(shape[3], 32), 256),
-            std::min<int64_t>(round_up(kind.channels, 4), 128), 1, 0};
   Shape key = kind.code();
   key.insert(key.begin(), {kConvolution, size_class(shape[0]), size_class(shape[1]),
                            size_class(shape[2]), shape[3]});
@@ -204,7 +211,9 @@ Config TileChooser::convolution(const ConvolutionKind& kind, const Shape& shape)
                             {"pixels", key[2] * key[3]},
                             {"filters", shape[3] / kind.column_multiple}};
     const auto make = [&](const Config& c) { return ops::convolution(kind, c); };
-    const std::vector<Config> list = product_list(machine, kind.type, depth);
+    const std::vector<Config> list = machine.kind == MachineKind::Cpu
+                                         ? cpu_convolution_list(kind.channels, shape[3])
+                                         : product_list(machine, kind.type, depth);
     return best_of(rank(Listed(list, sizes, make), model_), list.at(0));
   });
 }
