@@ -33,7 +33,7 @@ lint: setup
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	scripts/tidy $(BUILD) $(JOBS) $(filter %.cpp,$(CPP_FILES))
+	scripts/tidy $(BUILD) $(JOBS)
 
 format: .venv/tools
 	clang-format -i $(CPP_FILES)

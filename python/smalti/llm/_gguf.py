@@ -66,7 +66,7 @@ def _reader_of(gguf: Any, path: Path) -> Any:
         def _get_field_parts(self, start: int, kind: int) -> Any:
             if kind != kinds.ARRAY or self.byte_order != "I":
                 return super()._get_field_parts(start, kind)
-            data = memoryview(np.asarray(self.data))
+            data = np.asarray(self.data).data
             element, count = struct.unpack_from("=IQ", data, start)
             types, at = [kinds.ARRAY, kinds(element)], start + 12
             if element != kinds.STRING:
