@@ -111,6 +111,35 @@ bool is_small_integer(const Expr& value) {
   return value.type().is_integer() && value.type().bits <= kWord;
 }
 
+bool is_finite_float(DataType type) { return type.is_float() && type.specials == Specials::None; }
+
+/// What a small float is too small by, if its magnitude is only moved to the places of `wide`'s.
+double bias_between(DataType small, DataType wide) {
+  return std::ldexp(1, (1 << (wide.exponent_bits - 1)) - (1 << (small.exponent_bits - 1)));
+}
+
+/// Two small floats that are widened, and multiplied by one constant.
+struct Scaled {
+  Expr low, high;
+  double factor = 1;
+};
+
+std::optional<Scaled> as_scaled(const Expr& low, const Expr& high) {
+  for (const Expr& each : {low, high}) {
+    if (each.op() != Op::Mul || each.arg(0).op() != Op::Cast || each.arg(1).op() != Op::Constant)
+      return std::nullopt;
+  }
+  const Scaled found{low.arg(0).arg(0), high.arg(0).arg(0), low.arg(1)->value().as_double()};
+  const DataType small = found.low.type();
+  if (!same(low.arg(1), high.arg(1)) || small != found.high.type() || !is_finite_float(small) ||
+      small.exponent_bits >= low.type().exponent_bits) {
+    return std::nullopt;
+  }
+  const double whole = found.factor * bias_between(small, low.type());
+  if (Scalar::from_double(low.type(), whole).as_double() != whole) return std::nullopt;
+  return found;
+}
+
 }  // namespace
 
 HalfPairs::HalfPairs(Lowering& state, DataType type, SourceLocation location, Block& out)
@@ -193,7 +222,7 @@ HalfPairs::Window HalfPairs::window(const Field& low, const Field& high) {
           place};
 }
 
-Expr HalfPairs::widen_floats(const Expr& low, const Expr& high) {
+Expr HalfPairs::widen_floats(const Expr& low, const Expr& high, double factor) {
   const DataType small = low.type();
   const auto [word, place] = window(all_bits(low), all_bits(high));
   const int lowest = type_.mantissa_bits() - small.mantissa_bits();
@@ -211,8 +240,33 @@ Expr HalfPairs::widen_floats(const Expr& low, const Expr& high) {
     biased =
         compute("and_xor", {shifted_left(word, highest - place), in_both_halves(0x8000), size});
   }
-  const int bias = (1 << (type_.exponent_bits - 1)) - (1 << (small.exponent_bits - 1));
-  return multiply_add(biased, both(std::ldexp(1, bias)), both(-0.0));
+  factor *= bias_between(small, type_);
+  return factor == 1 ? biased : multiply_add(biased, both(factor), both(-0.0));
+}
+
+Expr HalfPairs::halve_floats(const Expr& low, const Expr& high) {
+  const DataType small = low.type();
+  const auto [word, place] = window(all_bits(low), all_bits(high));
+  const int lowest = type_.mantissa_bits() - small.mantissa_bits();
+  const Expr size =
+      shifted_left(word, lowest - place) & in_both_halves(((1U << (small.bits - 1)) - 1) << lowest);
+  const Expr halved = multiply_add(size, both(0.5), both(-0.0));
+  return compute("and_xor", {shifted_left(word, kHalf - small.bits - place), in_both_halves(0x8000),
+                             halved << (kFloat16.mantissa_bits() - type_.mantissa_bits())});
+}
+
+Expr HalfPairs::from_other_half(const Expr& low, const Expr& high) {
+  const DataType wanted = std::exchange(type_, low.type());
+  const std::optional<Scaled> scaled = as_scaled(low, high);
+  const bool is_halving = wanted == kFloat16 && scaled && scaled->factor == 0.5 &&
+                          scaled->low.type().exponent_bits == wanted.exponent_bits;
+  const Expr word = is_halving ? halve_floats(scaled->low, scaled->high) : pair(low, high);
+  type_ = wanted;
+  if (is_halving) return word;
+  const auto half = [&](int shift) {
+    return cast(kFloat32, reinterpret(low.type(), cast(kUInt16, word >> shift)));
+  };
+  return compute("convert_pair." + type_.name(), {half(0), half(kHalf)});
 }
 
 Expr HalfPairs::widen_integers(const Field& low, const Field& high, const Expr& less_low,
@@ -251,10 +305,8 @@ Expr HalfPairs::widen_integers(const Field& low, const Field& high, const Expr& 
 Expr HalfPairs::widen(const Expr& low, const Expr& high) {
   const DataType from = low.type();
   if (from != high.type() || from.bits > kWord) return {};
-  if (from.is_float() && from.specials == Specials::None &&
-      from.exponent_bits < type_.exponent_bits) {
-    return widen_floats(low, high);
-  }
+  if (is_finite_float(from) && from.exponent_bits < type_.exponent_bits)
+    return widen_floats(low, high, 1);
   const auto are_fields = [](const Expr& a, const Expr& b) {
     if (!is_small_integer(a) || !is_small_integer(b)) return false;
     const Field first = field_of(a);
@@ -266,15 +318,7 @@ Expr HalfPairs::widen(const Expr& low, const Expr& high) {
       are_fields(low.arg(0), high.arg(0)) && are_fields(low.arg(1), high.arg(1))) {
     return widen_integers(field_of(low.arg(0)), field_of(high.arg(0)), low.arg(1), high.arg(1));
   }
-  if (from == kBFloat16 || from == kFloat16) {
-    const DataType wanted = std::exchange(type_, from);
-    const Expr narrow = pair(low, high);
-    type_ = wanted;
-    const auto half = [&](int shift) {
-      return cast(kFloat32, reinterpret(from, cast(kUInt16, narrow >> shift)));
-    };
-    return compute("convert_pair." + type_.name(), {half(0), half(kHalf)});
-  }
+  if (from == kBFloat16 || from == kFloat16) return from_other_half(low, high);
   return compute("convert_pair." + type_.name(), {low, high});
 }
 
@@ -284,6 +328,8 @@ Expr HalfPairs::pair(const Expr& low, const Expr& high) {
   if (op == Op::Cast) {
     if (Expr wide = widen(low.arg(0), high.arg(0)); wide.defined()) return wide;
   }
+  if (const std::optional<Scaled> scaled = as_scaled(low, high))
+    return widen_floats(scaled->low, scaled->high, scaled->factor);
   if (op != Op::Add && op != Op::Sub && op != Op::Mul)
     return window(all_bits(low), all_bits(high)).word;
   const Expr a = pair(low.arg(0), high.arg(0));

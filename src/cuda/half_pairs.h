@@ -39,7 +39,12 @@ class HalfPairs {
   Window word_with(const Field& field);
   Window window(const Field& low, const Field& high);
   Expr widen(const Expr& low, const Expr& high);
-  Expr widen_floats(const Expr& low, const Expr& high);
+  /// Times `factor`, which costs nothing, and saves a step if it undoes the change of bias.
+  Expr widen_floats(const Expr& low, const Expr& high, double factor);
+  /// Halves of floats with five exponent bits, as float16, which has no room for their largest. The
+  /// magnitudes are halved as bfloat16, which `type_` must be, with float16's bias.
+  Expr halve_floats(const Expr& low, const Expr& high);
+  Expr from_other_half(const Expr& low, const Expr& high);
   /// `low` and `high`, less `less_low` and `less_high` if those are defined.
   Expr widen_integers(const Field& low, const Field& high, const Expr& less_low,
                       const Expr& less_high);

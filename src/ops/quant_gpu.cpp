@@ -8,6 +8,7 @@
 // rows, and of the product only the blocks in which the slices match are kept.
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <numeric>
 
 #include "ops/quant_programs.h"
@@ -36,6 +37,15 @@ Digits kept_digits(const Digits& digits, bool of_threads) {
   return kept;
 }
 
+/// What small floats are divided by to become float16 in the fewest steps. Those that it holds are
+/// left with their own bias, and the others get its largest exponent.
+double half_divisor(const QuantKind& kind) {
+  const DataType type = kind.type;
+  if (kind.operand != kFloat16 || !type.is_float() || type.specials != Specials::None) return 1;
+  const int top = 1 << (type.exponent_bits - 1);
+  return std::ldexp(1, top < 16 ? 16 - top : top - 15);
+}
+
 /// Codes or positions, on their way from memory to registers.
 struct Stream {
   Unit unit;
@@ -52,7 +62,8 @@ class Template {
         columns_(tiles.depth * kGpuUnitColumns),
         fields_(kind.gpu_fields()),
         part_groups_(ceil_div(columns_, kind.group)),
-        scales_sums_(tiles.scales_sums || kind.rounds_x()) {}
+        scales_sums_(tiles.scales_sums || kind.rounds_x()),
+        divisor_(scales_sums_ ? half_divisor(kind) : 1) {}
 
   Function build() {
     streams_.push_back(declare("Codes", kind_.type.bits));
@@ -200,6 +211,7 @@ class Template {
       const Expr zero = cast(kind_.type, load(part.groups, {index[0], group, 1}));
       level = cast(kInt32, level) - cast(kInt32, zero);
     }
+    if (divisor_ != 1) return cast(kind_.scale, level) * float_constant(kind_.scale, 1 / divisor_);
     if (scales_sums_) return level;
     const Expr scaled = cast(kind_.scale, level) * scale_of(part, index[0], group);
     if (!kind_.has_minimums) return scaled;
@@ -257,7 +269,9 @@ class Template {
     const Buffer staged =
         b_.shared("staged", is_final ? kind_.result : kFloat32, {t_.slices * t_.tokens, channels});
     b_.parallel(sums_->shape, [&](const Indices& i) {
-      Expr value = load(sums_, i) * load(factors, {i[0]});
+      Expr value = load(sums_, i);
+      if (divisor_ != 1) value = value * float_constant(kFloat32, divisor_);
+      value = value * load(factors, {i[0]});
       if (p_.x_scales) value = value * load(p_.x_scales, {tokens.first + i[1] % t_.tokens});
       b_.when(eq(i[1] / t_.tokens, slice_of(i[0])) || bool_constant(t_.slices == 1), [&] {
         b_.store(staged, {i[1], channel_of(i[0])}, value);
@@ -300,6 +314,7 @@ class Template {
   int64_t fields_;
   int64_t part_groups_;
   bool scales_sums_;
+  double divisor_;  ///< Of the weights as they are multiplied.
   Expr all_units_ = variable("units");
   Expr unit_columns_ = variable("unit_columns");
   std::vector<Stream> streams_;

@@ -62,8 +62,8 @@ class Repacker {
     kind.row_multiple = is_gpu_ && weight_.rows % 8 == 0 ? 8 : 1;
     choose_types(kind);
     out_ = {kind, weight_.experts, weight_.rows, weight_.columns, unit_rows_};
-    add_plane(weight_.codes, flip_);
-    if (format_.is_sparse) add_plane(weight_.positions, 0);
+    add_plane(weight_.codes, recoding());
+    if (format_.is_sparse) add_plane(weight_.positions, {0, 1, 2, 3});
     choose_factors();
     kind.block > 0 ? add_blocks() : add_groups();
     out_.tensors.push_back(upload_(factors_.data(), {std::ssize(factors_)}, kFloat32));
@@ -74,6 +74,22 @@ class Repacker {
   }
 
  private:
+  /// Such a float is multiplied as an integer.
+  bool is_evenly_spaced() const {
+    return format_.type.is_float() && format_.type.exponent_bits == 1;
+  }
+
+  /// The kernel's code for each of the weight's.
+  std::vector<uint8_t> recoding() const {
+    const int count = 1 << format_.type.bits;
+    std::vector<uint8_t> codes;
+    for (int code = 0; code < count; ++code) {
+      const bool is_negative = is_evenly_spaced() && code >= count / 2;
+      codes.push_back((is_negative ? (count + count / 2 - code) % count : code) ^ flip_);
+    }
+    return codes;
+  }
+
   /// For a few levels that are small multiples of one of them.
   bool choose_byte_table(QuantKind& kind) {
     if (!has_byte_dots_ || kind.is_sparse || kind.type.bits > 4 ||
@@ -95,6 +111,10 @@ class Repacker {
   void choose_types(QuantKind& kind) {
     kind.type = format_.type;
     kind.scale = format_.scale_type.bits < 16 ? kBFloat16 : format_.scale_type;
+    if (is_evenly_spaced()) {
+      level_unit_ = format_.levels()[1];
+      kind.type = DataType::integer(kind.type.bits);
+    }
     if (choose_byte_table(kind)) return;
     // A weight has no code for NaN or infinity, so nothing need look for them.
     if (kind.type.is_emulated()) kind.type.specials = Specials::None;
@@ -111,7 +131,7 @@ class Repacker {
       kind.type.kind = is_signed ? TypeKind::Int : TypeKind::UInt;
     }
     if (!is_gpu_) {
-      level_unit_ = cpu_half_ratio(kind.type).value_or(1);
+      level_unit_ *= cpu_half_ratio(kind.type).value_or(1);
     } else {
       const bool outgrows = kind.type.is_float() && reach_of(format_) >= 0x1p16;
       kind.scale = outgrows ? kBFloat16 : kind.result;
@@ -126,7 +146,7 @@ class Repacker {
     return row < weight_.rows ? padded / (units_ * unit_rows_) * weight_.rows + row : -1;
   }
 
-  void add_plane(const quant::Plane& plane, uint8_t flip) {
+  void add_plane(const quant::Plane& plane, const std::vector<uint8_t>& recoded) {
     const Unit unit =
         is_gpu_ ? gpu_unit(out_.kind, plane.bits) : cpu_unit(out_.kind, plane.bits, unit_rows_);
     const Layout& layout = unit.layout;
@@ -155,7 +175,7 @@ class Repacker {
         for (int64_t turn = 0; turn < across * holders; ++turn) {
           const uint8_t* corner = &codes[turn / holders * layout.shape()[1]];
           const int64_t* place = &places[turn % holders * slots];
-          for (int64_t slot = 0; slot < slots; ++slot) own[slot] = corner[place[slot]] ^ flip;
+          for (int64_t slot = 0; slot < slots; ++slot) own[slot] = recoded[corner[place[slot]]];
           stream.write_row(0, own);
           uint8_t* to =
               &bytes[(number * across + turn / holders) * unit_bytes + turn % holders * piece];

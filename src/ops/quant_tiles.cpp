@@ -85,7 +85,7 @@ class Chooser {
   }
 
   void consider(QuantTiles t) {
-    t.scales_sums = t.slices * t.tokens <= 32 && kind_.group >= 128 && kind_.scale == kind_.result;
+    t.scales_sums = t.slices * t.tokens <= 32 && kind_.group >= 128 && !kind_.has_minimums;
     if (!fits_registers(t)) return;
     t.stages = stages_for(t);
     if (t.stages < 2) return;

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import smalti
-from small_types import NAMES
+from small_types import FLOATS, NAMES, values_of
 from smalti.ops import quant_matmul
 from smalti.quant import quantize
 from targets import gpu_targets
@@ -65,6 +65,28 @@ def test_a_gpu_widens_every_type_exactly(where, name, monkeypatch):
     for dtype in (torch.float16, torch.bfloat16):
         x = torch.eye(64).to("cuda" if where == "cuda" else "cpu", dtype)
         assert torch.allclose(quant_matmul(x, w).cpu(), w.dequantize(dtype).T, rtol=0, atol=1e-7)
+
+
+def with_every_code(name, top):
+    """A weight with the largest value, a power of two below `top`, beside each of the others."""
+    levels = values_of(name)
+    levels = levels[np.isfinite(levels)]
+    values = np.zeros((len(levels), 128), np.float32)
+    values[:, 64] = levels.max()
+    values[np.arange(len(levels)), np.arange(len(levels)) % 64] = levels
+    values = torch.from_numpy(np.ldexp(values, np.frexp(top)[1] - 1 - np.frexp(levels.max())[1]))
+    w = quantize(values, name, scale_dtype="float8_e8m0fnu")
+    assert w.error == 0
+    return w, values[:, :64].sum(1)
+
+
+@pytest.mark.parametrize("name", [name for name in FLOATS if name[-3] in "567" or name[5] in "36"])
+@pytest.mark.parametrize("where", ["emulator:sm_90a", *gpu_targets()[:1]])
+def test_one_row_of_float16_meets_every_code_of_a_float(where, name, monkeypatch):
+    monkeypatch.setenv("SMALTI_TARGET", where)
+    w, wanted = with_every_code(name, 2**16)
+    x = (torch.arange(128) < 64).to("cuda" if where == "cuda" else "cpu", torch.float16)
+    assert torch.equal(quant_matmul(x, w).cpu(), wanted.half())
 
 
 @pytest.mark.parametrize(
