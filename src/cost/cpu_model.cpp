@@ -12,8 +12,6 @@ constexpr double kLine = 64;
 constexpr double kPage = 4096;
 constexpr double kProductLatency = 4;
 
-double real(int64_t value) { return static_cast<double>(value); }
-
 class CpuKernel {
  public:
   CpuKernel(const KernelWork& work, const Model& model)

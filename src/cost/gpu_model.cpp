@@ -20,8 +20,6 @@ constexpr double kReservedShared = 1024;
 constexpr double kSharedWidth = 128;
 constexpr double kSector = 32;
 
-double real(int64_t value) { return static_cast<double>(value); }
-
 /// The cycles for which a block keeps each resource busy. L2 and DRAM count as if all of the
 /// machine's were this multiprocessor's share.
 struct Demand {

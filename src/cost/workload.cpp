@@ -21,7 +21,6 @@ constexpr double kWhileTrips = 8;
 using Weights = std::array<double, kSamples>;
 using Values = std::array<int64_t, kSamples>;
 
-double real(int64_t value) { return static_cast<double>(value); }
 double mean(const Weights& weights) {
   return std::accumulate(weights.begin(), weights.end(), 0.0) / kSamples;
 }

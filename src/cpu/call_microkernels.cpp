@@ -20,13 +20,6 @@ using Sources = std::map<std::string, std::string>;
 
 bool is_gemm(const Stmt& stmt) { return stmt.kind() == StmtKind::Gemm; }
 
-Expr corner(const Region& region, const Expr& row, const Expr& column, bool transposed) {
-  std::vector<Expr> offsets(region.extents.size(), 0);
-  offsets.rbegin()[1] = transposed ? column : row;
-  offsets.back() = transposed ? row : column;
-  return region.at(offsets);
-}
-
 class Caller {
  public:
   Caller(Kernel& kernel, const Target& target, Sources& sources)
@@ -120,10 +113,10 @@ class Caller {
     const Expr i = strip * patch.block[kM] + patch.origin[kM];
     const Expr j = panel * patch.block[kN] + patch.origin[kN];
     const int64_t k = patch.origin[kK];
-    const Expr rows = corner(gemm.a, i, k, gemm.transpose_a);
-    const Expr columns = corner(gemm.b, k, j, gemm.transpose_b);
+    const Expr rows = gemm.a.at(i, k, gemm.transpose_a);
+    const Expr columns = gemm.b.at(k, j, gemm.transpose_b);
     Extern invocation{name,
-                      {address(state_, {0}), corner(gemm.c, i, j, false), rows, columns,
+                      {address(state_, {0}), gemm.c.at(i, j, false), rows, columns,
                        k == 0 ? gemm.clear : bool_constant(false)}};
     if (is_paired) {
       invocation.arguments.push_back(terms_for(rows, m_axis, patch.block[kM], gemm.k()));

@@ -16,22 +16,15 @@ namespace {
 
 using tessellate::kK;
 
-Expr element(const Region& region, const Expr& row, const Expr& column, bool transposed) {
-  std::vector<Expr> offsets(region.extents.size() - 2, 0);
-  offsets.push_back(transposed ? column : row);
-  offsets.push_back(transposed ? row : column);
-  return region.at(offsets);
-}
-
 /// The piece's part of one sum.
 Block add_products(const Stmt& stmt, const tessellate::Piece& piece, const Expr& i, const Expr& j,
                    Kernel& kernel) {
   const Gemm& gemm = *stmt.as<Gemm>();
   const Instruction& entry = *piece.match.instruction;
   const DataType sum = entry.operands[0].type;
-  const auto a = [&](int64_t k) { return load(element(gemm.a, i, k, gemm.transpose_a)); };
-  const auto b = [&](int64_t k) { return load(element(gemm.b, k, j, gemm.transpose_b)); };
-  const Expr target = element(gemm.c, i, j, false);
+  const auto a = [&](int64_t k) { return load(gemm.a.at(i, k, gemm.transpose_a)); };
+  const auto b = [&](int64_t k) { return load(gemm.b.at(k, j, gemm.transpose_b)); };
+  const Expr target = gemm.c.at(i, j, false);
   const int64_t end = piece.origin[kK] + piece.extents[kK];
   Expr total = cast(sum, load(target));
   Block body;

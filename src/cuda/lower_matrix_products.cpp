@@ -9,13 +9,6 @@
 namespace smalti::cuda {
 namespace {
 
-Expr element_of(const Region& region, const Expr& row, const Expr& column, bool transposed) {
-  std::vector<Expr> offsets(region.extents.size() - 2, 0);
-  offsets.push_back(transposed ? column : row);
-  offsets.push_back(transposed ? row : column);
-  return region.at(offsets);
-}
-
 class ProductLowerer {
  public:
   ProductLowerer(const Lowering& state, const Stmt& stmt, const Site& site)
@@ -29,9 +22,8 @@ class ProductLowerer {
 
   Block by_warps() const {
     return for_each_block([&](const Expr& m, const Expr& n, const Expr& k) {
-      return std::vector{element_of(gemm_.c, m, n, false),
-                         element_of(gemm_.a, m, k, gemm_.transpose_a),
-                         element_of(gemm_.b, k, n, gemm_.transpose_b)};
+      return std::vector{gemm_.c.at(m, n, false), gemm_.a.at(m, k, gemm_.transpose_a),
+                         gemm_.b.at(k, n, gemm_.transpose_b)};
     });
   }
 
@@ -42,10 +34,9 @@ class ProductLowerer {
     Block out;
     std::optional<Descriptor> a;
     if (a_in_memory)
-      a = describe(element_of(gemm_.a, corner[0] * space_[0], 0, gemm_.transpose_a),
-                   gemm_.transpose_a, out);
-    const Descriptor b = describe(element_of(gemm_.b, 0, corner[1] * space_[1], gemm_.transpose_b),
-                                  !gemm_.transpose_b, out);
+      a = describe(gemm_.a.at(corner[0] * space_[0], 0, gemm_.transpose_a), gemm_.transpose_a, out);
+    const Descriptor b =
+        describe(gemm_.b.at(0, corner[1] * space_[1], gemm_.transpose_b), !gemm_.transpose_b, out);
     if (!gemm_.clear.is_int(1)) append(out, pin_registers(state_, gemm_.c.buffer(), at_));
     if (!a_in_memory) {
       const bool is_reused = is_live_after(state_.kernel.body, stmt_, gemm_.a.buffer());
@@ -54,10 +45,10 @@ class ProductLowerer {
     out.push_back(issue(at_, "wgmma.fence"));
     append(out, for_each_block([&](const Expr& m, const Expr& n, const Expr& k) {
              std::vector operands{
-                 element_of(gemm_.c, m, n, false),
-                 a ? moved(*a, element_of(gemm_.a, corner[0] * space_[0] + m, k, gemm_.transpose_a))
-                   : element_of(gemm_.a, m, k, gemm_.transpose_a),
-                 moved(b, element_of(gemm_.b, k, corner[1] * space_[1] + n, gemm_.transpose_b)),
+                 gemm_.c.at(m, n, false),
+                 a ? moved(*a, gemm_.a.at(corner[0] * space_[0] + m, k, gemm_.transpose_a))
+                   : gemm_.a.at(m, k, gemm_.transpose_a),
+                 moved(b, gemm_.b.at(k, corner[1] * space_[1] + n, gemm_.transpose_b)),
                  cast(kInt32, !gemm_.clear || k > 0)};
              for (size_t i = operands.size(); i < gemm_.instruction->operands.size(); ++i) {
                const bool is_a = gemm_.instruction->operands[i].name == "transpose_a";

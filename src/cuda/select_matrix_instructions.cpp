@@ -305,17 +305,11 @@ class Selector {
   }
 
   Stmt outer_product(const Expr& k, DataType type) const {
-    const auto at = [](const Region& region, const Expr& row, const Expr& column, bool transposed) {
-      std::vector<Expr> offsets(region.extents.size() - 2, 0);
-      offsets.push_back(transposed ? column : row);
-      offsets.push_back(transposed ? row : column);
-      return region.at(offsets);
-    };
     return parallel_loop(
         stmt_.location(), {gemm_.m(), gemm_.n()}, [&](const std::vector<Expr>& point) -> Block {
-          const Expr sum = at(gemm_.c, point[0], point[1], false);
-          const Expr a = cast(type, load(at(gemm_.a, point[0], k, gemm_.transpose_a)));
-          const Expr b = cast(type, load(at(gemm_.b, k, point[1], gemm_.transpose_b)));
+          const Expr sum = gemm_.c.at(point[0], point[1], false);
+          const Expr a = cast(type, load(gemm_.a.at(point[0], k, gemm_.transpose_a)));
+          const Expr b = cast(type, load(gemm_.b.at(k, point[1], gemm_.transpose_b)));
           return {stmt_.with(Store{sum, load(sum) + a * b})};
         });
   }

@@ -93,6 +93,13 @@ Expr Region::at(const std::vector<Expr>& offsets) const {
   return address(buffer(), std::move(indices));
 }
 
+Expr Region::at(const Expr& row, const Expr& column, bool transposed) const {
+  std::vector<Expr> offsets(extents.size() - 2, 0);
+  offsets.push_back(transposed ? column : row);
+  offsets.push_back(transposed ? row : column);
+  return at(offsets);
+}
+
 Expr Region::at_long(const std::vector<Expr>& offsets) const {
   std::vector<Expr> all(extents.size(), 0);
   const std::vector<int> axes = long_axes();

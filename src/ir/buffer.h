@@ -82,6 +82,8 @@ struct Region {
   Expr at(const std::vector<Expr>& offsets) const;
   /// The same, with one offset for each long axis.
   Expr at_long(const std::vector<Expr>& offsets) const;
+  /// The same for a matrix on the last two axes, which may be stored transposed.
+  Expr at(const Expr& row, const Expr& column, bool transposed) const;
   /// The part that is `extent` long on `axis`, from `offset` on.
   Region slice(int axis, const Expr& offset, int64_t extent) const;
 };

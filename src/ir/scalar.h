@@ -45,5 +45,6 @@ constexpr int64_t floor_mod(int64_t a, int64_t b) { return a - floor_div(a, b) *
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return -floor_div(-a, b); }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 constexpr bool is_power_of_two(int64_t a) { return a > 0 && (a & (a - 1)) == 0; }
+constexpr double real(int64_t a) { return static_cast<double>(a); }
 
 }  // namespace smalti

@@ -7,8 +7,6 @@
 namespace smalti::mesh {
 namespace {
 
-double real(int64_t number) { return static_cast<double>(number); }
-
 double cycles_of(const Effort& effort, const Setting& setting) {
   const Mesh::Core& core = setting.mesh().core;
   const double unpack = real(effort.unpack_bytes) / core.unpack_bytes;

@@ -12,8 +12,6 @@ namespace {
 /// faster.
 constexpr int64_t kFewRows = 64;
 
-double real(int64_t value) { return static_cast<double>(value); }
-
 bool uses_amx(const Machine& machine, DataType type) {
   return (type == kBFloat16 && machine.has("amx_bf16")) ||
          (type == kInt8 && machine.has("amx_int8"));

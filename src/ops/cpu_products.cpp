@@ -5,10 +5,6 @@ namespace {
 
 constexpr int kRunsAhead = 4;
 
-Indices oriented(const Expr& row, const Expr& column, bool transposed) {
-  return transposed ? Indices{column, row} : Indices{row, column};
-}
-
 /// The parameters that both programs start with.
 struct Factors {
   Builder b;

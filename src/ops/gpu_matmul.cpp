@@ -4,10 +4,6 @@
 namespace smalti::ops {
 namespace {
 
-Indices oriented(const Expr& row, const Expr& column, bool transposed) {
-  return transposed ? Indices{column, row} : Indices{row, column};
-}
-
 class ProductProgram {
  public:
   ProductProgram(const GpuMatmulKind& kind, const MatmulTiles& tiles)

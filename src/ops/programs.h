@@ -21,6 +21,10 @@ inline int64_t code_of(DataType type) {
   return (static_cast<int64_t>(type.kind) * 256 + type.bits) * 256 + type.exponent_bits;
 }
 
+inline Indices oriented(const Expr& row, const Expr& column, bool transposed) {
+  return transposed ? Indices{column, row} : Indices{row, column};
+}
+
 /// (a, b, [up], c, [bias], [scale]). If it is split: (a, b, [up], sums, [up's sums]).
 Function gpu_matmul(const GpuMatmulKind& kind, const MatmulTiles& tiles);
 

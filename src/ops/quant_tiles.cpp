@@ -64,7 +64,6 @@ class Chooser {
   }
 
   double cycles(const QuantTiles& t) const {
-    const auto real = [](int64_t value) { return static_cast<double>(value); };
     const int64_t blocks = ceil_div(n_, t.units * kGpuUnitRows) * ceil_div(m_, t.tokens) * t.splits;
     const double steps = real(ceil_div(ceil_div(k_, t.step_columns()), t.splits));
     const double units = real(t.parts * t.depth);
