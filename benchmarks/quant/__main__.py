@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.quant import cpu, gpu
 from benchmarks.quant.plot import plot
-from benchmarks.quant.weights import SHAPE, TYPES, quantized
+from benchmarks.quant.weights import TYPES
 
 
 def show(result: dict[str, Any]) -> None:
@@ -23,7 +23,8 @@ def show(result: dict[str, Any]) -> None:
     )
     shape = "×".join(map(str, result["shape"]))
     case = f"{result['device']:5}{result['type']:12}{shape:11}{result['rows']:5} {result['x']:9}"
-    print(f"{case}{seconds * 1e6:8.1f} µs{share:5.0%}{peers}", flush=True)
+    rate = f"{share:5.0%} of {result['bandwidth'] / 1e9:.0f} GB/s"
+    print(f"{case}{seconds * 1e6:8.1f} µs{rate}{peers}", flush=True)
 
 
 def main() -> None:
@@ -46,13 +47,9 @@ def main() -> None:
     on_gpu = arguments.device == "cuda" or (arguments.device is None and torch.cuda.is_available())
     if on_gpu:
         bandwidth = gpu.bandwidth()
-        print(f"{torch.cuda.get_device_name()} reads {bandwidth / 1e12:.2f} TB/s")
+        print(torch.cuda.get_device_name())
         record(gpu.against_peers(), device="cuda", bandwidth=bandwidth)
-        source = torch.randn(SHAPE)
-        for name in arguments.types:
-            weight = quantized(source, name)
-            found = gpu.few_rows(weight, weight.dequantize())
-            record(found, device="cuda", type=name, bandwidth=bandwidth)
+        record(gpu.few_rows(arguments.types), device="cuda", bandwidth=bandwidth)
     if arguments.device != "cuda":
         record(cpu.one_row(arguments.types), device="cpu")
     if arguments.plot:

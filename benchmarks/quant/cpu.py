@@ -3,35 +3,31 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 import smalti
 import smalti.language as T
 from benchmarks.comparison import CPU_PAUSE_SECONDS
-from benchmarks.quant.weights import SHAPE, check, copies, quantized
+from benchmarks.quant.weights import SHAPE, for_each_type
 from smalti._frameworks import allocate
-from smalti.quant import QuantizedWeight
-from smalti.quant._parts import Parts
 
 CACHE_BYTES = 128 << 20
-DISTINCT_ROWS = 64
-ROUNDS = 7
+ROUNDS = 21
 
 
 def seconds_per_call(contenders: dict[str, Sequence[Callable[[], Any]]]) -> dict[str, float]:
+    # One thread is timed by its own clock, which stops while other programs have the core.
+    clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
     times: dict[str, list[float]] = {who: [] for who in contenders}
     for _ in range(ROUNDS):
         for who, calls in contenders.items():
-            calls[-1]()
-            start = time.perf_counter()
+            start = clock()
             for call in calls:
                 call()
-            times[who].append((time.perf_counter() - start) / len(calls))
+            times[who].append((clock() - start) / len(calls))
     return {who: statistics.median(each) for who, each in times.items()}
 
 
@@ -64,31 +60,10 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return own.copy_(tensor)
 
 
-def _full_copies(few: QuantizedWeight, x: torch.Tensor) -> list[QuantizedWeight]:
-    """Of a weight that repeats these rows. Quantising and repacking them all would take longer."""
-    rows = np.arange(SHAPE[0]) % few.shape[0]
-    weight = QuantizedWeight(few._header._replace(shape=SHAPE), Parts.of(few)[rows].weight())
-    smalti.ops.quant_matmul(x, weight)
-    ((key, repacked),) = weight._repacked.items()
-    made = copies(weight, CACHE_BYTES // 2)
-    for each in made:
-        each._repacked[key] = repacked.with_tensors([_copy(part) for part in repacked.tensors])
-    return made
-
-
 def one_row(names: Sequence[str]) -> Iterator[dict[str, Any]]:
-    x, source = torch.randn(1, SHAPE[1]), torch.randn(DISTINCT_ROWS, SHAPE[1])
-    smalls = [quantized(source, name) for name in names]
-    with ThreadPoolExecutor() as compilers:
-        list(compilers.map(partial(smalti.ops.quant_matmul, x), smalls))
     reader, size = fastest_reader()
-    for name, few in zip(names, smalls, strict=True):
-        weights = _full_copies(few, x)
-        calls = [partial(smalti.ops.quant_matmul, x, each) for each in weights]
-        expected = (x @ few.dequantize().T).repeat(1, SHAPE[0] // DISTINCT_ROWS)
-        for call in calls:
-            check("Smalti", call(), expected)
+    for weight, (calls,) in for_each_type(names, [torch.randn(1, SHAPE[1])], CACHE_BYTES, _copy):
         time.sleep(CPU_PAUSE_SECONDS)
         seconds = seconds_per_call({"Smalti": calls, "reader": [reader]})
-        case = {"type": name, "rows": 1, "x": "float32", "shape": SHAPE, "bytes": weights[0].nbytes}
-        yield {**case, "bandwidth": size / seconds.pop("reader"), "seconds": seconds}
+        bandwidth = size / seconds.pop("reader")
+        yield {**weight, "rows": 1, "x": "float32", "bandwidth": bandwidth, "seconds": seconds}

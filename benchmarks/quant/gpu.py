@@ -2,8 +2,7 @@
 
 import itertools
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,14 +10,20 @@ import torch
 
 import smalti
 import smalti.language as T
-from benchmarks.quant.weights import GROUP, check, copies, copies_for, quantized
-from smalti.quant import QuantizedWeight
+from benchmarks.quant.weights import (
+    GROUP,
+    SHAPE,
+    Calls,
+    check,
+    checked_calls,
+    copies_for,
+    for_each_type,
+    quantized,
+)
 
 L2_BYTES = 60 << 20
 CALLS = 16
 ROUNDS = 7
-
-Calls = Sequence[Callable[[], torch.Tensor]]
 
 
 def seconds_per_call(contenders: dict[str, Calls], rounds: int = ROUNDS) -> dict[str, float]:
@@ -97,35 +102,24 @@ def peers(values: torch.Tensor, x: torch.Tensor) -> dict[str, Calls]:
     return found
 
 
-def ours(x: torch.Tensor, weights: Sequence[Any], values: torch.Tensor) -> Calls:
-    calls = [partial(smalti.ops.quant_matmul, x, each) for each in weights]
-    check("Smalti", calls[0](), x.float() @ values.T)
-    return calls
-
-
 def activations(rows: int, columns: int, dtype: str) -> torch.Tensor:
     return torch.randn(rows, columns, device="cuda").to(getattr(torch, dtype))
 
 
-def few_rows(weight: QuantizedWeight, values: torch.Tensor) -> Iterator[dict[str, Any]]:
-    weights, values = copies(weight, L2_BYTES // 2), values.cuda()
+def few_rows(names: Sequence[str]) -> Iterator[dict[str, Any]]:
     cases = list(itertools.product((1, 16), ("float16", "bfloat16")))
-
-    def calls_for(case: tuple[int, str]) -> Calls:
-        return ours(activations(case[0], weight.shape[1], case[1]), weights, values)
-
-    with ThreadPoolExecutor() as compilers:
-        contenders = dict(zip(map(str, cases), compilers.map(calls_for, cases), strict=True))
-    for (rows, dtype), seconds in zip(cases, seconds_per_call(contenders).values(), strict=True):
-        case = {"rows": rows, "x": dtype, "shape": weight.shape}
-        yield {**case, "bytes": weight.nbytes, "seconds": {"Smalti": seconds}}
+    inputs = [activations(rows, SHAPE[1], dtype) for rows, dtype in cases]
+    for weight, calls in for_each_type(names, inputs, L2_BYTES, torch.clone):
+        times = seconds_per_call(dict(zip(map(str, cases), calls, strict=True)))
+        for (rows, dtype), seconds in zip(cases, times.values(), strict=True):
+            yield {**weight, "rows": rows, "x": dtype, "seconds": {"Smalti": seconds}}
 
 
 def against_peers() -> Iterator[dict[str, Any]]:
     for shape in ((4096, 4096), (14336, 4096), (8192, 28672)):
         source = torch.randn(shape, device="cuda")
         weight = quantized(source, "uint4")
-        weights, values = copies(weight, L2_BYTES), weight.dequantize()
+        values = weight.dequantize()
         for rows in (1, 16, 4096) if shape[1] == 4096 else (4096,):
             x = activations(rows, shape[1], "bfloat16")
             if rows > 16:
@@ -133,6 +127,7 @@ def against_peers() -> Iterator[dict[str, Any]]:
                 others = {"cuBLAS": [partial(torch.mm, x, dense.T)]}
             else:
                 others = peers(source, x)
-            seconds = seconds_per_call({"Smalti": ours(x, weights, values), **others}, 5)
+            ours = checked_calls(x, weight, x.float() @ values.T, L2_BYTES, torch.clone)
+            seconds = seconds_per_call({"Smalti": ours, **others}, 5)
             case = {"type": "uint4", "rows": rows, "x": "bfloat16", "shape": shape}
             yield {**case, "bytes": weight.nbytes, "seconds": seconds}
