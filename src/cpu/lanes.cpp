@@ -7,6 +7,17 @@
 #include "ir/walk.h"
 
 namespace smalti::cpu {
+namespace {
+
+/// Such an operation needs neither a mask nor a wider type, whose lanes have four bytes.
+bool moves_halfword_bits(const Expr& expr) {
+  constexpr std::array kMoves{Op::Variable, Op::Cast,      Op::BitAnd,
+                              Op::BitOr,    Op::ShiftLeft, Op::ShiftRight};
+  return expr.type().is_integer() && expr.type().bits == 16 &&
+         std::ranges::find(kMoves, expr.op()) != kMoves.end();
+}
+
+}  // namespace
 
 Lanes::Lanes(Expr counter, const Block& body) : counter_(std::move(counter)) {
   visit(body, [&](const Stmt& stmt) {
@@ -48,7 +59,7 @@ void Lanes::survey(const Expr& expr) {
   }
   constexpr int kFunctionCost = 12;
   operations_ += is_float_function(expr.op()) ? kFunctionCost : 1;
-  widest_ = std::max({widest_, 4, expr.type().bytes()});
+  widest_ = std::max({widest_, moves_halfword_bits(expr) ? 2 : 4, expr.type().bytes()});
   if (compare_lanes(expr, counter_, 1, *this).defined()) return;
   for (const Expr& arg : expr->args) survey(arg);
 }

@@ -113,11 +113,6 @@ bool is_small_integer(const Expr& value) {
 
 bool is_finite_float(DataType type) { return type.is_float() && type.specials == Specials::None; }
 
-/// What a small float is too small by, if its magnitude is only moved to the places of `wide`'s.
-double bias_between(DataType small, DataType wide) {
-  return std::ldexp(1, (1 << (wide.exponent_bits - 1)) - (1 << (small.exponent_bits - 1)));
-}
-
 /// Two small floats that are widened, and multiplied by one constant.
 struct Scaled {
   Expr low, high;

@@ -6,6 +6,11 @@ namespace {
 
 constexpr int64_t kChains = 8;  ///< Sums that do not wait for each other.
 
+/// By its exponent as float32 stores it.
+Expr power_of_two(const Expr& exponent) {
+  return reinterpret(kFloat32, exponent << kFloat32.mantissa_bits());
+}
+
 class Template {
  public:
   Template(const QuantKind& kind, int64_t lanes, int64_t tokens)
@@ -13,6 +18,7 @@ class Template {
 
   Function build() {
     x_ = b_.tensor("Ready", kFloat32, {p_.m, w_.spans, w_.span});
+    if (cpu_raises_x(kind_, tokens_)) steps_ = b_.tensor("Steps", kFloat32, {p_.m, w_.spans});
     prepare_x();
     w_.launch(tokens_, tokens_ <= kFewTokens ? 32 : 192,
               [&](const Buffer& sums, const Expr& first, const Expr& count,
@@ -27,16 +33,26 @@ class Template {
  private:
   using Place = CpuWeight::Place;
 
+  Expr raised(const Expr& value) const {
+    return w_.shortfall() == 1 ? value : value * float_constant(kFloat32, w_.shortfall());
+  }
+
   void prepare_x() {
     b_.launch({p_.m}, 1, [&](const Indices& row) {
       const int64_t length = kCpuUnitColumns / pieces_of(kind_);
       RoundedPieces x(b_, w_.span / length, length, 127);
       b_.loop(w_.spans, [&](const Expr& span) {
         x.read(p_, row[0], span * w_.span);
+        Expr exponent;
+        if (steps_) {
+          exponent = b_.let("exponent", minimum(maximum(x.exponent(), 1), 253));
+          b_.store(steps_, {row[0], span}, power_of_two(exponent));
+        }
         b_.parallel(x.values->shape, [&](const Indices& i) {
-          b_.store(x_, {row[0], span, i[0] * length + i[1]},
-                   kind_.rounds_blocks ? cast(kFloat32, x.rounded(i)) * x.step(i[0])
-                                       : load(x.values, i));
+          Expr value =
+              kind_.rounds_blocks ? cast(kFloat32, x.rounded(i)) * x.step(i[0]) : load(x.values, i);
+          if (steps_) value = raised(value * power_of_two(254 - exponent));
+          b_.store(x_, {row[0], span, i[0] * length + i[1]}, value);
         });
       });
     });
@@ -66,8 +82,12 @@ class Template {
       for (size_t half = sums.size() / 2; half > 0; half /= 2) {
         for (size_t j = 0; j < half; ++j) sums[j] = sums[j] + sums[j + half];
       }
-      b_.store(sums_, {i, channel},
-               apply(Op::Fma, {sums[0], w_.scale(place, first), load(sums_, {i, channel})}));
+      Expr factor = w_.scale(place, first);
+      if (steps_) {
+        sums[0] = sums[0] * factor;
+        factor = load(steps_, {minimum(token + i, p_.m - 1), place.span});
+      }
+      b_.store(sums_, {i, channel}, apply(Op::Fma, {sums[0], factor, load(sums_, {i, channel})}));
     }
   }
 
@@ -75,6 +95,7 @@ class Template {
     b_.loop(count, [&](const Expr& unit) {
       w_.within(first + unit, token, [&] {
         w_.stream([&](const Expr& span) {
+          w_.begin_span(first + unit, span);
           b_.parallel({lanes_}, [&](const Indices& lane) {
             const Place place{first + unit, span, lane[0], 0};
             for (int64_t column = 0; column < w_.span; column += kind_.group)
@@ -91,7 +112,7 @@ class Template {
       const Expr less = kind_.has_minimums ? b_.let("less", -w_.minimum_of(place, column)) : Expr();
       for (const Expr& level : w_.levels(place, column)) {
         b_.store(tile, {row + column++, channel},
-                 kind_.has_minimums ? apply(Op::Fma, {level, scale, less}) : level * scale);
+                 kind_.has_minimums ? apply(Op::Fma, {level, scale, less}) : raised(level) * scale);
       }
     }
   }
@@ -110,11 +131,11 @@ class Template {
       b_.loop(count, [&](const Expr& unit) {
         w_.within(first + unit, token, [&] {
           // What an earlier step left beyond the last span is multiplied by zeros.
-          const int64_t runs = w_.span / w_.run;
-          b_.loop(minimum(spans, w_.spans - step * spans) * runs, [&](const Expr& run) {
-            b_.parallel({lanes_}, [&](const Indices& lane) {
-              widen_run({first + unit, step * spans + run / runs, lane[0], run % runs}, right,
-                        run * w_.run, unit * lanes_ + lane[0]);
+          b_.loop(minimum(spans, w_.spans - step * spans), [&](const Expr& span) {
+            w_.begin_span(first + unit, step * spans + span);
+            b_.parallel({w_.span / w_.run, lanes_}, [&](const Indices& i) {
+              widen_run({first + unit, step * spans + span, i[1], i[0]}, right,
+                        span * w_.span + i[0] * w_.run, unit * lanes_ + i[1]);
             });
           });
         });
@@ -129,7 +150,7 @@ class Template {
   Builder b_{"quant_matmul"};
   QuantProduct p_;
   CpuWeight w_;
-  Buffer x_, sums_;
+  Buffer x_, steps_, sums_;
 };
 
 }  // namespace

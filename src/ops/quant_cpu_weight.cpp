@@ -6,24 +6,27 @@
 namespace smalti::ops {
 namespace {
 
-constexpr int64_t kBytesAhead = 4096;
-
-int word_bits(const QuantKind& kind) { return cpu_half_ratio(kind.type) ? 16 : 32; }
+constexpr int64_t kBytesAhead = 8192;
+constexpr int kWord = 32;
+constexpr int kHalf = 16;
 
 }  // namespace
 
-std::optional<double> cpu_half_ratio(DataType type) {
-  if (!type.is_float() || (type.exponent_bits >= kFloat16.exponent_bits && type != kFloat8E5M2))
-    return std::nullopt;
-  return 1 << (16 - (1 << (type.exponent_bits - 1)));
+DataType cpu_half_type(DataType type) {
+  return type.exponent_bits < kFloat16.exponent_bits || type == kFloat8E5M2 ? kFloat16 : kBFloat16;
 }
 
 Unit cpu_unit(const QuantKind& kind, int bits, int64_t lanes) {
   const Layout rows = Layout::spatial({lanes, 1});
+  const int64_t kept = kind.cpu_span() / (kind.is_sparse ? 2 : 1);
   if (kind.has_bytes())
-    return {rows * Layout::local({1, kind.cpu_span() / 4}) * Layout::spatial({1, 4}), bits, 8};
-  return {rows * Layout::local({1, kind.cpu_span() / (kind.is_sparse ? 2 : 1)}), bits,
-          word_bits(kind)};
+    return {rows * Layout::local({1, kept / 4}) * Layout::spatial({1, 4}), bits, 8};
+  if (!kind.type.is_float() || bits != kind.type.bits)
+    return {rows * Layout::local({1, kept}), bits, kWord};
+  // float16 is converted from half a vector, and bfloat16 is cut from each lane's word.
+  const Layout pair = Layout::spatial({1, 2});
+  const Layout halves = cpu_half_type(kind.type) == kFloat16 ? pair * rows : rows * pair;
+  return {Layout::local({1, kept / 2}) * halves, bits, kHalf};
 }
 
 CpuWeight::CpuWeight(Builder& b, const QuantKind& kind, const QuantProduct& product, int64_t lanes)
@@ -32,15 +35,14 @@ CpuWeight::CpuWeight(Builder& b, const QuantKind& kind, const QuantProduct& prod
       b_(b),
       kind_(kind),
       p_(product),
-      lanes_(lanes),
-      word_(word_bits(kind)) {
+      lanes_(lanes) {
   const Expr units = variable("units");
   const auto tensor = [&](const char* name, DataType type, int64_t in_span) {
     return b.tensor(name, type, {units, spans * in_span, lanes});
   };
   const int64_t groups = span / kind.group;
-  codes_ = tensor("Codes", DataType::unsigned_integer(word_), words_for(span, kind.type.bits));
-  if (kind.is_sparse) positions_ = tensor("Positions", codes_->type, words_for(span, 2));
+  codes_ = tensor("Codes", kUInt32, words_for(span, kind.type.bits));
+  if (kind.is_sparse) positions_ = tensor("Positions", kUInt32, words_for(span, 2));
   scales_ = tensor("Scales", kind.block > 0 ? kInt8 : kind.scale, groups);
   if (kind.has_zeros) zeros_ = tensor("Zeros", kUInt8, groups);
   if (kind.block > 0) block_scales_ = tensor("Block_scales", kind.scale, 1);
@@ -78,12 +80,12 @@ void CpuWeight::within(const Expr& unit, const Expr& token, const Builder::Body&
 }
 
 void CpuWeight::stream(const std::function<void(const Expr&)>& body) {
-  const int64_t bytes = words_for(span, kind_.type.bits) * lanes_ * word_ / 8;
+  const int64_t bytes = words_for(span, kind_.type.bits) * lanes_ * kWord / 8;
   b_.pipelined(spans, std::min(ceil_div(kBytesAhead, bytes), kMaxStages), body);
 }
 
 int64_t CpuWeight::words_for(int64_t columns, int bits) const {
-  return ceil_div(columns / (kind_.is_sparse ? 2 : 1) * bits, int64_t{word_});
+  return ceil_div(columns / (kind_.is_sparse ? 2 : 1) * bits, int64_t{kWord});
 }
 
 Expr CpuWeight::word(const Buffer& plane, int bits, Place& place, const Expr& number) {
@@ -95,7 +97,7 @@ Expr CpuWeight::word(const Buffer& plane, int bits, Place& place, const Expr& nu
 }
 
 Expr CpuWeight::code(const Buffer& plane, DataType type, Place& place, int64_t number) {
-  return extract_element(type, number, word_,
+  return extract_element(type, number, kWord,
                          [&](const Expr& each) { return word(plane, type.bits, place, each); });
 }
 
@@ -141,20 +143,48 @@ Expr CpuWeight::minimum_of(const Place& place, int64_t column) const {
   return of_group(minimums_, block_minimums_, place, column);
 }
 
-Expr CpuWeight::through_half(Place& place, int64_t number) {
+Expr CpuWeight::moved_to_half(const Buffer& plane, Place& place, int64_t number) {
   const DataType type = kind_.type;
-  const BitPlace at(number, type.bits, word_);
-  const int64_t spare = word_ - type.bits - *at.shift.as_int();
+  const BitPlace at(number, type.bits, kHalf);
+  const int64_t spare = kHalf - type.bits - *at.shift.as_int();
   const auto half = [&](int64_t value) { return int_constant(kUInt16, value); };
-  const Expr first = word(codes_, type.bits, place, at.unit);
+  const Expr first = word(plane, type.bits, place, at.unit);
   const Expr top = spare >= 0 ? first << half(spare)
-                              : first >> half(-spare) | word(codes_, type.bits, place, at.unit + 1)
-                                                            << half(word_ + spare);
+                              : first >> half(-spare) | word(plane, type.bits, place, at.unit + 1)
+                                                            << half(kHalf + spare);
   // The sign fills the exponent's top bits, which the mask then clears.
-  const int gap = kFloat16.exponent_bits - type.exponent_bits;
-  const int64_t mask = 0x8000 | ((1 << (type.bits - 1)) - 1) << (word_ - type.bits - gap);
-  const Expr bits = (cast(kInt16, top) >> int_constant(kInt16, gap)) & int_constant(kInt16, mask);
-  return cast(kFloat32, reinterpret(kFloat16, bits));
+  const int gap = cpu_half_type(type).exponent_bits - type.exponent_bits;
+  const int64_t mask = 0x8000 | ((1 << (type.bits - 1)) - 1) << (kHalf - type.bits - gap);
+  return (cast(kInt16, top) >> int_constant(kInt16, gap)) & int_constant(kInt16, mask);
+}
+
+void CpuWeight::begin_span(const Expr& unit, const Expr& number) {
+  if (!kind_.type.is_float()) return;
+  const int64_t pairs = run / (kind_.is_sparse ? 4 : 2);
+  const Buffer plane = b_.view(codes_, kUInt16, {codes_->shape[0], codes_->shape[1], 2 * lanes_});
+  halves_ = b_.shared("halves", kUInt16, {span / run, pairs, 2 * lanes_});
+  pairs_ = b_.view(halves_, kUInt32, {span / run, pairs, lanes_});
+  b_.parallel({span / run, 2 * lanes_}, [&](const Indices& i) {
+    Place place{unit, number, i[1], i[0]};
+    for (int64_t pair = 0; pair < pairs; ++pair)
+      b_.store(halves_, {i[0], pair, i[1]}, moved_to_half(plane, place, pair));
+  });
+}
+
+Expr CpuWeight::from_half(const Place& place, int64_t number) const {
+  if (cpu_half_type(kind_.type) == kFloat16) {
+    const Expr bits = load(halves_, {place.run, number / 2, number % 2 * lanes_ + place.lane});
+    return cast(kFloat32, reinterpret(kFloat16, bits));
+  }
+  const Expr pair = load(pairs_, {place.run, number / 2, place.lane});
+  return reinterpret(kFloat32,
+                     number % 2 == 0 ? pair << kHalf : pair & int_constant(kUInt32, 0xffff0000));
+}
+
+double CpuWeight::shortfall() const {
+  // float16's is in the rows' factors.
+  const bool is_short = kind_.type.is_float() && cpu_half_type(kind_.type) == kBFloat16;
+  return is_short ? bias_between(kind_.type, kBFloat16) : 1;
 }
 
 Indices CpuWeight::levels(Place& place, int64_t first) {
@@ -165,10 +195,9 @@ Indices CpuWeight::levels(Place& place, int64_t first) {
       const Expr bits = cast(kInt32, four_codes(place, number / 4) >> number % 4 * 8);
       return cast(kFloat32, bits & kind_.byte_mask()) - less;
     }
-    if (cpu_half_ratio(kind_.type)) return through_half(place, number);
+    if (kind_.type.is_float()) return from_half(place, number);
     const Expr stored = code(codes_, kind_.type, place, number);
-    if (table_) return load(levels_, {stored});
-    return has_zero ? cast(kFloat32, stored) - less : cast(kFloat32, stored);
+    return table_ ? load(levels_, {stored}) : cast(kFloat32, stored) - less;
   };
   Indices values;
   for (int64_t column = first; column < first + std::min(kind_.group, run); ++column) {
@@ -208,6 +237,13 @@ void RoundedPieces::read(const QuantProduct& product, const Expr& row, const Exp
 
 Expr RoundedPieces::step(const Expr& piece) const {
   return reinterpret(kFloat32, load(peaks_, {piece})) * float_constant(kFloat32, 1 / top_);
+}
+
+Expr RoundedPieces::exponent() const {
+  Expr peak = 0;
+  for (int64_t piece = 0; piece < *peaks_->shape[0].as_int(); ++piece)
+    peak = maximum(peak, load(peaks_, {piece}));
+  return peak >> kFloat32.mantissa_bits();
 }
 
 Expr RoundedPieces::rounded(const Indices& index) const {

@@ -2,8 +2,9 @@
 // word holds that row's next codes.
 //
 // Codes whose levels are bytes are dealt to the four bytes of a word in turn, so that one shift and
-// one mask give four neighbours as bytes. A float that float16 can hold is kept in halfwords, whose
-// bits are moved to that type's places for the hardware to convert.
+// one mask give four neighbours as bytes. Floats are dealt to halfwords. A first pass moves their
+// bits to the places of float16 or bfloat16, with twice as many lanes as float32 has, and leaves
+// them in the first cache.
 #pragma once
 
 #include <map>
@@ -39,12 +40,17 @@ class CpuWeight {
   /// A loop over one unit's spans, which fetches them ahead.
   void stream(const std::function<void(const Expr&)>& body);
 
+  /// Comes before the loops over lanes that read a span's levels.
+  void begin_span(const Expr& unit, const Expr& span);
+
   // Of the group that holds a column of the run. Integer codes are unsigned.
   Expr scale(const Place& place, int64_t column) const;
   Expr zero(const Place& place, int64_t column) const;
   Expr minimum_of(const Place& place, int64_t column) const;
-  /// The weights of a group, as far as it is in the run, before its scale.
+  /// The weights of a group, as far as it is in the run, before its scale. They are `shortfall()`
+  /// times too small.
   Indices levels(Place& place, int64_t first);
+  double shortfall() const;
   /// A word whose bytes have, in their low bits, the levels of columns 4 × number and on.
   Expr four_codes(Place& place, int64_t number);
 
@@ -52,7 +58,8 @@ class CpuWeight {
   int64_t words_for(int64_t columns, int bits) const;
   Expr word(const Buffer& plane, int bits, Place& place, const Expr& number);
   Expr code(const Buffer& plane, DataType type, Place& place, int64_t number);
-  Expr through_half(Place& place, int64_t number);
+  Expr moved_to_half(const Buffer& plane, Place& place, int64_t number);
+  Expr from_half(const Place& place, int64_t number) const;
   Expr of_group(const Buffer& tensor, const Buffer& blocks, const Place& place,
                 int64_t column) const;
 
@@ -60,9 +67,9 @@ class CpuWeight {
   const QuantKind& kind_;
   const QuantProduct& p_;
   int64_t lanes_;
-  int word_;  ///< Bits.
   Buffer codes_, positions_, scales_, zeros_, block_scales_, minimums_, block_minimums_;
   Buffer factors_, table_, levels_;
+  Buffer halves_, pairs_;  ///< One tile: (run, pair of columns, lane), as uint16 and as uint32.
 };
 
 /// Rows of x that are cut into pieces, each of which is rounded to integers up to `top`, which
@@ -74,6 +81,8 @@ class RoundedPieces {
   /// Reads a tile's worth of a row of x.
   void read(const QuantProduct& product, const Expr& row, const Expr& column);
   Expr step(const Expr& piece) const;
+  /// Of the largest of all the pieces, as float32 stores it.
+  Expr exponent() const;
   /// In steps.
   Expr rounded(const Indices& index) const;
 

@@ -8,10 +8,10 @@
 // rows, and of the product only the blocks in which the slices match are kept.
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <numeric>
 
 #include "ops/quant_programs.h"
+#include "passes/bit_fields.h"
 #include "passes/register_views.h"
 
 namespace smalti::ops {
@@ -42,8 +42,8 @@ Digits kept_digits(const Digits& digits, bool of_threads) {
 double half_divisor(const QuantKind& kind) {
   const DataType type = kind.type;
   if (kind.operand != kFloat16 || !type.is_float() || type.specials != Specials::None) return 1;
-  const int top = 1 << (type.exponent_bits - 1);
-  return std::ldexp(1, top < 16 ? 16 - top : top - 15);
+  const double ratio = bias_between(type, kFloat16);
+  return ratio > 1 ? ratio : 2 / ratio;
 }
 
 /// Codes or positions, on their way from memory to registers.

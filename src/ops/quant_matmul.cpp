@@ -138,6 +138,8 @@ TensorView Operators::quant_matmul(const Context& context, const TensorView& x,
     const int64_t span = kind.cpu_span();
     const int64_t tokens = float_tokens(kind, each);
     tensors.push_back(context.allocate({m, ceil_div(weight.columns, span), span}, kFloat32));
+    if (cpu_raises_x(kind, tokens))
+      tensors.push_back(context.allocate({m, ceil_div(weight.columns, span)}, kFloat32));
     compiled = &kernel({"quant_matmul", key_of(kind, {tokens})},
                        [&] { return cpu_quant_matmul(kind, weight.lanes, tokens); });
   }

@@ -67,8 +67,8 @@ inline constexpr int64_t kGpuUnitColumns = 64;
 inline constexpr int64_t kLargestGpuGroup = 256;
 inline constexpr int64_t kLargestCpuGroup = 128;
 
-/// Whether a CPU widens the codes by way of float16, in which each is this many times too small.
-std::optional<double> cpu_half_ratio(DataType type);
+/// The float of 16 bits to whose places a CPU moves a small float's sign and magnitude.
+DataType cpu_half_type(DataType type);
 
 /// For codes, or positions, of that many bits.
 Unit gpu_unit(const QuantKind& kind, int bits);
@@ -104,9 +104,15 @@ Function gpu_quant_matmul(const QuantKind& kind, const QuantTiles& tiles);
 /// room for x).
 ///
 /// This one widens the weights to float32. Up to kFewTokens of `tokens` use each weight as it is
-/// widened; more share a tile of widened weights. The room is (m, spans, span) of float32.
+/// widened; more share a tile of widened weights. The room is (m, spans, span) of float32, and
+/// [(m, spans) of float32].
 Function cpu_quant_matmul(const QuantKind& kind, int64_t lanes, int64_t tokens);
 inline constexpr int64_t kFewTokens = 4;
+/// Whether the weights keep their own bias in bfloat16, and x makes up for that. So that it has the
+/// room to, each span of x is first divided by a power of two.
+inline bool cpu_raises_x(const QuantKind& kind, int64_t tokens) {
+  return tokens <= kFewTokens && kind.type.is_float() && cpu_half_type(kind.type) == kBFloat16;
+}
 
 /// This one multiplies levels that are bytes. The room is two tensors: (runs, m, digits × 32) of
 /// int8, and (runs, m, pieces × 2) of float32.

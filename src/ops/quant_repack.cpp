@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "cpu/byte_dots.h"
+#include "passes/bit_fields.h"
 #include "runtime/thread_pool.h"
 
 namespace smalti::ops {
@@ -131,7 +132,8 @@ class Repacker {
       kind.type.kind = is_signed ? TypeKind::Int : TypeKind::UInt;
     }
     if (!is_gpu_) {
-      level_unit_ *= cpu_half_ratio(kind.type).value_or(1);
+      if (kind.type.is_float() && cpu_half_type(kind.type) == kFloat16)
+        level_unit_ = bias_between(kind.type, kFloat16);
     } else {
       const bool outgrows = kind.type.is_float() && reach_of(format_) >= 0x1p16;
       kind.scale = outgrows ? kBFloat16 : kind.result;
@@ -189,8 +191,7 @@ class Repacker {
     out_.tensors.push_back(
         is_gpu_ ? upload_(bytes.data(), {all_units, across, unit.pieces(), holders * piece / 2},
                           kUInt16)
-                : upload_(bytes.data(), {all_units, across * unit.pieces(), unit_rows_},
-                          DataType::unsigned_integer(unit.piece * holders / unit_rows_)));
+                : upload_(bytes.data(), {all_units, across * unit.pieces(), unit_rows_}, kUInt32));
   }
 
   void read_unit(const quant::Plane& plane, int64_t number, std::span<uint8_t> codes) const {

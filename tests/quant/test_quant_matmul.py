@@ -67,14 +67,14 @@ def test_a_gpu_widens_every_type_exactly(where, name, monkeypatch):
         assert torch.allclose(quant_matmul(x, w).cpu(), w.dequantize(dtype).T, rtol=0, atol=1e-7)
 
 
-def with_every_code(name, top):
-    """A weight with the largest value, a power of two below `top`, beside each of the others."""
+def with_every_code(name):
+    """Each row has one level in its first half, and the largest, near 2¹⁵, in its second."""
     levels = values_of(name)
     levels = levels[np.isfinite(levels)]
     values = np.zeros((len(levels), 128), np.float32)
     values[:, 64] = levels.max()
     values[np.arange(len(levels)), np.arange(len(levels)) % 64] = levels
-    values = torch.from_numpy(np.ldexp(values, np.frexp(top)[1] - 1 - np.frexp(levels.max())[1]))
+    values = torch.from_numpy(np.ldexp(values, 16 - np.frexp(levels.max())[1]))
     w = quantize(values, name, scale_dtype="float8_e8m0fnu")
     assert w.error == 0
     return w, values[:, :64].sum(1)
@@ -84,9 +84,34 @@ def with_every_code(name, top):
 @pytest.mark.parametrize("where", ["emulator:sm_90a", *gpu_targets()[:1]])
 def test_one_row_of_float16_meets_every_code_of_a_float(where, name, monkeypatch):
     monkeypatch.setenv("SMALTI_TARGET", where)
-    w, wanted = with_every_code(name, 2**16)
+    w, wanted = with_every_code(name)
     x = (torch.arange(128) < 64).to("cuda" if where == "cuda" else "cpu", torch.float16)
     assert torch.equal(quant_matmul(x, w).cpu(), wanted.half())
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        *((name, 1) for name in FLOATS if name[5] == "7" or name[-4:] in ("e5m0", "e5m2", "e6m1")),
+        *((name, 9) for name in ("float8_e4m3", "float8_e7m0")),
+    ],
+)
+def test_a_cpu_meets_every_code_of_a_float(name, rows):
+    w, wanted = with_every_code(name)
+    x = (torch.arange(128) < 64).float().expand(rows, -1)
+    # One exponent bit makes integers, for which x is rounded.
+    tolerance = 2**-20 * wanted.max() if "e1" in name else 0
+    assert (quant_matmul(x, w) - wanted).abs().max() <= tolerance
+
+
+def test_a_cpu_takes_x_of_any_size_with_floats_of_many_exponents():
+    w = quantize(normal(40, 300), "float6_e5m0")
+    for size in (1e-30, 1e30):
+        x = normal(1, 300) * size
+        x[0, 128:256] = 0
+        assert_close(quant_matmul(x, w) / size, x / size, w.dequantize())
+    x[0, 7] = np.inf
+    assert not quant_matmul(x, w).isfinite().any()
 
 
 @pytest.mark.parametrize(
@@ -120,6 +145,7 @@ def test_groups_with_zero_points_that_do_not_divide_the_columns(device, options)
         ("nvfp4", {}),
         ("uint4", {"sparsity": "2:4"}),
         ("int3", {"sparsity": "2:4", "group_size": 32}),
+        ("float7_e5m1", {"sparsity": "2:4", "group_size": 16}),
     ],
     ids=str,
 )

@@ -77,8 +77,10 @@ struct float16 {
       Like<f32, V> x;
 #if defined(__aarch64__)
       __asm__("fcvtl %0.4s, %1.4h" : "=w"(x) : "w"(codes));
-#else
+#elif defined(__clang__)
       __asm__("vcvtph2ps %1, %0" : "=v"(x) : "v"(codes));
+#else
+      __asm__("vcvtph2ps %1, %0" : "=v"(x) : "vm"(codes));
 #endif
       return x;
     }
