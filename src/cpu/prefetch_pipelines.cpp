@@ -94,13 +94,21 @@ int64_t run_length(const Access& access) {
   return length * tensor->type.bytes() <= kLongestBytes ? length : 0;
 }
 
-/// Prefetches for what the lanes of a loop's Parallel statements read and write.
-Block stream_requests(const Stmt& stmt, Analyzer& analyzer) {
+/// The body of `own`, which is the pipelined `loop` or a plain one in it, after prefetches for what
+/// the lanes of its Parallel statements read and write.
+Block with_stream_requests(const For& own, const For& loop, Analyzer& analyzer) {
   constexpr size_t kMostRuns = 16;
-  const For& loop = *stmt.as<For>();
-  const ExprSet inner = variables_defined_in(loop.body);
+  const ExprSet inner = variables_defined_in(own.body);
   Block requests;
-  for (const Stmt& each : loop.body) {
+  Block body = own.body;
+  for (Stmt& each : body) {
+    if (const auto* nested = each.as<For>(); nested != nullptr && nested->stages == 0) {
+      const Analyzer::Scope scope(analyzer);
+      analyzer.enter(each);
+      For prefetching = *nested;
+      prefetching.body = with_stream_requests(*nested, loop, analyzer);
+      each = each.with(prefetching);
+    }
     const auto* parallel = each.as<Parallel>();
     if (parallel == nullptr) continue;
     BufferSet streamed;
@@ -116,7 +124,8 @@ Block stream_requests(const Stmt& stmt, Analyzer& analyzer) {
     for (const Access& access : accesses_of(each, analyzer)) {
       if (!streamed.contains(access.buffer) || run_length(access) == 0) continue;
       const Expr first = address(access.buffer, access.base);
-      if (!uses(first, loop.variable) || uses_any(first, inner) || first->reads_memory) continue;
+      const bool moves = uses(first, loop.variable) && uses(first, own.variable);
+      if (!moves || uses_any(first, inner) || first->reads_memory) continue;
       bool is_new = true;
       for (Run& run : runs) {
         if (run.first->buffer != access.buffer) continue;
@@ -132,6 +141,7 @@ Block stream_requests(const Stmt& stmt, Analyzer& analyzer) {
       requests.push_back(each.with(Extern{fmt::format("sm::prefetch<{}>", run.length), {ahead}}));
     }
   }
+  append(requests, body);
   return requests;
 }
 
@@ -178,9 +188,12 @@ Function prefetch_pipelines(const Function& function) {
       const Analyzer::Scope scope(analyzer);
       analyzer.enter(stmt);
       For prefetching = *loop;
-      prefetching.body = state.defined() ? box_requests(*loop, state, analyzer, boxes)
-                                         : stream_requests(stmt, analyzer);
-      append(prefetching.body, loop->body);
+      if (state.defined()) {
+        prefetching.body = box_requests(*loop, state, analyzer, boxes);
+        append(prefetching.body, loop->body);
+      } else {
+        prefetching.body = with_stream_requests(*loop, *loop, analyzer);
+      }
       out.push_back(stmt.with(prefetching));
     });
   }

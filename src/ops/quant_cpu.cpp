@@ -58,25 +58,26 @@ class Template {
     });
   }
 
-  void add_group(const Place& place, int64_t first, const Expr& token, const Expr& channel) {
-    const int64_t chains = kChains / tokens_;
+  /// As far as it is in the run.
+  void add_group(Place& place, int64_t first, const Expr& token, const Expr& channel) {
+    // One row's sums leave room for the next run's to start.
+    const int64_t chains = kChains / std::max<int64_t>(tokens_, 2);
     std::vector<Indices> partial(tokens_);
-    for (int64_t i = 0; i < kChains; ++i)
-      partial[i / chains].push_back(b_.mutable_variable("sum", kFloat32));
-    b_.loop(w_.span / w_.run, [&](const Expr& run) {
-      Place part{place.unit, place.span, place.lane, run};
-      int64_t column = first;
-      for (const Expr& level : w_.levels(part, first)) {
-        const Expr weight = b_.let("weight", level);
-        for (int64_t i = 0; i < tokens_; ++i) {
-          const Expr& sum = partial[i][column % chains];
-          const Expr x =
-              load(x_, {minimum(token + i, p_.m - 1), place.span, run * w_.run + column});
-          b_.store(sum, apply(Op::Fma, {weight, x, sum}));
+    int64_t column = first;
+    for (const Expr& level : w_.levels(place, first)) {
+      const Expr weight = b_.let("weight", level);
+      for (int64_t i = 0; i < tokens_; ++i) {
+        const Expr x =
+            load(x_, {minimum(token + i, p_.m - 1), place.span, place.run * w_.run + column});
+        if (column < first + chains) {
+          partial[i].push_back(b_.let("sum", weight * x));
+        } else {
+          Expr& sum = partial[i][column % chains];
+          sum = b_.let("sum", apply(Op::Fma, {weight, x, sum}));
         }
-        ++column;
       }
-    });
+      ++column;
+    }
     for (int64_t i = 0; i < tokens_; ++i) {
       Indices& sums = partial[i];
       for (size_t half = sums.size() / 2; half > 0; half /= 2) {
@@ -94,19 +95,15 @@ class Template {
   void multiply_few(const Expr& first, const Expr& count, const Expr& token) {
     b_.loop(count, [&](const Expr& unit) {
       w_.within(first + unit, token, [&] {
-        w_.stream([&](const Expr& span) {
-          w_.begin_span(first + unit, span);
-          b_.parallel({lanes_}, [&](const Indices& lane) {
-            const Place place{first + unit, span, lane[0], 0};
-            for (int64_t column = 0; column < w_.span; column += kind_.group)
-              add_group(place, column, token, unit * lanes_ + lane[0]);
-          });
+        w_.stream(first + unit, [&](Place& place) {
+          for (int64_t column = 0; column < w_.run; column += kind_.group)
+            add_group(place, column, token, unit * lanes_ + place.lane);
         });
       });
     });
   }
 
-  void widen_run(Place place, const Buffer& tile, const Expr& row, const Expr& channel) {
+  void widen_run(Place& place, const Buffer& tile, const Expr& row, const Expr& channel) {
     for (int64_t column = 0; column < w_.run;) {
       const Expr scale = b_.let("scale", w_.scale(place, column));
       const Expr less = kind_.has_minimums ? b_.let("less", -w_.minimum_of(place, column)) : Expr();
@@ -131,11 +128,12 @@ class Template {
       b_.loop(count, [&](const Expr& unit) {
         w_.within(first + unit, token, [&] {
           // What an earlier step left beyond the last span is multiplied by zeros.
-          b_.loop(minimum(spans, w_.spans - step * spans), [&](const Expr& span) {
-            w_.begin_span(first + unit, step * spans + span);
-            b_.parallel({w_.span / w_.run, lanes_}, [&](const Indices& i) {
-              widen_run({first + unit, step * spans + span, i[1], i[0]}, right,
-                        span * w_.span + i[0] * w_.run, unit * lanes_ + i[1]);
+          const int64_t runs = w_.span / w_.run;
+          b_.loop(minimum(spans, w_.spans - step * spans) * runs, [&](const Expr& run) {
+            const Place whole{
+                .unit = first + unit, .span = step * spans + run / runs, .run = run % runs};
+            w_.for_each_lane(whole, [&](Place& place) {
+              widen_run(place, right, run * w_.run, unit * lanes_ + place.lane);
             });
           });
         });

@@ -95,7 +95,8 @@ class Template {
     Expr scale, offset;
   };
 
-  std::vector<Piece> with_scales(const Place& place) {
+  std::vector<Piece> pieces_at(Place& place) {
+    const int64_t words = kRun / pieces_ / 4;
     std::vector<Piece> pieces;
     for (int64_t number = 0; number < pieces_; ++number) {
       const int64_t column = number * kRun / pieces_;
@@ -104,24 +105,13 @@ class Template {
       if (kind_.has_zeros) piece.offset = b_.let("zero", w_.zero(place, column));
       if (kind_.has_minimums) piece.offset = b_.let("minimum", w_.minimum_of(place, column));
     }
+    for (int64_t i = 0; i < pieces_ * words; ++i)
+      pieces[i / words].codes.push_back(w_.four_codes(place, i));
     return pieces;
   }
 
-  /// Of a span. `body` gets the run's number in the whole row.
-  void for_each_run(Place place,
-                    const std::function<void(const std::vector<Piece>&, const Expr&)>& body) {
-    const int64_t runs = w_.span / kRun;
-    const int64_t words = kRun / pieces_ / 4;
-    const bool is_one_group = kind_.group == w_.span;
-    std::vector<Piece> pieces = is_one_group ? with_scales(place) : std::vector<Piece>();
-    b_.loop(runs, [&](const Expr& run) {
-      place.run = run;
-      if (!is_one_group) pieces = with_scales(place);
-      for (int64_t i = 0; i < pieces_ * words; ++i)
-        pieces[i / words].codes.push_back(w_.four_codes(place, i));
-      body(pieces, place.span * runs + run);
-    });
-  }
+  /// Its number in the whole row.
+  Expr run_of(const Place& place) const { return place.span * (w_.span / kRun) + place.run; }
 
   /// The back end makes one instruction of each word's four products.
   Expr dot(const Piece& piece, const Expr& run, const Expr& token, int64_t digit) {
@@ -160,13 +150,9 @@ class Template {
     b_.loop(count, [&](const Expr& unit) {
       w_.within(first + unit, token, [&] {
         b_.fill(held, 0);
-        w_.stream([&](const Expr& span) {
-          b_.parallel({lanes_}, [&](const Indices& lane) {
-            for_each_run({first + unit, span, lane[0], 0},
-                         [&](const std::vector<Piece>& pieces, const Expr& run) {
-                           b_.store(held, lane, add_run(load(held, lane), pieces, run, token));
-                         });
-          });
+        w_.stream(first + unit, [&](Place& place) {
+          b_.store(held, {place.lane},
+                   add_run(load(held, {place.lane}), pieces_at(place), run_of(place), token));
         });
         b_.copy(held, Slice(sums, {0, unit * lanes_}, {1, lanes_}));
       });
@@ -181,14 +167,14 @@ class Template {
     b_.loop(w_.spans, [&](const Expr& span) {
       b_.loop(count, [&](const Expr& unit) {
         w_.within(first + unit, token, [&] {
-          b_.parallel({lanes_}, [&](const Indices& lane) {
-            for_each_run({first + unit, span, lane[0], 0},
-                         [&](const std::vector<Piece>& pieces, const Expr& run) {
-                           b_.loop(tokens, [&](const Expr& i) {
-                             const Expr sum = load(sums, {i, unit * lanes_ + lane[0]});
-                             b_.store(sum, add_run(sum, pieces, run, token + i));
-                           });
-                         });
+          b_.loop(w_.span / kRun, [&](const Expr& run) {
+            w_.for_each_lane({.unit = first + unit, .span = span, .run = run}, [&](Place& place) {
+              const std::vector<Piece> pieces = pieces_at(place);
+              b_.loop(tokens, [&](const Expr& i) {
+                const Expr sum = load(sums, {i, unit * lanes_ + place.lane});
+                b_.store(sum, add_run(sum, pieces, run_of(place), token + i));
+              });
+            });
           });
         });
       });

@@ -6,7 +6,7 @@
 namespace smalti::ops {
 namespace {
 
-constexpr int64_t kBytesAhead = 8192;
+constexpr int64_t kBytesAhead = 4096;
 constexpr int kWord = 32;
 constexpr int kHalf = 16;
 
@@ -79,9 +79,35 @@ void CpuWeight::within(const Expr& unit, const Expr& token, const Builder::Body&
   b_.when(unit >= 0 && unit < codes_->shape[0] && token >= 0 && token < p_.m, body);
 }
 
-void CpuWeight::stream(const std::function<void(const Expr&)>& body) {
+void CpuWeight::stream(const Expr& unit, const std::function<void(Place&)>& body) {
   const int64_t bytes = words_for(span, kind_.type.bits) * lanes_ * kWord / 8;
-  b_.pipelined(spans, std::min(ceil_div(kBytesAhead, bytes), kMaxStages), body);
+  const bool is_shared = kind_.group == span && span > run;
+  const Buffer scales = is_shared ? b_.fragment("scales", kFloat32, {lanes_}) : nullptr;
+  const Buffer zeros = is_shared && zeros_ ? b_.fragment("zeros", kFloat32, {lanes_}) : nullptr;
+  b_.pipelined(spans, std::min(ceil_div(kBytesAhead, bytes), kMaxStages), [&](const Expr& number) {
+    if (is_shared) {
+      b_.parallel({lanes_}, [&](const Indices& lane) {
+        const Place place{unit, number, lane[0], 0};
+        b_.store(scales, lane, scale(place, 0));
+        if (zeros) b_.store(zeros, lane, zero(place, 0));
+      });
+    }
+    b_.loop(span / run, [&](const Expr& part) {
+      for_each_lane({.unit = unit, .span = number, .run = part}, [&](Place& place) {
+        if (scales) place.scale = load(scales, {place.lane});
+        if (zeros) place.zero = load(zeros, {place.lane});
+        body(place);
+      });
+    });
+  });
+}
+
+void CpuWeight::for_each_lane(Place place, const std::function<void(Place&)>& body) {
+  if (kind_.type.is_float()) move_to_halves(place);
+  b_.parallel({lanes_}, [&](const Indices& lane) {
+    place.lane = lane[0];
+    body(place);
+  });
 }
 
 int64_t CpuWeight::words_for(int64_t columns, int bits) const {
@@ -131,10 +157,11 @@ Expr CpuWeight::of_group(const Buffer& tensor, const Buffer& blocks, const Place
 }
 
 Expr CpuWeight::scale(const Place& place, int64_t column) const {
-  return of_group(scales_, block_scales_, place, column);
+  return place.scale.defined() ? place.scale : of_group(scales_, block_scales_, place, column);
 }
 
 Expr CpuWeight::zero(const Place& place, int64_t column) const {
+  if (place.zero.defined()) return place.zero;
   if (kind_.has_zeros) return of_group(zeros_, nullptr, place, column);
   return float_constant(kFloat32, static_cast<double>(kind_.byte_middle()));
 }
@@ -158,25 +185,24 @@ Expr CpuWeight::moved_to_half(const Buffer& plane, Place& place, int64_t number)
   return (cast(kInt16, top) >> int_constant(kInt16, gap)) & int_constant(kInt16, mask);
 }
 
-void CpuWeight::begin_span(const Expr& unit, const Expr& number) {
-  if (!kind_.type.is_float()) return;
+void CpuWeight::move_to_halves(Place place) {
   const int64_t pairs = run / (kind_.is_sparse ? 4 : 2);
   const Buffer plane = b_.view(codes_, kUInt16, {codes_->shape[0], codes_->shape[1], 2 * lanes_});
-  halves_ = b_.shared("halves", kUInt16, {span / run, pairs, 2 * lanes_});
-  pairs_ = b_.view(halves_, kUInt32, {span / run, pairs, lanes_});
-  b_.parallel({span / run, 2 * lanes_}, [&](const Indices& i) {
-    Place place{unit, number, i[1], i[0]};
+  halves_ = b_.shared("halves", kUInt16, {pairs, 2 * lanes_});
+  pairs_ = b_.view(halves_, kUInt32, {pairs, lanes_});
+  b_.parallel({2 * lanes_}, [&](const Indices& lane) {
+    place.lane = lane[0];
     for (int64_t pair = 0; pair < pairs; ++pair)
-      b_.store(halves_, {i[0], pair, i[1]}, moved_to_half(plane, place, pair));
+      b_.store(halves_, {pair, lane[0]}, moved_to_half(plane, place, pair));
   });
 }
 
 Expr CpuWeight::from_half(const Place& place, int64_t number) const {
   if (cpu_half_type(kind_.type) == kFloat16) {
-    const Expr bits = load(halves_, {place.run, number / 2, number % 2 * lanes_ + place.lane});
+    const Expr bits = load(halves_, {number / 2, number % 2 * lanes_ + place.lane});
     return cast(kFloat32, reinterpret(kFloat16, bits));
   }
-  const Expr pair = load(pairs_, {place.run, number / 2, place.lane});
+  const Expr pair = load(pairs_, {number / 2, place.lane});
   return reinterpret(kFloat32,
                      number % 2 == 0 ? pair << kHalf : pair & int_constant(kUInt32, 0xffff0000));
 }

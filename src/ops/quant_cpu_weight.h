@@ -18,6 +18,7 @@ class CpuWeight {
   /// One lane's part of a run of a unit's span.
   struct Place {
     Expr unit, span, lane, run;
+    Expr scale, zero;  ///< If the span is one group, they may be at hand.
     std::map<std::pair<const BufferNode*, int64_t>, Expr> words;
   };
 
@@ -37,11 +38,11 @@ class CpuWeight {
   void launch(int64_t tokens, int64_t channels, const Multiply& multiply);
   /// States what the launch guarantees, so that no access needs a guard.
   void within(const Expr& unit, const Expr& token, const Builder::Body& body);
-  /// A loop over one unit's spans, which fetches them ahead.
-  void stream(const std::function<void(const Expr&)>& body);
-
-  /// Comes before the loops over lanes that read a span's levels.
-  void begin_span(const Expr& unit, const Expr& span);
+  /// A loop over one unit's runs and their lanes. It fetches ahead a run at a time, since the
+  /// requests for a whole span would stall the core.
+  void stream(const Expr& unit, const std::function<void(Place&)>& body);
+  /// The loop over one run's lanes, in which its levels may be read.
+  void for_each_lane(Place place, const std::function<void(Place&)>& body);
 
   // Of the group that holds a column of the run. Integer codes are unsigned.
   Expr scale(const Place& place, int64_t column) const;
@@ -58,6 +59,7 @@ class CpuWeight {
   int64_t words_for(int64_t columns, int bits) const;
   Expr word(const Buffer& plane, int bits, Place& place, const Expr& number);
   Expr code(const Buffer& plane, DataType type, Place& place, int64_t number);
+  void move_to_halves(Place place);
   Expr moved_to_half(const Buffer& plane, Place& place, int64_t number);
   Expr from_half(const Place& place, int64_t number) const;
   Expr of_group(const Buffer& tensor, const Buffer& blocks, const Place& place,
@@ -69,7 +71,7 @@ class CpuWeight {
   int64_t lanes_;
   Buffer codes_, positions_, scales_, zeros_, block_scales_, minimums_, block_minimums_;
   Buffer factors_, table_, levels_;
-  Buffer halves_, pairs_;  ///< One tile: (run, pair of columns, lane), as uint16 and as uint32.
+  Buffer halves_, pairs_;  ///< One tile: (pair of columns, lane), as uint16 and as uint32.
 };
 
 /// Rows of x that are cut into pieces, each of which is rounded to integers up to `top`, which

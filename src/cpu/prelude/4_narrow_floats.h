@@ -77,10 +77,8 @@ struct float16 {
       Like<f32, V> x;
 #if defined(__aarch64__)
       __asm__("fcvtl %0.4s, %1.4h" : "=w"(x) : "w"(codes));
-#elif defined(__clang__)
-      __asm__("vcvtph2ps %1, %0" : "=v"(x) : "v"(codes));
 #else
-      __asm__("vcvtph2ps %1, %0" : "=v"(x) : "vm"(codes));
+      __asm__("vcvtph2ps %1, %0" : "=v"(x) : "v"(codes));
 #endif
       return x;
     }
@@ -106,5 +104,18 @@ struct float16 {
 #else
 using float16 = Format<5, 10, 0x7bff, true>;
 #endif
+
+/// From memory, even if a register still has the values: cutting them out of it takes more steps.
+template <int N>
+SM_INLINE vec<f32, N> load_float16(const u16* from) {
+#if defined(__F16C__)
+  if constexpr (N >= 8) {
+    vec<f32, N> x;
+    __asm__("vcvtph2ps %1, %0" : "=v"(x) : "m"(*(const Bytes<vec<u16, N>>*)from));
+    return x;
+  }
+#endif
+  return float16::widen(load<N>(from));
+}
 
 }  // namespace sm
