@@ -242,8 +242,12 @@ std::string ExpressionPrinter::conversion(const Expr& expr) {
   if (to.is_bool()) return value(ne(expr.arg(0), int_constant(from, 0)));
   const Expr& code = expr.arg(0).op() == Op::Reinterpret ? expr.arg(0).arg(0) : expr.arg(0);
   if (from == kFloat16 && code.op() == Op::Load && code.type() == kUInt16 && varies(code) &&
-      active.empty() && vector_->lanes.step(code) == 1) {
-    return fmt::format("sm::load_float16<{}>({})", vector_->count, first_lane(code));
+      active.empty() && code->buffer->scope == Scope::Shared) {
+    const Linear first = Linear::of(code.arg(0)) - Linear::term(vector_->lane, 1);
+    if (first.terms().empty()) {
+      return fmt::format("sm::load_float16<{}, {}>({})", vector_->count, first.constant(),
+                         base(code->buffer));
+    }
   }
   const std::string text = value(still_in_word(expr.arg(0)));
   if (from.is_narrow_float()) return fmt::format("{}::widen({})", format_name(from), text);

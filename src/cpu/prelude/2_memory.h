@@ -89,11 +89,12 @@ SM_INLINE Like<T, I> look_up(const T* table, I offsets) {
 #if defined(__clang__)
   return gather(table, offsets & (Size - 1));
 #else
-  Like<T, I> halves[2];
-  SM_UNROLL for (int first = 0; first < 2 * kLanes<I>; first += Size)
-      __builtin_memcpy((T*)halves + first, table, Size * sizeof(T));
-  if constexpr (Size <= kLanes<I>) return __builtin_shuffle(halves[0], offsets);
-  return __builtin_shuffle(halves[0], halves[1], offsets);
+  constexpr int N = kLanes<I>;
+  if constexpr (Size > N) return __builtin_shuffle(load<N>(table), load<N>(table + N), offsets);
+  if constexpr (Size == N) return __builtin_shuffle(load<N>(table), offsets);
+  Like<T, I> repeated;
+  SM_UNROLL for (int lane = 0; lane < N; ++lane) repeated[lane] = table[lane % Size];
+  return __builtin_shuffle(repeated, offsets);
 #endif
 }
 

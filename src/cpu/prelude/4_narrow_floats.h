@@ -106,16 +106,19 @@ using float16 = Format<5, 10, 0x7bff, true>;
 #endif
 
 /// From memory, even if a register still has the values: cutting them out of it takes more steps.
-template <int N>
-SM_INLINE vec<f32, N> load_float16(const u16* from) {
+/// The offset is given apart, or GCC would keep each address in a stack slot.
+template <int N, int Offset>
+SM_INLINE vec<f32, N> load_float16(const u16* tile) {
 #if defined(__F16C__)
   if constexpr (N >= 8) {
     vec<f32, N> x;
-    __asm__("vcvtph2ps %1, %0" : "=v"(x) : "m"(*(const Bytes<vec<u16, N>>*)from));
+    __asm__("vcvtph2ps %c2(%1), %0"
+            : "=v"(x)
+            : "r"(tile), "i"(2 * Offset), "m"(*(const Bytes<u16[Offset + N]>*)tile));
     return x;
   }
 #endif
-  return float16::widen(load<N>(from));
+  return float16::widen(load<N>(tile + Offset));
 }
 
 }  // namespace sm
