@@ -70,8 +70,9 @@ class Chooser {
     // For one unit of weights in one warp.
     const double widening = 112 + (kind_.type.is_float() ? 10 : 0) + (kind_.is_sparse ? 150 : 0);
     const double multiplying = 2 * real(t.slices * t.tokens);
-    // Two warps on a scheduler leave gaps that a third fills.
-    const double crowding = t.units > 8 ? 0.8 : 1;
+    // With few rows, a scheduler's warps fill each other's gaps: three do, or two in a long loop.
+    const bool is_long = t.units == 8 && t.parts == 4 && t.tokens <= 16 && steps >= 16;
+    const double crowding = t.units > 8 ? 0.9 : (is_long ? 0.92 : 1);
     const double together = crowding * std::max(widening + 0.56 * multiplying, 1.1 * multiplying) *
                             units * real(t.units * t.slices) / kSchedulers;
     const double step = std::max(together, (0.84 * widening + multiplying) * units + 60) + 74;
