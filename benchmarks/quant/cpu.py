@@ -1,4 +1,7 @@
-"""One row of float32 against copies of a weight that together outgrow the caches."""
+"""One row of float32 against copies of a weight that together outgrow the caches.
+
+SMALTI_NUM_THREADS and OMP_NUM_THREADS, set alike, choose the threads.
+"""
 
 import statistics
 import time

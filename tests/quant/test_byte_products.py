@@ -1,10 +1,10 @@
-"""The CPU's product of weights as bytes, with each set of instructions."""
+"""The CPU's products of weights as bytes and halfwords, with each set of instructions."""
 
 import numpy as np
 import pytest
 
 import smalti
-from cpu_machines import RUNNABLE, machine
+from cpu_machines import RUNNABLE, VECTOR_WIDTHS, machine
 from smalti.ops import quant_matmul
 from smalti.quant import quantize
 
@@ -32,6 +32,19 @@ def test_the_largest_codes_and_digits_overflow_no_sum(monkeypatch, path, name):
         wanted = w.dequantize().astype(float) @ x
         assert np.abs(quant_matmul(x, w) - wanted).max() <= 1e-6 * np.abs(wanted).max()
     assert ("sm::byte_dots<" in operators.sources()[0]) == (path != "portable")
+
+
+@pytest.mark.parametrize("path", VECTOR_WIDTHS)
+def test_floats_are_moved_in_full_vectors_and_fetched_a_run_at_a_time(monkeypatch, path):
+    operators = use(monkeypatch, machine(path))
+    w, x = quantize(normal(40, 300), "float6_e3m2"), normal(300)
+    wanted = w.dequantize().astype(float) @ x
+    assert np.abs(quant_matmul(x, w) - wanted).max() <= 1e-6 * np.abs(wanted).max()
+    lanes = {"portable": 4, "avx2": 8, "avx512": 16}[path]
+    (source,) = operators.sources()
+    assert f"sm::load<{2 * lanes}>(&((u16*)Codes_)" in source
+    assert f"sm::prefetch<{6 * 2 * lanes}>(&((u16*)Codes_)" in source
+    assert f"sm::load_float16<{lanes}, 0>" in source
 
 
 @pytest.mark.parametrize(("name", "rows"), [("uint4", 1), ("uint4", 70), ("nf4", 1)])
