@@ -41,8 +41,9 @@ include(cmake/embed.cmake)
 smalti_embed(machines machines/*.toml)
 smalti_embed(cpu_prelude src/cpu/prelude/*.h)
 smalti_embed(metalium src/mesh/metalium/*.h)
-smalti_embed_from(standalone src export/standalone/*.h ir/error.h runtime/cuda_driver.*
-                  runtime/cuda_module.* runtime/tensor_map_value.h runtime/thread_pool.*)
+smalti_embed_from(standalone src export/standalone/*.h ir/error.h arch/processor.h
+                  runtime/cuda_driver.* runtime/cuda_module.* runtime/tensor_map_value.h
+                  runtime/thread_pool.*)
 target_include_directories(smalti PRIVATE ${PROJECT_BINARY_DIR}/generated)
 target_compile_options(smalti PUBLIC -Wall -Wextra -Wno-missing-field-initializers)
 target_link_libraries(smalti PUBLIC Threads::Threads ${CMAKE_DL_LIBS} ${smalti_fmt})

@@ -5,6 +5,7 @@
 #include <array>
 #include <optional>
 
+#include "arch/processor.h"
 #include "cpu/native_library.h"
 #include "runtime/thread_pool.h"
 
@@ -16,7 +17,7 @@ std::string missing_here(const Machine& machine) {
   const Machine& host = host_machine();
   if (machine.architecture != host.architecture) return machine.architecture;
   for (const std::string& feature : machine.features) {
-    if (!host.has(feature == "fast_bf16_dot" ? "avx512_bf16" : feature)) return feature;
+    if (!can_run(host.features, feature)) return feature;
   }
   return "";
 }

@@ -2,17 +2,12 @@
 #pragma once
 
 #include <sched.h>
-#include <sys/auxv.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-#if defined(__x86_64__)
-#include <cpuid.h>
-#endif
 
 #include <array>
 #include <cstdlib>
 #include <memory>
 
+#include "arch/processor.h"
 #include "export/standalone/program.h"
 #include "runtime/thread_pool.h"
 
@@ -35,51 +30,11 @@ struct CpuCode {
   std::vector<const char*> assertions;
 };
 
-#if defined(__x86_64__)
-
-inline bool has_feature(const std::string& feature) {
-  constexpr int kEax = 0, kEbx = 1, kEcx = 2, kEdx = 3;
-  const auto shows = [](unsigned leaf, unsigned subleaf, int word, unsigned bits) {
-    std::array<unsigned, 4> words{};
-    __get_cpuid_count(leaf, subleaf, &words[kEax], &words[kEbx], &words[kEcx], &words[kEdx]);
-    return (words[word] & bits) == bits;
-  };
-  const auto has_tiles = [&](int bit) {
-    constexpr int kRequestPermission = 0x1023, kTileData = 18;
-    return shows(7, 0, kEdx, 1U << bit) &&
-           syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-  };
-  if (feature == "avx2")
-    return __builtin_cpu_supports("avx2") && shows(1, 0, kEcx, bit_FMA | bit_F16C);
-  if (feature == "avx512") {
-    return __builtin_cpu_supports("avx512f") &&
-           shows(7, 0, kEbx, bit_AVX512DQ | bit_AVX512BW | bit_AVX512VL);
-  }
-  if (feature == "avx_vnni") return shows(7, 1, kEax, 1U << 4);
-  if (feature == "avx512_vnni") return shows(7, 0, kEcx, 1U << 11);
-  if (feature == "avx512_bf16" || feature == "fast_bf16_dot") return shows(7, 1, kEax, 1U << 5);
-  if (feature == "amx_bf16") return has_tiles(22);
-  if (feature == "amx_int8") return has_tiles(25);
-  return feature == "portable";
-}
-
-#elif defined(__aarch64__)
-
-inline bool has_feature(const std::string& feature) {
-  if (feature == "neon_dot") return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
-  return feature == "portable" || feature == "neon";
-}
-
-#else
-
-inline bool has_feature(const std::string& feature) { return feature == "portable"; }
-
-#endif
-
 inline void run(const Program& program, const CpuCode& code, Call call) {
   static const std::string missing = [&] {
+    const Processor processor = this_processor();
     for (const std::string& feature : code.features) {
-      if (!has_feature(feature)) return feature;
+      if (!can_run(processor.features, feature)) return feature;
     }
     return std::string();
   }();
