@@ -24,19 +24,24 @@
 namespace smalti {
 namespace {
 
-/// A number that threads wait on. A waiter spins, then yields, before it sleeps, since calls tend
-/// to come in runs and waking a sleeping thread takes longer than a small kernel.
+/// A number that threads wait on. A waiter spins, and yields now and then, before it sleeps, since
+/// calls tend to come in runs and waking a sleeping thread takes longer than a small kernel.
 class alignas(64) Signal {
  public:
   std::atomic<uint32_t> value{0};
 
   void wait_while(uint32_t old) {
-    constexpr std::chrono::microseconds kSpin{50};
     constexpr std::chrono::microseconds kAwake{2000};
-    const auto start = std::chrono::steady_clock::now();
-    while (value == old && std::chrono::steady_clock::now() < start + kSpin) relax();
-    while (value == old && std::chrono::steady_clock::now() < start + kAwake)
+    constexpr int kPauses = 256;
+    const auto end = std::chrono::steady_clock::now() + kAwake;
+    // Only a pause leaves the core to a thread that shares it, so the rest is done seldom.
+    do {
+      for (int i = 0; i < kPauses; ++i) {
+        if (value != old) return;
+        relax();
+      }
       std::this_thread::yield();
+    } while (std::chrono::steady_clock::now() < end);
     while (value == old) {
       ++sleepers_;
       syscall(SYS_futex, &value, FUTEX_WAIT_PRIVATE, old, nullptr);
@@ -61,16 +66,38 @@ class alignas(64) Signal {
   std::atomic<int> sleepers_{0};
 };
 
+/// Threads that write to one cache line wait for each other.
+struct alignas(64) Claim {
+  std::atomic<bool> is_made{false};
+};
+
 class Job {
  public:
   Job(int64_t count, const std::function<void(int64_t, int64_t)>& body)
-      : count_(count), body_(body), claimed_(count <= 2 * thread_count() ? count : 0) {}
+      : count_(count), body_(body), claims_(count <= 4 * thread_count() ? count : 0) {}
 
-  /// Pieces shrink as the work runs out, so that threads finish together. Of a few pieces, each
-  /// thread first takes the one of its own number, whose data its caches may hold from the last
-  /// call.
-  void work(int64_t thread) {
-    if (thread < std::ssize(claimed_) && !failed_) run(thread, thread + 1);
+  void work(int thread, int threads) {
+    claims_.empty() ? take_ranges() : take_pieces(thread, threads);
+  }
+
+  void rethrow() const {
+    if (failure_) std::rethrow_exception(failure_);
+  }
+
+ private:
+  /// Of a few pieces, a thread first takes those of its own number, whose data its caches may hold
+  /// from the last call. Then it takes what others have not begun.
+  void take_pieces(int thread, int threads) {
+    const auto take = [&](int64_t piece) {
+      std::atomic<bool>& is_made = claims_[piece].is_made;
+      if (!failed_ && !is_made && !is_made.exchange(true)) run(piece, piece + 1);
+    };
+    for (int64_t piece = thread; piece < count_; piece += threads) take(piece);
+    for (int64_t piece = 0; piece < count_; ++piece) take(piece);
+  }
+
+  /// Ranges shrink as the work runs out, so that threads finish together.
+  void take_ranges() {
     const int64_t shares = int64_t{8} * thread_count();
     int64_t begin = next_;
     while (begin < count_) {
@@ -81,13 +108,7 @@ class Job {
     }
   }
 
-  void rethrow() const {
-    if (failure_) std::rethrow_exception(failure_);
-  }
-
- private:
   void run(int64_t begin, int64_t end) {
-    if (!claimed_.empty() && claimed_[begin].exchange(true)) return;
     try {
       body_(begin, end);
     } catch (...) {
@@ -98,9 +119,9 @@ class Job {
 
   int64_t count_;
   const std::function<void(int64_t, int64_t)>& body_;
-  std::vector<std::atomic<bool>> claimed_;
-  std::atomic<int64_t> next_{0};
+  std::vector<Claim> claims_;
   std::atomic<bool> failed_{false};
+  alignas(64) std::atomic<int64_t> next_{0};
   std::exception_ptr failure_;
 };
 
@@ -114,10 +135,10 @@ class Pool {
     job_ = &job;
     ++posted_.value;
     posted_.wake(pieces - 1);
-    job.work(0);
+    job.work(0, threads_);
     // A worker that comes later finds no job, so only those already inside are waited for.
     job_ = nullptr;
-    while (const uint32_t inside = inside_.value) inside_.wait_while(inside);
+    for (Signal& inside : inside_) inside.wait_while(1);
     taken_ = false;
     return true;
   }
@@ -137,14 +158,16 @@ class Pool {
     for (uint32_t seen = 0;;) {
       posted_.wait_while(seen);
       seen = posted_.value;
-      ++inside_.value;
-      if (Job* job = job_) job->work(number);
-      if (--inside_.value == 0) inside_.wake(1);
+      Signal& inside = inside_[number];
+      inside.value = 1;
+      if (Job* job = job_) job->work(number, threads_);
+      inside.value = 0;
+      inside.wake(1);
     }
   }
 
   Signal posted_;
-  Signal inside_;
+  std::vector<Signal> inside_ = std::vector<Signal>(thread_count());
   std::atomic<Job*> job_{nullptr};
   std::atomic<bool> taken_{false};
   int threads_ = 1;
