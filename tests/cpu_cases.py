@@ -48,6 +48,38 @@ def sample(dtype: str, *shape: int) -> np.ndarray:
     return rng.standard_normal(shape).astype(numpy_type(dtype))
 
 
+def products_in_place(dtype: str, sums: str, tile: tuple[int, int, int], turned: bool) -> Case:
+    """Operands that are tensors, in loops along k of 0 to 20 trips, and past the tensors' ends."""
+    m, n, k = 3 * tile[0] - 3, 3 * tile[1] - 5, 19 * tile[2] + tile[2] // 2
+    rows, columns, step = tile
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((k, m) if turned else (m, k), dtype),
+        B: T.Tensor((k, n), dtype),
+        C: T.Tensor((3, m, n), sums),
+    ):
+        with T.Kernel(3, 3, 3) as (x, y, z):
+            i, j = y * rows, x * columns
+            b = T.alloc_shared((20 * step, columns), dtype)
+            T.copy(B[0, j], b)
+            for t in T.serial(T.min(17 * z, 20)):
+                at = t * step
+                T.gemm(
+                    A[at : at + step, i : i + rows] if turned else A[i : i + rows, at : at + step],
+                    B[at : at + step, j : j + columns] if turned else b[at : at + step, :],
+                    C[z, i : i + rows, j : j + columns],
+                    transpose_A=turned,
+                    clear_accum=z != 2 and t == 0,
+                )
+
+    a, b = (sample("int8", *shape) // 16 for shape in [(m, k), (k, n)])
+    wide, cut = a.astype(np.int64), 17 * step
+    wanted = np.stack([np.full((m, n), 7), wide[:, :cut] @ b[:cut], 7 + wide @ b]).astype(sums)
+    inputs = [np.ascontiguousarray(x, numpy_type(dtype)) for x in (a.T if turned else a, b)]
+    return Case(main, inputs, [wanted])
+
+
 def products(a_type: str, b_type: str, sums: str, tile: tuple[int, int, int]) -> Case:
     """Plain and with both operands transposed, over sizes that the tile does not divide."""
     m, n, k = 2 * tile[0] - 3, 2 * tile[1] - 5, 3 * tile[2] - 1
@@ -302,6 +334,8 @@ def branches() -> Case:
 
 #: Those whose instructions depend on more than the width of a vector.
 PRODUCT_CASES: dict[str, Callable[[], Case]] = {
+    "in_place": lambda: products_in_place("float32", "float32", (11, 32, 1), turned=False),
+    "turned_in_place": lambda: products_in_place("float32", "float32", (7, 16, 2), turned=True),
     "bfloat16_products": lambda: products("bfloat16", "bfloat16", "float32", (48, 80, 64)),
     "int8_products": lambda: products("int8", "int8", "int32", (32, 48, 128)),
     "mixed_sign_products": lambda: products("uint8", "int8", "int32", (16, 32, 64)),

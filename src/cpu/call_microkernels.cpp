@@ -3,7 +3,9 @@
 #include <fmt/format.h>
 
 #include <map>
+#include <set>
 
+#include "cpu/depth_loops.h"
 #include "cpu/microkernel.h"
 #include "cpu/tile_layout.h"
 #include "ir/walk.h"
@@ -30,12 +32,13 @@ class Caller {
 
   void run() {
     visit(kernel_.body, [&](const Stmt& stmt) {
-      if (!is_gemm(stmt)) return;
-      Block calls;
-      for (const tessellate::Patch& patch : stmt.as<Gemm>()->cover->patches)
-        calls.push_back(call(stmt, patch));
-      calls_[stmt.identity()] = calls;
+      const auto* gemm = stmt.as<Gemm>();
+      if (gemm == nullptr) return;
+      if (gemm->a.scope() == Scope::Global) in_place_.insert(gemm->transpose_a ? 'T' : 'a');
+      if (gemm->b.scope() == Scope::Global) in_place_.insert('b');
+      if (gemm->c.scope() == Scope::Global) in_place_.insert('c');
     });
+    plan_calls(kernel_.body);
     Block body;
     for (const int word : {0, 1, 2})
       body.emplace_back(kernel_.location, Store{address(state_, {word}), int_constant(kInt64, 0)});
@@ -45,6 +48,33 @@ class Caller {
   }
 
  private:
+  void plan_calls(const Block& block) {
+    for (const Stmt& stmt : block) {
+      const Gemm* continued = continued_product(stmt);
+      if (is_gemm(stmt)) {
+        calls_[stmt.identity()] = calls(stmt, *stmt.as<Gemm>(), 1);
+      } else if (continued != nullptr && can_continue(*continued->cover)) {
+        const For& loop = *stmt.as<For>();
+        calls_[stmt.identity()] = {
+            stmt.with(If{loop.extent > 0, calls(loop.body[0], first_trip(loop), loop.extent)})};
+      } else {
+        for_each_body(stmt, [&](const Block& body) { plan_calls(body); });
+      }
+    }
+  }
+
+  Block calls(const Stmt& stmt, const Gemm& gemm, const Expr& repeats) {
+    Block out;
+    if (gemm.a.scope() == Scope::Global) {
+      Extern reads{kReadsInPlace, {gemm.a.origin, gemm.m(), repeats * gemm.k()}};
+      if (gemm.transpose_a) std::swap(reads.arguments[1], reads.arguments[2]);
+      out.push_back(stmt.with(reads));
+    }
+    for (const tessellate::Patch& patch : gemm.cover->patches)
+      out.push_back(call(stmt, gemm, patch, repeats));
+    return out;
+  }
+
   /// After each stretch of statements that writes an operand, its terms are forgotten.
   Block replace(const Block& block) {
     Block out;
@@ -61,8 +91,8 @@ class Caller {
     for (const Stmt& stmt : block) {
       const bool multiplies = contains({stmt}, is_gemm);
       if (multiplies || leaves_early({stmt})) forget();
-      if (is_gemm(stmt)) {
-        append(out, calls_.at(stmt.identity()));
+      if (const auto found = calls_.find(stmt.identity()); found != calls_.end()) {
+        append(out, found->second);
       } else if (multiplies || leaves_early({stmt})) {
         out.push_back(map_bodies(stmt, [&](const Block& body) { return replace(body); }));
         continue;
@@ -92,18 +122,35 @@ class Caller {
     return address(memory, {slot, 0});
   }
 
-  Stmt call(const Stmt& stmt, const tessellate::Patch& patch) {
-    const Gemm& gemm = *stmt.as<Gemm>();
+  Stmt call(const Stmt& stmt, const Gemm& gemm, const tessellate::Patch& patch,
+            const Expr& repeats) {
     const Buffer& a = gemm.a.buffer();
     const Buffer& b = gemm.b.buffer();
     const Buffer& c = gemm.c.buffer();
     const int m_axis = a->rank() - (gemm.transpose_a ? 1 : 2);
     const int n_axis = b->rank() - (gemm.transpose_b ? 2 : 1);
-    const Microkernel microkernel{patch, pitch_of(a, m_axis, kernel_),
-                                  pitch_of(c, c->rank() - 2, kernel_),
-                                  pitch_of(b, b->rank() - (gemm.transpose_b ? 1 : 2), kernel_,
-                                           tessellate::k_group(*gemm.instruction))};
-    const bool is_paired = microkernel.paired_columns() > 0;
+    const bool is_paired = Microkernel{patch}.paired_columns() > 0;
+    std::vector<Expr> passed;
+    const auto pass = [&](const Expr& number) {
+      passed.push_back(cast(kInt64, number));
+      return Microkernel::kPassed;
+    };
+    // A product that leaves a tensor works on a tile in its stead, and shares the microkernel.
+    const auto pitch = [&](char operand, const Buffer& buffer, int axis, int64_t group = 1) {
+      const Expr size = buffer->scope == Scope::Global ? strides_of(buffer)[axis]
+                                                       : pitch_of(buffer, axis, kernel_, group);
+      const bool varies = in_place_.contains(operand) && !size.is_int(1) &&
+                          (operand == 'c' || (!is_paired && group == 1));
+      return varies ? pass(size) : *size.as_int();
+    };
+    const char left = gemm.transpose_a ? 'T' : 'a';
+    const Microkernel microkernel{
+        patch,
+        repeats.is_int(1) ? 1 : pass(repeats),
+        pitch('c', c, c->rank() - 2),
+        pitch(left, a, m_axis),
+        pitch(left, a, 2 * a->rank() - 3 - m_axis),
+        pitch('b', b, 2 * b->rank() - 3 - n_axis, tessellate::k_group(*gemm.instruction))};
     const auto [name, source] = microkernel.definition(target_);
     sources_[name] = source;
     uses_tiles_ = uses_tiles_ || tessellate::uses_tile_registers(*gemm.instruction);
@@ -118,6 +165,7 @@ class Caller {
     Extern invocation{name,
                       {address(state_, {0}), gemm.c.at(i, j, false), rows, columns,
                        k == 0 ? gemm.clear : bool_constant(false)}};
+    invocation.arguments.insert(invocation.arguments.end(), passed.begin(), passed.end());
     if (is_paired) {
       invocation.arguments.push_back(terms_for(rows, m_axis, patch.block[kM], gemm.k()));
       invocation.arguments.push_back(terms_for(columns, n_axis, microkernel.panel_width, gemm.k()));
@@ -137,6 +185,7 @@ class Caller {
   Sources& sources_;
   Buffer state_;
   bool uses_tiles_ = false;
+  std::set<char> in_place_;  ///< The operands that are ever tensors; T is a transposed a.
   std::map<const void*, Block> calls_;
   std::vector<std::pair<Buffer, Buffer>> terms_;  ///< An operand's tile, and memory for its terms.
 };

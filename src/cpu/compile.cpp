@@ -6,7 +6,7 @@
 #include "cpu/expand_tile_operations.h"
 #include "cpu/flatten_buffers.h"
 #include "cpu/fuse_rows.h"
-#include "cpu/hoist_divisions.h"
+#include "cpu/hoist_indices.h"
 #include "cpu/loop_threads.h"
 #include "cpu/match_loops.h"
 #include "cpu/plan_gemms.h"
@@ -63,7 +63,7 @@ std::vector<Pass> passes(const Target& target) {
       {"block_transposes", aimed(block_transposes)},
       tidy,
       {"vectorise_loops", aimed(vectorise_loops)},
-      {"hoist_divisions", hoist_divisions},
+      {"hoist_indices", hoist_indices},
   };
 }
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "cpu/print_expression.h"
 #include "ir/names.h"
@@ -21,12 +22,18 @@ using tessellate::uses_tile_registers;
 using tessellate::Value;
 
 constexpr int kLinesAhead = 8;
+constexpr int64_t kPassed = Microkernel::kPassed;
+
+/// `count` times a number that is `value`, or else is passed as `name`.
+std::string times(int64_t count, int64_t value, const char* name) {
+  if (value != kPassed || count == 0) return std::to_string(count * value);
+  return count == 1 ? name : fmt::format("{} * {}", count, name);
+}
 
 /// `factors` are the registers of a, then as many of b. With two of each, they are $a0 to $b1.
-std::string spell(const Instruction& instruction, const std::string& sum,
+std::string spell(const std::string& spelling, const std::string& sum,
                   const std::vector<std::string>& factors) {
   std::string text;
-  const std::string& spelling = instruction.spelling;
   const size_t each = factors.size() / 2;
   for (size_t i = 0; i < spelling.size(); ++i) {
     const char operand = spelling[i] == '$' ? spelling[i + 1] : '\0';
@@ -43,7 +50,8 @@ std::string spell(const Instruction& instruction, const std::string& sum,
   return text;
 }
 
-std::string tile_move(std::string_view operation, const std::string& place, int64_t pitch) {
+std::string tile_move(std::string_view operation, const std::string& place,
+                      const std::string& pitch) {
   return fmt::format(
       R"(__asm__ volatile("{}" :: "r"({}), "r"(i64({} * sizeof *({}))) : "memory");)", operation,
       place, pitch, place);
@@ -75,6 +83,7 @@ class Writer {
       line(1, "const f32* columns = sm::column_terms<{}, {}, {}, {}>(column_memory, b);", lanes_,
            kernel_.paired_columns(), block_[kK] / 2, kernel_.panel_width);
     }
+    for (const int64_t row : pointed_rows()) line(1, "auto a_{} = a + {};", row, a_rows(row));
     start_sums();
     on_tiles_ ? tile_loop() : vector_loop();
     finish_sums();
@@ -104,11 +113,45 @@ class Writer {
   /// whole vectors.
   std::string place_of(const Value& value) const {
     const Shape& at = value.origin;
-    const int64_t k = is_paired_ ? at[kK] * (block_[kK] / 2) : at[kK];
-    if (value.operand == 0) return fmt::format("c + {}", at[kM] * kernel_.c_pitch + at[kN]);
-    if (value.operand == 1) return fmt::format("a + {}", at[kM] * kernel_.a_pitch + k);
-    return fmt::format("b + {}", k * kernel_.panel_width + at[kN] * group_);
+    const int64_t k =
+        is_paired_ ? at[kK] * (block_[kK] / 2) + trips_done_ : at[kK] + trips_done_ * trip_.depth;
+    if (value.operand == 0) return fmt::format("c + {} + {}", c_rows(at[kM]), at[kN]);
+    if (value.operand == 1) {
+      const int64_t first = at[kM] / rows_of_pointer() * rows_of_pointer();
+      return fmt::format("{} + {} + {}", first == 0 ? "a" : fmt::format("a_{}", first),
+                         a_rows(at[kM] - first), a_steps(k));
+    }
+    return fmt::format("b + {} + {}", b_rows(k), at[kN] * group_);
   }
+
+  /// With a pitch that is passed, a has as many pointers as there are registers to spare.
+  int64_t rows_of_pointer() const {
+    constexpr int64_t kMostPointers = 8;
+    return kernel_.a_pitch != kPassed || on_tiles_ ? block_[kM]
+                                                   : ceil_div(block_[kM], kMostPointers);
+  }
+
+  /// The rows of a, after the first, that have a pointer.
+  Shape pointed_rows() const {
+    Shape rows;
+    for (int64_t row = rows_of_pointer(); row < block_[kM]; row += rows_of_pointer())
+      rows.push_back(row);
+    return rows;
+  }
+
+  /// The place of a vector sum, by way of a pointer that goes from row to row.
+  std::string walk_to(const Value& sum) {
+    if (kernel_.c_pitch != kPassed || on_tiles_) return place_of(sum);
+    const int64_t rows = sum.origin[kM] - std::exchange(c_row_, sum.origin[kM]);
+    return fmt::format("{} + {}", rows == 0 ? "c" : fmt::format("sm::moved(c, {})", c_rows(rows)),
+                       sum.origin[kN]);
+  }
+
+  std::string c_rows(int64_t count) const { return times(count, kernel_.c_pitch, "c_pitch"); }
+  std::string a_rows(int64_t count) const { return times(count, kernel_.a_pitch, "a_pitch"); }
+  std::string a_steps(int64_t count) const { return times(count, kernel_.a_step, "a_step"); }
+  std::string b_rows(int64_t count) const { return times(count, kernel_.panel_width, "b_pitch"); }
+  std::string trips() const { return times(block_[kK] / trip_.depth, kernel_.repeats, "repeats"); }
 
   /// Vector sums start without c and meet it at the end, by which time it has been prefetched.
   void start_sums() {
@@ -119,7 +162,7 @@ class Writer {
       if (is_tile(sum)) {
         line(1, R"(if (clear) __asm__ volatile("tilezero %%tmm{}" ::);)", sums_[i]);
         line(1, "else {}",
-             tile_move("tileloadd (%0,%1), %%tmm" + sums_[i], place_of(sum), kernel_.c_pitch));
+             tile_move("tileloadd (%0,%1), %%tmm" + sums_[i], place_of(sum), c_rows(1)));
         continue;
       }
       const std::string start = sum.user->meaning == Meaning::PairedProduct
@@ -134,7 +177,7 @@ class Writer {
              bytes == 16 ? "v" : (bytes == 32 ? "ymm" : "zmm"), pinned++, start);
       }
       if (sum.origin[kN] / lanes_ * bytes % Target::kLineBytes == 0)
-        line(1, "__builtin_prefetch({});", place_of(sum));
+        line(1, "__builtin_prefetch({});", walk_to(sum));
     }
   }
 
@@ -143,11 +186,10 @@ class Writer {
     const std::string& name = factors_[factor];
     const std::string place = place_of(value);
     if (is_tile(value) && value.operand == 1) {
-      line(depth, "{}", tile_move("tileloadd (%0,%1), %%tmm" + name, place, kernel_.a_pitch));
+      line(depth, "{}", tile_move("tileloadd (%0,%1), %%tmm" + name, place, a_rows(1)));
     } else if (is_tile(value)) {
       // The panel streams through, and must not push the rows of a out of the first cache.
-      line(depth, "{}",
-           tile_move("tileloaddt1 (%0,%1), %%tmm" + name, place, kernel_.panel_width * group_));
+      line(depth, "{}", tile_move("tileloaddt1 (%0,%1), %%tmm" + name, place, b_rows(group_)));
     } else if (value.operand == 1) {
       line(depth, "const V {} = sm::splat<V>(*(const {}*)({}));", name, sum_type_, place);
     } else {
@@ -165,85 +207,127 @@ class Writer {
         is_loaded[factor] = true;
         names.push_back(factors_[factor]);
       }
-      line(depth, "{}", spell(*trip_.instructions[index], sums_[operation.sum], names));
+      // A broadcast that one product uses can be part of it, which no asm statement would allow.
+      const Instruction& instruction = *trip_.instructions[index];
+      const bool folds =
+          instruction.name == "avx512.vfmadd.float32.float32" && block_[kN] <= lanes_;
+      line(depth, "{}",
+           spell(folds ? "$d = sm::multiply_add($a, $b, $d);" : instruction.spelling,
+                 sums_[operation.sum], names));
     }
   }
 
-  std::string advance() const {
-    const int64_t steps = is_paired_ ? 1 : trip_.depth;
-    return fmt::format("a += {}, b += {}", steps, steps * kernel_.panel_width);
+  /// Moves on by `count` trips.
+  void advance(int depth, int64_t count) {
+    const int64_t steps = count * (is_paired_ ? 1 : trip_.depth);
+    line(depth, "b += {};", b_rows(steps));
+    if (pointed_rows().empty()) return line(depth, "a += {};", a_steps(steps));
+    line(depth, "sm::moved(a, {});", a_steps(steps));
+    for (const int64_t row : pointed_rows())
+      line(depth, "sm::moved(a_{}, {});", row, a_steps(steps));
   }
 
   void vector_loop() {
     constexpr int64_t kTripsBetweenPrefetches = 16;
-    const int64_t trips = block_[kK] / trip_.depth;
-    const int64_t common = std::gcd(trips, kTripsBetweenPrefetches);
-    const int64_t run = common >= 8 ? common : trips;
-    line(0, "#pragma GCC unroll 1\n  for (int run = 0; run < {}; ++run) {{", trips / run);
-    line(2, "sm::prefetch_some(ahead);");
+    const bool is_fixed = kernel_.repeats != kPassed;
+    const int64_t count = block_[kK] / trip_.depth;
+    const int64_t common = std::gcd(is_fixed ? count : 0, kTripsBetweenPrefetches);
+    const int64_t run = common >= 8 ? common : count;
+    loop(1, "run", fmt::format("{} / {}", trips(), run));
+    line(2, "sm::prefetch_some<3>(ahead);");
     // Where two threads share a core, the loop's own instructions take slots from the products.
-    const int64_t unrolled = trips < 64 ? 1 : std::gcd(run, trip_.body.size() <= 12 ? 4 : 2);
-    line(0, "#pragma GCC unroll 1\n    for (int step = 0; step < {}; ++step) {{", run / unrolled);
+    const int64_t unrolled =
+        is_fixed && count < 64 ? 1 : std::gcd(run, trip_.body.size() <= 12 ? 4 : 2);
+    loop(2, "step", std::to_string(run / unrolled));
     for (int64_t copy = 0; copy < unrolled; ++copy) {
       line(3, "{{");
       write_trip(4);
       prefetch_panel(4);
-      line(4, "{};\n      }}", advance());
+      line(3, "}}");
+      ++trips_done_;
     }
+    advance(3, std::exchange(trips_done_, 0));
     line(2, "}}\n  }}");
+    if (is_fixed || count % run == 0) return;
+    loop(1, "step", fmt::format("{} % {}", trips(), run));
+    write_trip(2);
+    advance(2, 1);
+    line(1, "}}");
+  }
+
+  void loop(int depth, const char* counter, const std::string& count) {
+    line(0, "#pragma GCC unroll 1");
+    line(depth, "for (u64 {0} = {1}; {0} != 0; --{0}) {{", counter, count);
   }
 
   void prefetch_panel(int depth) {
-    // At a cache line or more for each vector, the hardware's prefetcher falls behind.
+    const int64_t bytes = lead_.operands[0].type.bytes();
     for (const Value& value : trip_.factors) {
-      if (value.operand == 2 && lanes_ * lead_.operands[0].type.bytes() == Target::kLineBytes)
+      if (value.operand != 2) continue;
+      if (kernel_.panel_width == kPassed) {
+        if (value.origin[kN] * bytes % Target::kLineBytes == 0)
+          line(depth, "__builtin_prefetch({} + {});", place_of(value), b_rows(kLinesAhead));
+      } else if (lanes_ * bytes == Target::kLineBytes) {
+        // At a cache line or more for each vector, the hardware's prefetcher falls behind.
         line(depth, "__builtin_prefetch((const char*)({}) + {});", place_of(value),
              kLinesAhead * Target::kLineBytes);
+      }
     }
   }
 
   void tile_loop() {
-    const int64_t trips = block_[kK] / trip_.depth;
-    line(1, "for (int step = 0; step < {}; ++step, {}) {{", trips, advance());
-    line(2, "sm::prefetch_some(ahead);");
-    // Loading the sums stalls the unit, so each step fetches some rows of the block that comes
-    // next.
+    constexpr int64_t kRowsFetched = 4;
+    line(1, "for (i64 step = 0; step < {}; ++step) {{", trips());
+    line(2, "sm::prefetch_some<5>(ahead);");
+    // Loading the sums stalls the unit, so the first steps fetch the block that comes next.
     const int64_t next = kernel_.c_pitch == block_[kN] ? block_[kM] * block_[kN] : block_[kN];
-    const int64_t rows = std::min<int64_t>(ceil_div(block_[kM], trips), 4);
-    for (int64_t i = 0; i < rows; ++i) {
+    line(2, "if ({}step < {}) {{", kernel_.c_pitch == kPassed ? "" : "!clear && ",
+         ceil_div(block_[kM], kRowsFetched));
+    for (int64_t i = 0; i < kRowsFetched; ++i) {
       for (int64_t j = 0; j < block_[kN]; j += lanes_)
-        line(2, "__builtin_prefetch(c + step * {} + {});", rows * kernel_.c_pitch,
-             next + i * kernel_.c_pitch + j);
+        line(3, "__builtin_prefetch(c + step * {} + {} + {});", c_rows(kRowsFetched), c_rows(i),
+             next + j);
     }
+    line(2, "}}");
     write_trip(2);
+    advance(2, 1);
     line(1, "}}");
   }
 
   void finish_sums() {
-    std::string add;
-    std::string store;
+    std::vector<size_t> vectors;
     for (size_t i = 0; i < sums_.size(); ++i) {
       const Value& sum = trip_.sums[i];
-      const std::string place = place_of(sum);
-      const int64_t valid = block_[kN] - sum.origin[kN];
       const size_t first =
           std::ranges::find(trip_.sums, sum.origin, &Value::origin) - trip_.sums.begin();
       if (is_tile(sum)) {
         line(1, "{}",
-             tile_move(fmt::format("tilestored %%tmm{}, (%0,%1)", sums_[i]), place,
-                       kernel_.c_pitch));
+             tile_move(fmt::format("tilestored %%tmm{}, (%0,%1)", sums_[i]), place_of(sum),
+                       c_rows(1)));
       } else if (first != i) {
         line(1, "{} += {};", sums_[first], sums_[i]);
       } else {
-        add += fmt::format("    {} += sm::load<{}>({});\n", sums_[i], lanes_, place);
-        store +=
-            valid >= lanes_
-                ? fmt::format("  sm::store({}, {});\n", place, sums_[i])
-                : fmt::format("  sm::blend({}, {}, sm::lane_numbers<sm::vec<i32, {}>>() < {});\n",
-                              place, sums_[i], lanes_, valid);
+        vectors.push_back(i);
       }
     }
-    if (!add.empty()) text_ += fmt::format("  if (!clear) {{\n{}  }}\n{}", add, store);
+    if (vectors.empty()) return;
+    const int64_t row = c_row_;
+    line(1, "if (!clear) {{");
+    for (const size_t i : vectors)
+      line(2, "{} += sm::load<{}>({});", sums_[i], lanes_, walk_to(trip_.sums[i]));
+    if (c_row_ != row) line(2, "c += {};", c_rows(row - c_row_));
+    c_row_ = row;
+    line(1, "}}");
+    for (const size_t i : vectors) {
+      const int64_t valid = block_[kN] - trip_.sums[i].origin[kN];
+      const std::string place = walk_to(trip_.sums[i]);
+      if (valid >= lanes_) {
+        line(1, "sm::store({}, {});", place, sums_[i]);
+      } else {
+        line(1, "sm::blend({}, {}, sm::lane_numbers<sm::vec<i32, {}>>() < {});", place, sums_[i],
+             lanes_, valid);
+      }
+    }
   }
 
   const Microkernel& kernel_;
@@ -256,6 +340,8 @@ class Writer {
   bool is_paired_;
   std::string sum_type_;
   int vectors_ = 0;
+  int64_t c_row_ = 0;       ///< Where c points.
+  int64_t trips_done_ = 0;  ///< Since a and b last moved on.
   std::vector<std::string> tile_shapes_;
   std::vector<std::string> sums_;
   std::vector<std::string> factors_;
@@ -272,15 +358,22 @@ int64_t Microkernel::paired_columns() const {
 std::pair<std::string, std::string> Microkernel::definition(const Target& target) const {
   const Instruction& lead = *patch.pieces[0].match.instruction;
   const std::string body = Writer(*this, target).body();
-  const std::string name = fmt::format("{}_m{}n{}k{}_{}", to_identifier(lead.name), patch.block[kM],
-                                       patch.block[kN], patch.block[kK], sha256(body).substr(0, 8));
+  std::string more;
+  for (const auto& [value, parameter] :
+       {std::pair(repeats, "repeats"), std::pair(c_pitch, "c_pitch"), std::pair(a_pitch, "a_pitch"),
+        std::pair(a_step, "a_step"), std::pair(panel_width, "b_pitch")}) {
+    if (value == kPassed) more += fmt::format(", i64 {}", parameter);
+  }
+  if (paired_columns() > 0) more += ", void* row_memory, void* column_memory";
+  const std::string name =
+      fmt::format("{}_m{}n{}k{}_{}", to_identifier(lead.name), patch.block[kM], patch.block[kN],
+                  patch.block[kK], sha256(more + body).substr(0, 8));
   return {
       name,
       fmt::format("__attribute__((noinline)) static void {}(\n    void* ahead, {}* c, const {}* a, "
                   "const {}* b, bool clear{}) {{\n{}}}\n\n",
                   name, type_name(lead.operands[0].type), type_name(lead.operands[1].type),
-                  type_name(lead.operands[2].type),
-                  paired_columns() > 0 ? ", void* row_memory, void* column_memory" : "", body)};
+                  type_name(lead.operands[2].type), more, body)};
 }
 
 }  // namespace smalti::cpu

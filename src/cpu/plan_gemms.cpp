@@ -5,10 +5,12 @@
 #include <algorithm>
 
 #include "arith/analyzer.h"
+#include "cpu/depth_loops.h"
 #include "cpu/tile_layout.h"
 #include "ir/printer.h"
 #include "ir/walk.h"
 #include "passes/access.h"
+#include "passes/guard_accesses.h"
 #include "tessellate/register_covers.h"
 #include "tessellate/trip.h"
 
@@ -17,7 +19,13 @@ namespace {
 
 using tessellate::k_group;
 using tessellate::kM;
+using tessellate::kN;
 using tessellate::panel_width;
+
+/// So few rows use each element of b too seldom for packing to pay.
+constexpr int64_t kFewRows = 16;
+/// The most elements of an operand that a loop's products pack at once.
+constexpr int64_t kLargestCopy = 1 << 18;
 
 DataType sum_type(const Gemm& gemm) {
   const DataType c = gemm.c.type();
@@ -51,20 +59,21 @@ class Planner {
     });
   }
 
-  void run() {
-    kernel_.body = rewrite_in_context(kernel_.body, analyzer_, [&](const Stmt& stmt, Block& out) {
-      if (stmt.kind() == StmtKind::Gemm) return plan(stmt, out);
-      out.push_back(stmt);
-    });
-  }
+  void run() { kernel_.body = plan(kernel_.body); }
 
  private:
   /// What a microkernel needs of an operand.
   struct Demand {
     DataType type;
-    bool k_is_last = true;     ///< For c, stands for n.
+    bool k_is_last = true;     ///< Or, without panels, that the rows lie as declared.
     int64_t width = 0;         ///< Of its panels, if it is in panels.
     int64_t row_multiple = 1;  ///< Padded instructions reach that far.
+  };
+
+  struct InPlace {
+    bool a = false;
+    bool b = false;
+    bool c = false;
   };
 
   static Layout layout_for(const Buffer& tile, const Demand& demand,
@@ -100,21 +109,33 @@ class Planner {
     return claimed->second == demand.type && *kernel_.layouts[tile] == layout;
   }
 
-  /// A tile for the last two axes of `region`.
-  Region stand_in(const Region& region, const Demand& demand, const Stmt& stmt,
-                  const Instruction& instruction) {
-    const Shape shape(region.extents.end() - 2, region.extents.end());
-    const Buffer tile = kernel_.allocate(region.buffer()->name + "_packed", demand.type,
-                                         Scope::Shared, shape, stmt.location());
-    kernel_.layouts[tile] = layout_for(tile, demand, instruction).handle();
-    function_.notes.push_back({stmt.location(), fmt::format("T.gemm works on a packed copy of {}",
-                                                            region.buffer()->name)});
-    return Region::whole(tile);
+  /// A Gemm that has its cover, and the loop along k around it, if it is planned with one.
+  struct Product {
+    Stmt stmt;
+    Gemm gemm;
+    const For* loop = nullptr;
+    Demand a, b, c;
+  };
+
+  Block plan(const Block& block) {
+    const Analyzer::Scope scope(analyzer_);
+    Block out;
+    for (const Stmt& stmt : block) {
+      if (stmt.kind() == StmtKind::Gemm) {
+        place(covered(stmt), out);
+      } else if (const std::optional<Product> whole = with_loop(stmt)) {
+        place(*whole, out);
+      } else {
+        out.push_back(
+            map_bodies_in_context(stmt, analyzer_, [&](const Block& body) { return plan(body); }));
+      }
+      if (stmt.kind() == StmtKind::Let) analyzer_.enter(stmt);
+    }
+    return out;
   }
 
-  void plan(const Stmt& stmt, Block& out) {
+  Product covered(const Stmt& stmt) const {
     Gemm gemm = *stmt.as<Gemm>();
-    const Shape extents{gemm.m(), gemm.n(), gemm.k()};
     const Shape b_shape =
         gemm.b.scope() == Scope::Global ? gemm.b.extents : static_shape(gemm.b.buffer());
     const tessellate::WholeOfB whole{
@@ -122,33 +143,155 @@ class Planner {
         static_cast<double>(product(b_shape)) / static_cast<double>(product(gemm.b.extents))};
     gemm.cover = tessellate::choose(
         tessellate::register_covers(
-            tessellate::product_task(extents, sum_type(gemm), gemm.a.type(), gemm.b.type()), whole,
-            target_.machine, target_.options.fast_math),
+            tessellate::product_task({gemm.m(), gemm.n(), gemm.k()}, sum_type(gemm), gemm.a.type(),
+                                     gemm.b.type()),
+            whole, target_.machine, target_.options.fast_math),
         target_.options);
     gemm.instruction = gemm.cover->lead();
-    const Instruction& instruction = *gemm.instruction;
+    const std::vector<Operand>& operands = gemm.instruction->operands;
     const int64_t rows = row_multiple(*gemm.cover);
-    function_.notes.push_back(tessellate::explanation(
-        stmt.location(), fmt::format("T.gemm of {} uses", shape_text(extents)), gemm.cover));
-    report_faster(stmt, gemm);
+    // A tensor, or a few rows of a tile, may as well lie across k if elements are loaded singly.
+    const bool may_lie_across =
+        takes_elements(gemm) && (gemm.m() <= kFewRows || suits(gemm.a, {operands[1].type}));
+    const bool turns_a = gemm.transpose_a && !may_lie_across;
+    return {.stmt = stmt,
+            .gemm = gemm,
+            .a = {operands[1].type, !turns_a, 0, rows},
+            .b = {operands[2].type, gemm.transpose_b,
+                  panel_width(*gemm.instruction, whole.width, target_.machine)},
+            .c = {operands[0].type, true, 0, rows}};
+  }
 
-    const Region c = gemm.c;
-    const auto prepare = [&](Region& region, const Demand& demand) {
-      const bool overlaps = storage_of(region.buffer()) == storage_of(c.buffer());
-      if (!overlaps && claim(region, demand, instruction)) return;
-      const Region packed = stand_in(region, demand, stmt, instruction);
-      out.push_back(stmt.with(Copy{region, packed}));
-      region = packed;
+  std::optional<Product> with_loop(const Stmt& stmt) const {
+    const Gemm* gemm = continued_product(stmt);
+    if (gemm == nullptr || gemm->c.type() != sum_type(*gemm) || overlaps(gemm->a, gemm->c) ||
+        overlaps(gemm->b, gemm->c)) {
+      return std::nullopt;
+    }
+    const For& loop = *stmt.as<For>();
+    const int64_t most_trips = analyzer_.bounds(loop.extent).high;
+    const int64_t each = gemm->k() * std::max(gemm->m(), gemm->n());
+    if (most_trips < 1 || most_trips > kLargestCopy / each) return std::nullopt;
+    Product whole = covered(loop.body[0]);
+    whole.loop = &loop;
+    return can_continue(*whole.gemm.cover) ? std::optional(whole) : std::nullopt;
+  }
+
+  static bool takes_elements(const Gemm& gemm) {
+    return k_group(*gemm.instruction) == 1 && !is_paired(*gemm.cover);
+  }
+
+  bool overlaps(const Region& first, const Region& second) const {
+    const Buffer& one = storage_of(first.buffer());
+    const Buffer& other = storage_of(second.buffer());
+    return one == other ||
+           (function_.may_alias.contains(one) && function_.may_alias.contains(other));
+  }
+
+  /// Whether a microkernel can use a tensor's own memory, where the region is inside it.
+  static bool suits(const Region& region, const Demand& demand) {
+    return region.scope() == Scope::Global && region.type() == demand.type &&
+           demand.row_multiple == 1 && strides_of(region.buffer()).back().is_int(1);
+  }
+
+  Expr is_inside(const Region& region, const For* loop) const {
+    std::vector<Expr> far_corner;
+    for (const int64_t extent : region.extents) far_corner.emplace_back(extent - 1);
+    Expr first = region.origin;
+    Expr last = region.at(far_corner);
+    if (loop != nullptr) {
+      first = substitute(first, {{loop->variable, int_constant(loop->variable.type(), 0)}});
+      last = substitute(last, {{loop->variable, cast(loop->variable.type(), loop->extent) - 1}});
+    }
+    return in_bounds(first, analyzer_) && in_bounds(last, analyzer_);
+  }
+
+  /// Tensors are used in place where all that can be are inside; else they go through tiles.
+  void place(const Product& p, Block& out) {
+    const Gemm& gemm = p.gemm;
+    function_.notes.push_back(tessellate::explanation(
+        p.stmt.location(), fmt::format("T.gemm of {} uses", shape_text(gemm.cover->task.extents)),
+        gemm.cover));
+    report_faster(p.stmt, gemm);
+
+    const bool has_whole_vectors = gemm.n() % gemm.instruction->space[kN] == 0;
+    const InPlace able{
+        suits(gemm.a, p.a) && p.a.k_is_last && !is_paired(*gemm.cover) && !overlaps(gemm.a, gemm.c),
+        suits(gemm.b, p.b) && !gemm.transpose_b && takes_elements(gemm) && has_whole_vectors &&
+            gemm.m() <= kFewRows && !overlaps(gemm.b, gemm.c),
+        suits(gemm.c, p.c) && has_whole_vectors};
+    Expr inside = bool_constant(true);
+    for (const auto& [is_able, region] :
+         {std::pair(able.a, &gemm.a), std::pair(able.b, &gemm.b), std::pair(able.c, &gemm.c)}) {
+      if (is_able) inside = inside && is_inside(*region, p.loop);
+    }
+    inside = analyzer_.simplify(inside);
+    Block body = version(p, inside.is_int(0) ? InPlace{} : able, true);
+    if (!inside.as_int()) body = {p.stmt.with(If{inside, body, duplicate(version(p, {}, false))})};
+    if (p.loop != nullptr) body = {p.stmt.with(If{p.loop->extent > 0, body})};
+    append(out, body);
+  }
+
+  Block version(const Product& p, const InPlace& in_place, bool is_usual) {
+    Gemm gemm = p.gemm;
+    const Instruction& instruction = *gemm.instruction;
+    const int64_t trips = p.loop != nullptr ? analyzer_.bounds(p.loop->extent).high : 1;
+    // A tile for the last two axes of a region.
+    const auto stand_in = [&](const Region& region, const Shape& shape, const Demand& demand) {
+      const std::string& name = region.buffer()->name;
+      const Buffer tile =
+          kernel_.allocate(name + "_packed", demand.type, Scope::Shared, shape, p.stmt.location());
+      kernel_.layouts[tile] = layout_for(tile, demand, instruction).handle();
+      if (is_usual)
+        function_.notes.push_back({p.stmt.location(), "T.gemm works on a packed copy of " + name});
+      return Region::whole(tile);
     };
-    prepare(gemm.a, {instruction.operands[1].type, !gemm.transpose_a, 0, rows});
-    prepare(gemm.b, {instruction.operands[2].type, gemm.transpose_b,
-                     panel_width(instruction, whole.width, target_.machine)});
-    const Demand sums{instruction.operands[0].type, true, 0, rows};
-    if (c.type() == sums.type && claim(c, sums, instruction)) return out.push_back(stmt.with(gemm));
-    gemm.c = stand_in(c, sums, stmt, instruction);
-    if (!gemm.clear.is_int(1)) out.push_back(stmt.with(Copy{c, gemm.c}));
-    out.push_back(stmt.with(gemm));
-    out.push_back(stmt.with(Copy{gemm.c, c}));
+    Block out;
+    const auto prepare = [&](Region& region, int k_axis, const Demand& demand) {
+      if (!overlaps(region, gemm.c) && claim(region, demand, instruction)) return;
+      Shape shape(region.extents.end() - 2, region.extents.end());
+      shape[k_axis] *= trips;
+      const Region packed = stand_in(region, shape, demand);
+      if (p.loop == nullptr) {
+        out.push_back(p.stmt.with(Copy{region, packed}));
+        region = packed;
+        return;
+      }
+      out.push_back(p.stmt.with(copy_of_trips(p, region, packed, k_axis)));
+      region = packed.slice(k_axis, p.loop->variable * gemm.k(), gemm.k());
+    };
+    Region a = gemm.a;
+    Region b = gemm.b;
+    if (!in_place.a) prepare(a, gemm.transpose_a ? 0 : 1, p.a);
+    if (!in_place.b) prepare(b, gemm.transpose_b ? 1 : 0, p.b);
+    gemm.a = a;
+    gemm.b = b;
+    const Region& c = p.gemm.c;
+    const bool has_room = in_place.c || (c.type() == p.c.type && claim(c, p.c, instruction));
+    if (!has_room) {
+      gemm.c = stand_in(c, {gemm.m(), gemm.n()}, p.c);
+      const Expr clear = p.loop != nullptr ? first_trip(*p.loop).clear : gemm.clear;
+      if (!clear.is_int(1)) out.push_back(p.stmt.with(If{!clear, {p.stmt.with(Copy{c, gemm.c})}}));
+    }
+    const Stmt product = p.stmt.with(gemm);
+    out.push_back(p.loop != nullptr ? p.stmt.with(For{p.loop->variable, p.loop->extent, {product}})
+                                    : product);
+    if (!has_room) out.push_back(p.stmt.with(Copy{gemm.c, c}));
+    return out;
+  }
+
+  /// Copies what all the trips of the product's loop take from `region`.
+  static Parallel copy_of_trips(const Product& p, const Region& region, const Region& packed,
+                                int k_axis) {
+    const std::vector<Expr> point{variable("i"), variable("j")};
+    std::vector<Expr> extents = to_exprs(packed.extents);
+    extents[k_axis] = cast(kInt32, p.loop->extent) * p.gemm.k();
+    std::vector<Expr> offsets(region.extents.size() - 2, 0);
+    offsets.insert(offsets.end(), point.begin(), point.end());
+    const Expr source = substitute(region.at(offsets),
+                                   {{p.loop->variable, int_constant(p.loop->variable.type(), 0)}});
+    return {
+        point, extents, {p.stmt.with(Store{packed.at(point), cast(packed.type(), load(source))})}};
   }
 
   void report_faster(const Stmt& stmt, const Gemm& gemm) {

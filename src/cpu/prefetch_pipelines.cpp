@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "cpu/call_microkernels.h"
 #include "cpu/microkernel.h"
 #include "ir/walk.h"
 #include "passes/access.h"
@@ -145,11 +146,44 @@ Block with_stream_requests(const For& own, const For& loop, Analyzer& analyzer) 
   return requests;
 }
 
-/// Asks the loop's microkernels to fetch what its Parallel statements read in the next trip, and
-/// what those after them write in this one. `boxes` counts the requests so far.
-Block box_requests(const For& loop, const Expr& state, Analyzer& analyzer, int& boxes) {
+/// The boxes of tensors that the block's microkernels read in place. Of those that start at one
+/// address, only the first counts.
+std::vector<Access> boxes_in_place(const Block& block) {
+  std::vector<Access> boxes;
+  ExprSet seen;
+  visit(block, [&](const Stmt& stmt) {
+    const auto* call = stmt.as<Extern>();
+    if (call == nullptr || call->function != kReadsInPlace) return;
+    const Expr& first = call->arguments[0];
+    if (!seen.insert(first).second) return;
+    Access& box =
+        boxes.emplace_back(Access{.buffer = first->buffer, .reads = true, .base = first->args});
+    box.extents.assign(box.base.size() - 2, 1);
+    box.extents.insert(box.extents.end(), {call->arguments[1], call->arguments[2]});
+  });
+  return boxes;
+}
+
+/// Asks the loop's microkernels to fetch what they and its Parallel statements read in the next
+/// trip, and what those after them write in this one. `boxes` counts the requests so far.
+Block box_requests(For loop, const Expr& state, Analyzer& analyzer, int& boxes) {
+  ExprMap<Expr> values;
+  for (const Stmt& each : loop.body) {
+    const auto* let = each.as<Let>();
+    if (let != nullptr && let->value.type().is_index() && !let->value->reads_memory)
+      values[let->variable] = substitute(let->value, values);
+  }
+  loop.body = substitute(loop.body, values);
   const ExprSet inner = variables_defined_in(loop.body);
   Block requests;
+  const auto request = [&](const Stmt& at, const Access& access, const Expr& is_written) {
+    std::vector<Expr> arguments = box_to_fetch(access, loop, inner);
+    if (arguments.empty()) return;
+    arguments.insert(arguments.begin(), state);
+    const Extern call{fmt::format("sm::look_ahead<{}>", boxes++ % kLookaheadBoxes), arguments};
+    requests.push_back(
+        at.with(If{access.reads ? loop.variable + 1 < loop.extent : is_written, {at.with(call)}}));
+  };
   bool has_multiplied = false;
   for (const Stmt& each : loop.body) {
     const auto* branch = each.as<If>();
@@ -157,17 +191,11 @@ Block box_requests(const For& loop, const Expr& state, Analyzer& analyzer, int& 
                             !branch->condition->reads_memory && !uses_any(branch->condition, inner);
     const Stmt& mover = is_guarded ? branch->then_body[0] : each;
     has_multiplied = has_multiplied || lookahead_state({each}).defined();
+    for (const Access& access : boxes_in_place({each})) request(each, access, {});
     if (mover.kind() != StmtKind::Parallel) continue;
     for (const Access& access : boxes_of(mover, analyzer)) {
-      if (access.reads ? is_guarded : !has_multiplied) continue;
-      std::vector<Expr> arguments = box_to_fetch(access, loop, inner);
-      if (arguments.empty()) continue;
-      arguments.insert(arguments.begin(), state);
-      const Expr is_wanted = access.reads ? loop.variable + 1 < loop.extent
-                             : is_guarded ? branch->condition
-                                          : bool_constant(true);
-      const Extern request{fmt::format("sm::look_ahead<{}>", boxes++ % kLookaheadBoxes), arguments};
-      requests.push_back(each.with(If{is_wanted, {each.with(request)}}));
+      if (access.reads ? !is_guarded : has_multiplied)
+        request(each, access, is_guarded ? branch->condition : bool_constant(true));
     }
   }
   return requests;

@@ -61,6 +61,29 @@ std::string prelude(const Target& target) {
   return text + "extern \"C\" int fflush(void*);\n\n";
 }
 
+/// The tiles that no register could hold: those whose address is passed on, or that have an index
+/// which is known only at run time.
+BufferSet addressed_tiles(const Block& body) {
+  ExprSet unrolled;
+  BufferSet addressed;
+  visit(body, [&](const Stmt& stmt) {
+    const auto* loop = stmt.as<For>();
+    if (loop != nullptr && (loop->kind == LoopKind::Vectorized || loop->kind == LoopKind::Unrolled))
+      unrolled.insert(loop->variable);
+    for_each_expr(stmt, [&](const Expr& expr) {
+      visit(expr, [&](const Expr& node) {
+        if (!node->buffer) return;
+        const bool is_unknown = contains(node.arg(0), [&](const Expr& part) {
+          return part->buffer || (part.op() == Op::Variable && !unrolled.contains(part));
+        });
+        if (is_unknown || stmt.kind() == StmtKind::Extern)
+          addressed.insert(storage_of(node->buffer));
+      });
+    });
+  });
+  return addressed;
+}
+
 class KernelPrinter {
  public:
   KernelPrinter(const Function& function, const Kernel& kernel, const Target& target,
@@ -148,14 +171,15 @@ class KernelPrinter {
     for (size_t i = 0; i < tensors.size(); ++i) {
       if (effects.touches(tensors[i])) declare(tensors[i], fmt::format("tensors[{}]", i));
     }
+    const BufferSet addressed = addressed_tiles(kernel_.body);
     int64_t stack = 0;
     int64_t scratch = Target::kLineBytes;
     for (const Buffer& tile : kernel_.buffers) {
       if (!effects.touches(tile)) continue;
       const int64_t size = product(static_shape(tile));
       const int64_t bytes = round_up(size * tile->type.bytes(), Target::kLineBytes);
-      if (tile->scope != Scope::Shared && bytes <= kLargestArrayBytes &&
-          stack + bytes <= kStackBytes) {
+      if ((tile->scope != Scope::Shared || !addressed.contains(tile)) &&
+          bytes <= kLargestArrayBytes && stack + bytes <= kStackBytes) {
         line(fmt::format("alignas(64) {} {}[{}];", type_name(tile->type), text_.names.of(tile),
                          size));
         stack += bytes;

@@ -20,6 +20,17 @@ bool is_vector_loop(const Stmt& stmt) {
   return loop != nullptr && loop->kind == LoopKind::Vectorized;
 }
 
+/// Whether the body updates a small tile at the counter. Once it is unrolled, that tile can be in
+/// registers.
+bool accumulates(const Block& body, const Expr& counter) {
+  return std::ranges::any_of(body, [&](const Stmt& stmt) {
+    const auto* store = stmt.as<Store>();
+    return store != nullptr && same(store->target.arg(0), counter) &&
+           contains(store->value,
+                    [&](const Expr& node) { return same(node, load(store->target)); });
+  });
+}
+
 /// What keeps the lanes from running together, or "".
 std::string obstacle(const Block& body, const Lanes& lanes) {
   std::string found;
@@ -166,8 +177,9 @@ class Vectoriser {
 
     const Expr count = maximum(extent, 0) / lanes;
     const Expr step = variable(counter->name, counter.type());
-    const bool is_short = size && *size <= kMostUnrolled * lanes && body.size() == 1 &&
-                          body[0].as<Store>() != nullptr;
+    const bool is_short = size && *size <= kMostUnrolled * lanes &&
+                          ((body.size() == 1 && body[0].as<Store>() != nullptr) ||
+                           (!has_branch && accumulates(body, counter)));
     if (count.is_int(1)) {
       append(out, one_vector(stmt, body, counter, 0, lanes, lanes));
     } else if (!count.is_int(0)) {

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import smalti
-from cpu_cases import PRODUCT_CASES, VECTOR_CASES, Case, products
+from cpu_cases import PRODUCT_CASES, VECTOR_CASES, Case, products, products_in_place
 from cpu_machines import PATHS, RUNNABLE, VECTOR_WIDTHS, machine, machine_with
 
 CASES = PRODUCT_CASES | VECTOR_CASES
@@ -96,6 +96,13 @@ def check_standalone(case: Case, source: str, folder: Path, compiler: str, *runn
     case.check([np.fromfile(file, like.dtype).reshape(like.shape) for like, file in pairs])
 
 
+def check_on_model_of_tiles(case: Case, source: str, folder: Path) -> None:
+    for pattern, call in TILE_CALLS.items():
+        source = re.sub(rf'__asm__ volatile\("{pattern}\);?', call, source)
+    assert "tmm" not in source
+    check_standalone(case, TILE_MODEL + source, folder, "g++")
+
+
 @pytest.mark.parametrize(
     ("path", "name"),
     [(path, name) for path in RUNNABLE for name in PRODUCT_CASES]
@@ -166,11 +173,21 @@ def test_amx_matches_numpy_on_a_model_of_its_tiles(
     target = machine_with(["avx2", "amx_bf16", "amx_int8"])
     kernel = smalti.compile(case.program, target=target, mix=mix)
     assert remark in kernel.explain()
-    source = kernel.get_kernel_source()
-    for pattern, call in TILE_CALLS.items():
-        source = re.sub(rf'__asm__ volatile\("{pattern}\);?', call, source)
-    assert "tmm" not in source
-    check_standalone(case, TILE_MODEL + source, tmp_path, "g++")
+    check_on_model_of_tiles(case, kernel.get_kernel_source(), tmp_path)
+
+
+@pytest.mark.skipif("avx2" not in RUNNABLE, reason="needs AVX2")
+def test_amx_works_on_tensors_in_place(tmp_path: Path) -> None:
+    case = products_in_place("bfloat16", "float32", (32, 32, 32), turned=False)
+    kernel = smalti.compile(case.program, target=machine_with(["avx2", "amx_bf16"]))
+    assert "packed copy" not in kernel.explain()
+    check_on_model_of_tiles(case, kernel.get_kernel_source(), tmp_path)
+
+
+def test_a_loop_along_k_is_one_call_on_the_tensors_themselves() -> None:
+    kernel = smalti.compile(CASES["turned_in_place"]().program, target="cpu")
+    assert "packed copy" not in kernel.explain()
+    assert "i64 repeats" in kernel.get_kernel_source()
 
 
 @pytest.mark.parametrize(

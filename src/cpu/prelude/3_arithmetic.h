@@ -182,6 +182,18 @@ SM_INLINE V clamp(V x, f32 low, f32 high) {
 
 template <class V>
 SM_INLINE V exp2(V x) {
+#if defined(__AVX512DQ__) && SM_APPROXIMATE
+  if constexpr (sizeof(V) == 64) {
+    // x less its floor, and then a scaling by that floor. A subnormal result would be slow.
+    V f;
+    __asm__("vreduceps $9, %1, %0" : "=v"(f) : "v"(x));
+    V p = polynomial(f, 1.f, .693151295f, .240164444f, .0557999127f, .00901702978f, .0018671304f);
+    u16 is_normal;
+    __asm__("vcmpnltps %2, %1, %0" : "=Yk"(is_normal) : "v"(x), "v"(splat<V>(kLeastExponent)));
+    __asm__("vscalefps %1, %0, %0%{%2%}%{z%}" : "+v"(p) : "v"(x), "Yk"(is_normal));
+    return p;
+  }
+#endif
   x = clamp(x, kLeastExponent, 129);
   const V rounded = x + kRounder;
   return power_of_two(rounded, x - (rounded - kRounder));

@@ -16,12 +16,14 @@ template <int Number, class T>
 SM_INLINE void look_ahead(void* state, const T* first, i64 pitch, i64 columns, i64 rows) {
   if (columns <= 0 || rows <= 0) return;
   Lookahead& ahead = *static_cast<Lookahead*>(state);
-  if ((ahead.wanted >> Number & 1) != 0 && ahead.haste < 2) ++ahead.haste;
+  if ((ahead.wanted >> Number & 1) != 0 && ahead.haste < 4) ++ahead.haste;
   const i64 spare = u64(first) % 64;
   const i64 size = sizeof(T);
   ahead.boxes[Number] = {(const char*)first - spare, pitch * size, columns * size + spare, rows, 0};
   ahead.wanted |= 1 << Number;
 }
+
+SM_INLINE void reads_in_place(const void*, i64, i64) {}
 
 /// For a loop that has no microkernel, and so no better time than its start.
 template <int Count, class T>
@@ -30,9 +32,11 @@ SM_INLINE void prefetch(const T* first) {
       __builtin_prefetch((const char*)first + byte, 0, 2);
 }
 
+/// Takes up to `Most` turns, of two lines each.
+template <int Most>
 SM_INLINE void prefetch_some(void* state) {
   Lookahead& ahead = *static_cast<Lookahead*>(state);
-  for (i64 turn = 0; ahead.wanted != 0 && turn <= ahead.haste; ++turn) {
+  for (i64 turn = 0; ahead.wanted != 0 && turn <= ahead.haste && turn < Most; ++turn) {
     Lookahead::Box& box = ahead.boxes[__builtin_ctzll(ahead.wanted)];
     SM_UNROLL for (int line = 0; line < 2; ++line)
         __builtin_prefetch(box.row + box.done + 64 * line, 0, 2);

@@ -16,6 +16,15 @@ SM_INLINE void configure_tiles(void* state) {
   present = &kShapes;
 }
 
+/// Moves a pointer where the compiler cannot follow. It would else work out every address that
+/// comes of it beforehand, and run out of registers.
+template <class T>
+SM_INLINE T* moved(T*& pointer, i64 elements) {
+  pointer += elements;
+  __asm__ volatile("" : "+r"(pointer));
+  return pointer;
+}
+
 #define SM_RELEASE_TILES() __asm__ volatile("tilerelease" ::)
 
 /// What paired products must take off, for some rows of a or columns of b. It is kept until the

@@ -1,4 +1,4 @@
-#include "cpu/hoist_divisions.h"
+#include "cpu/hoist_indices.h"
 
 #include "ir/walk.h"
 #include "passes/access.h"
@@ -6,12 +6,14 @@
 namespace smalti::cpu {
 namespace {
 
-bool is_slow_division(const Expr& node) {
-  return node.op() >= Op::Div && node.op() <= Op::TruncMod && node.type().is_index() &&
-         !node.arg(1).as_int() && !node->reads_memory;
+bool is_worth_a_name(const Expr& node) {
+  const Op op = node.op();
+  const bool is_division = op >= Op::Div && op <= Op::TruncMod;
+  const bool is_choice = op == Op::Min || op == Op::Max || op == Op::Lt || op == Op::Le;
+  return (is_division || is_choice) && node.arg(0).type().is_index() && !node->reads_memory;
 }
 
-/// Outer loops come first, so that a division is computed once for all the loops inside.
+/// Outer loops come first, so that a value is computed once for all the loops inside.
 Block hoist(const Block& block) {
   Block out;
   for (const Stmt& stmt : block) {
@@ -22,10 +24,10 @@ Block hoist(const Block& block) {
     const ExprSet inner = variables_defined_in({stmt});
     ExprMap<Expr> results;
     const auto name = [&](const Expr& node) {
-      if (!is_slow_division(node) || uses_any(node, inner)) return node;
+      if (!is_worth_a_name(node) || uses_any(node, inner)) return node;
       Expr& result = results[node];
       if (!result.defined()) {
-        result = variable("division", node.type());
+        result = variable("index", node.type());
         out.push_back(stmt.with(Let{result, node}));
       }
       return result;
@@ -38,7 +40,7 @@ Block hoist(const Block& block) {
 
 }  // namespace
 
-Function hoist_divisions(const Function& function) {
+Function hoist_indices(const Function& function) {
   Function result = function;
   for (Kernel& kernel : result.kernels) kernel.body = hoist(kernel.body);
   return result;
