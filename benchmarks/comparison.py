@@ -11,8 +11,6 @@ import torch
 Work = Callable[[], Any]
 
 TURN_SECONDS = 0.05
-# A library's idle threads spin for a while, and would slow whoever comes next.
-CPU_PAUSE_SECONDS = 0.15
 
 
 @dataclass(frozen=True)
@@ -57,13 +55,23 @@ def relative_error(result: Any, expected: torch.Tensor | tuple[torch.Tensor, ...
     return float((gap / largest.clamp(min=largest.mean())).max())
 
 
+def wait_for_idle_threads() -> None:
+    """A library's threads spin for a while after a call, and would slow whoever comes next."""
+    nap = 0.02
+    for _ in range(20):
+        before = time.process_time()
+        time.sleep(nap)
+        if time.process_time() - before < nap / 10:
+            return
+
+
 def seconds_per_call(work: Work, calls: int, device: str) -> float:
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     # One thread is timed by its own clock, which stops while other programs have the core.
     alone = device == "cpu" and torch.get_num_threads() == 1
     clock = time.thread_time if alone else time.perf_counter
     if device == "cpu" and not alone:
-        time.sleep(CPU_PAUSE_SECONDS)
+        wait_for_idle_threads()
     work()
     wait()
     start = clock()

@@ -21,7 +21,7 @@ import torch
 import transformers
 
 import smalti
-from benchmarks.comparison import CPU_PAUSE_SECONDS
+from benchmarks.comparison import wait_for_idle_threads
 from benchmarks.llm.gguf_files import add_vocabulary, write_gguf
 from benchmarks.llm.quality import MODEL, log_softmax, public_text
 from benchmarks.llm.shapes import SHAPES
@@ -110,7 +110,7 @@ def measure(path: Path, peers: list[Path], rounds: int, is_real: bool) -> None:
         times: dict[str, list[float]] = {who: [] for who in contenders}
         for _ in range(rounds):
             for who, seconds in contenders.items():
-                time.sleep(CPU_PAUSE_SECONDS)
+                wait_for_idle_threads()
                 times[who].append(seconds(*sizes))
         rates = (f"{who} {sum(sizes) / statistics.median(each):.1f}" for who, each in times.items())
         print(f"{path.name}, {work}, tokens/s: {'; '.join(rates)}", flush=True)

@@ -13,7 +13,7 @@ import torch
 
 import smalti
 import smalti.language as T
-from benchmarks.comparison import CPU_PAUSE_SECONDS
+from benchmarks.comparison import wait_for_idle_threads
 from benchmarks.quant.weights import SHAPE, for_each_type
 from smalti._frameworks import allocate
 
@@ -53,7 +53,7 @@ def fastest_reader() -> tuple[Callable[[], Any], int]:
     seconds = {}
     for who, reader in readers.items():
         seconds.update(seconds_per_call({who: [reader]}))
-        time.sleep(CPU_PAUSE_SECONDS)
+        wait_for_idle_threads()
     return readers[min(seconds, key=seconds.__getitem__)], x.nbytes
 
 
@@ -66,7 +66,7 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 def one_row(names: Sequence[str]) -> Iterator[dict[str, Any]]:
     reader, size = fastest_reader()
     for weight, (calls,) in for_each_type(names, [torch.randn(1, SHAPE[1])], CACHE_BYTES, _copy):
-        time.sleep(CPU_PAUSE_SECONDS)
+        wait_for_idle_threads()
         seconds = seconds_per_call({"Smalti": calls, "reader": [reader]})
         bandwidth = size / seconds.pop("reader")
         yield {**weight, "rows": 1, "x": "float32", "bandwidth": bandwidth, "seconds": seconds}
