@@ -2,12 +2,12 @@
 #include <algorithm>
 
 #include "ops/calls.h"
+#include "ops/cpu_attention.h"
 #include "ops/programs.h"
 
 namespace smalti::ops {
 namespace {
 
-constexpr int64_t kMostParts = 64;
 constexpr int64_t kLargestGradientHead = 256;
 
 void check_heads(const Checks& checks, const TensorView& q, const TensorView& k,
@@ -114,20 +114,28 @@ TensorView Operators::attention(const Context& context, const TensorView& q, con
   std::vector tensors{queries, operand(k), operand(v)};
   const int64_t heads = queries.shape[0] * queries.shape[1];
   const int64_t length = queries.shape[2];
-  const int64_t parts = has_gpu_programs() ? parts_for(heads * ceil_div(length, int64_t{64}),
-                                                       k.shape[2], machine_.cores)
-                                           : 1;
   AttentionKind kind{q.type, q.shape[3], v.shape[3], causal && !is_lone};
+  std::optional<CpuAttention> on_cpu;
+  if (!has_gpu_programs())
+    on_cpu.emplace(machine_, kind, carver::AttentionSizes{1, heads, length, k.shape[2]});
+  const int64_t parts =
+      on_cpu ? on_cpu->parts()
+             : parts_for(heads * ceil_div(length, int64_t{64}), k.shape[2], machine_.cores);
   kind.is_split = parts > 1;
   kind.gives_log_sums = kind.is_split || log_sums != nullptr;
   if (kind.is_split) kind.result_type = sum;
   const carver::Config tiles =
-      tiles_.attention(kind, heads * parts, length, ceil_div(k.shape[2], parts));
-  const Key key{"attention",
-                {code_of(q.type), kind.key_size, kind.value_size, code_of(kind.causal),
-                 code_of(kind.is_split), code_of(kind.gives_log_sums), tiles.m, tiles.n,
-                 tiles.threads, tiles.stages}};
-  const CompiledFunction& compiled = kernel(key, [&] { return ops::attention(kind, tiles); });
+      on_cpu ? carver::Config{}
+             : tiles_.attention(kind, heads * parts, length, ceil_div(k.shape[2], parts));
+  Key key{"attention",
+          {code_of(q.type), kind.key_size, kind.value_size, code_of(kind.causal),
+           code_of(kind.is_split), code_of(kind.gives_log_sums), tiles.m, tiles.n, tiles.threads,
+           tiles.stages}};
+  if (on_cpu) key.second.push_back(on_cpu->code());
+  const CompiledFunction& compiled =
+      kernel(key, [&] { return on_cpu ? on_cpu->program(kind) : ops::attention(kind, tiles); });
+  std::vector<Scalar> height;
+  if (on_cpu) height = {Scalar::from_int(kInt32, on_cpu->height())};
 
   if (!kind.is_split) {
     if (log_sums != nullptr) *log_sums = context.allocate(rows, sum);
@@ -135,14 +143,14 @@ TensorView Operators::attention(const Context& context, const TensorView& q, con
     tensors.push_back(reshaped(result, {q.shape[0], queries.shape[1], length, v.shape[3]}));
     if (log_sums != nullptr)
       tensors.push_back(reshaped(*log_sums, {q.shape[0], queries.shape[1], length}));
-    launch(context, compiled, tensors);
+    launch(context, compiled, tensors, height);
     return result;
   }
   const TensorView partial = context.allocate({heads, parts, length, v.shape[3]}, sum);
   const TensorView partial_logs = context.allocate({heads, parts, length}, sum);
   tensors.push_back(reshaped(partial, {q.shape[0], queries.shape[1], parts, length, v.shape[3]}));
   tensors.push_back(reshaped(partial_logs, {q.shape[0], queries.shape[1], parts, length}));
-  launch(context, compiled, tensors);
+  launch(context, compiled, tensors, height);
   const TensorView logs = context.allocate(rows, sum);
   const TensorView result = context.allocate(shape, q.type);
   launch(context,

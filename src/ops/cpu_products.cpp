@@ -3,8 +3,6 @@
 namespace smalti::ops {
 namespace {
 
-constexpr int kRunsAhead = 4;
-
 /// The parameters that both programs start with.
 struct Factors {
   Builder b;
@@ -20,41 +18,47 @@ struct Factors {
         right(strided_tensor(b, "B", kind.type, oriented(k, n, kind.transpose_b))) {}
 };
 
-Expr multiply_add(const Expr& a, const Expr& b, const Expr& total) {
-  const DataType sum = total.type();
-  return sum == kFloat32 ? apply(Op::Fma, {cast(sum, a), cast(sum, b), total})
-                         : total + cast(sum, a) * cast(sum, b);
-}
-
 /// b is (n, k): each of a few of its rows meets a row of a, lane by lane.
 void add_dots(Factors& p, const Buffer& sums, const Expr& first, const Expr& columns,
               int64_t lanes) {
-  const int64_t rows = 8;  // As many streams as prefetchers follow.
+  const int64_t streams = 8;  // As many as prefetchers follow.
   const int64_t run = std::max<int64_t>(lanes, 64 / p.right->type.bytes());
   Builder& b = p.b;
   std::vector<Buffer> partials;
-  partials.reserve(rows);
-  for (int row = 0; row < rows; ++row)
+  partials.reserve(streams);
+  for (int stream = 0; stream < streams; ++stream)
     partials.push_back(b.fragment("partial", sums->type, {lanes}));
-  b.loop(ceil_div(columns, rows), [&](const Expr& group) {
-    b.loop(p.m, [&](const Expr& i) {
-      for (const Buffer& partial : partials) b.fill(partial, 0);
-      b.pipelined(ceil_div(p.k, run), kRunsAhead, [&](const Expr& step) {
-        b.parallel({lanes}, [&](const Indices& lane) {
-          for (int64_t part = 0; part < run; part += lanes) {
-            const Expr k = step * run + part + lane[0];
-            const Expr factor = b.let("factor", load(p.left, {i, k}));
-            for (int row = 0; row < rows; ++row) {
-              b.store(partials[row], lane,
-                      multiply_add(factor, load(p.right, {first + group * rows + row, k}),
-                                   load(partials[row], lane)));
-            }
+  // Each stream is a row of its own, or else they take turns along one.
+  const auto add = [&](const Expr& top, const Expr& i, bool is_one_row) {
+    const int64_t stride = is_one_row ? streams * run : run;
+    for (const Buffer& partial : partials) b.fill(partial, 0);
+    b.loop(ceil_div(p.k, stride), [&](const Expr& step) {
+      b.parallel({lanes}, [&](const Indices& lane) {
+        for (int64_t part = 0; part < run; part += lanes) {
+          Expr factor;
+          for (int stream = 0; stream < streams; ++stream) {
+            const Expr k = step * stride + (is_one_row ? stream * run : 0) + part + lane[0];
+            if (is_one_row || stream == 0) factor = b.let("factor", load(p.left, {i, k}));
+            const Expr row = first + top + (is_one_row ? 0 : stream);
+            b.store(partials[stream], lane,
+                    multiply_add(factor, load(p.right, {row, k}), load(partials[stream], lane)));
           }
-        });
+        }
       });
-      for (int row = 0; row < rows; ++row)
-        b.reduce(Op::Add, partials[row], Slice(sums, {(group * rows + row) * p.m + i}, {1}));
     });
+    for (int stream = 1; is_one_row && stream < streams; ++stream) {
+      b.parallel({lanes}, [&](const Indices& lane) {
+        b.store(partials[0], lane, load(partials[0], lane) + load(partials[stream], lane));
+      });
+    }
+    for (int stream = 0; stream < (is_one_row ? 1 : streams); ++stream)
+      b.reduce(Op::Add, partials[stream], Slice(sums, {(top + stream) * p.m + i}, {1}));
+  };
+  b.loop(columns / streams, [&](const Expr& group) {
+    b.loop(p.m, [&](const Expr& i) { add(group * streams, i, false); });
+  });
+  b.loop(columns % streams, [&](const Expr& row) {
+    b.loop(p.m, [&](const Expr& i) { add(columns / streams * streams + row, i, true); });
   });
 }
 
@@ -66,6 +70,7 @@ void add_rows(Factors& p, const Buffer& sums, const Expr& first, const Expr& col
   const DataType sum = sums->type;
   const Buffer factors = b.fragment("a", sum, {kThinRows, rows});
   const int64_t run = 2 * lanes;
+  const int runs_ahead = p.m.is_int(1) ? 0 : 4;  // The hardware keeps up with one row.
   b.parallel({ceil_div(columns, run) * run * p.m},
              [&](const Indices& at) { b.store(sums, at, 0); });
   const Expr groups = ceil_div(p.k, rows);
@@ -75,7 +80,7 @@ void add_rows(Factors& p, const Buffer& sums, const Expr& first, const Expr& col
     b.parallel({p.m, rows}, [&](const Indices& at) {
       b.store(factors, at, load(p.left, {at[0], group * rows + at[1]}));
     });
-    b.pipelined(ceil_div(columns, run), kRunsAhead, [&](const Expr& step) {
+    b.pipelined(ceil_div(columns, run), runs_ahead, [&](const Expr& step) {
       b.parallel({lanes}, [&](const Indices& lane) {
         Indices values;
         for (int row = 0; row < rows; ++row) {
@@ -101,84 +106,137 @@ void add_rows(Factors& p, const Buffer& sums, const Expr& first, const Expr& col
 
 }  // namespace
 
+Expr multiply_add(const Expr& a, const Expr& b, const Expr& total) {
+  const DataType sum = total.type();
+  return sum == kFloat32 ? apply(Op::Fma, {cast(sum, a), cast(sum, b), total})
+                         : total + cast(sum, a) * cast(sum, b);
+}
+
+Shape CpuTiles::code() const {
+  return {strip,
+          panel,
+          depth,
+          packed,
+          sums,
+          code_of(copies_a),
+          code_of(looks_ahead),
+          code_of(turns_result)};
+}
+
 // A block's size is chosen for each call, and only the strips and panels that hold something are
 // computed. So one kernel suits every size and number of threads.
 Function packed_product(const MatmulKind& kind, const CpuTiles& tiles) {
   constexpr int64_t kSpareRows = 4;  // They keep the panels' starts out of one cache set.
+  const int stages = tiles.looks_ahead ? 2 : 0;
   Factors p("matmul", kind);
   Builder& b = p.b;
   const Expr parts = variable("parts");
-  const Buffer result = b.tensor("C", kind.result_type(), {parts, p.m, p.n});
+  const auto in_result = [&](const Expr& part, const Expr& i, const Expr& j) {
+    return tiles.turns_result ? Indices{part, j, i} : Indices{part, i, j};
+  };
+  const Buffer result = b.tensor("C", kind.result_type(), in_result(parts, p.m, p.n));
   const Expr height = maximum(b.scalar("height", kInt32), 1);
   const Expr width = maximum(b.scalar("width", kInt32), 1);
-  const Expr held = maximum(b.scalar("depths", kInt32), 1);
-  // Covers what is `needed` of a length with one whole piece, or with fewer small ones.
-  const auto cover = [&](const Expr& needed, int64_t whole, int64_t small,
-                         const std::function<void(const Expr&, int64_t)>& piece) {
-    b.when(
-        needed > whole - small, [&] { piece(0, whole); },
-        [&] { b.loop(ceil_div(needed, small), [&](const Expr& i) { piece(i * small, small); }); });
-  };
+  const Expr held = maximum(b.scalar("steps", kInt32), 1) * tiles.step;
   b.launch({ceil_div(p.n, width), ceil_div(p.m, height), parts}, 1, [&](const Indices& block) {
-    const Buffer left =
-        b.shared("a", kind.type, oriented(tiles.strip, tiles.depth, kind.transpose_a));
-    const Buffer right = b.shared(
-        "b", kind.type,
-        oriented(tiles.packed * (tiles.depth + kSpareRows), tiles.panel, kind.transpose_b));
-    const Buffer sums =
-        b.fragment("c", sum_type(kind.type), {tiles.sums, tiles.strip, tiles.panel});
+    Buffer left, right, sums;
+    if (tiles.copies_a)
+      left = b.shared("a", kind.type, oriented(tiles.strip, tiles.depth, kind.transpose_a));
+    if (tiles.packed > 0) {
+      const int64_t spare = tiles.packed / kShallowest * kSpareRows;
+      right =
+          b.shared("b", kind.type, oriented(tiles.packed + spare, tiles.panel, kind.transpose_b));
+    }
+    if (tiles.sums > 0)
+      sums = b.fragment("c", sum_type(kind.type), {tiles.sums, tiles.strip, tiles.panel});
     const Expr row = block[1] * height;
     const Expr column = block[0] * width;
     const Expr own_rows = minimum(height, p.m - row);
-    const Expr strips = ceil_div(own_rows, tiles.strip);
-    const Expr panels = ceil_div(minimum(width, p.n - column), tiles.panel);
-    const Expr share = ceil_div(p.k, parts * tiles.step) * tiles.step;
+    const Expr own_columns = minimum(width, p.n - column);
+    const Expr strips = b.let("strips", ceil_div(own_rows, tiles.strip));
+    const Expr panels = ceil_div(own_columns, tiles.panel);
+    const Expr share = b.let("share", maximum(ceil_div(p.k, parts * tiles.step), 0)) * tiles.step;
     const Expr first = block[2] * share;
     // An empty sum is still written.
     const Expr length = ceil_div(maximum(minimum(share, p.k - first), 1), tiles.step) * tiles.step;
-    const Expr rounds = ceil_div(length, held * tiles.depth);
+    const Expr rounds = ceil_div(length, held);
     const auto in_panel = [&](const Expr& panel, const Expr& k, const Expr& j) {
-      return oriented(panel * held * tiles.depth + panel * kSpareRows + k, j, kind.transpose_b);
+      return oriented(panel * held + panel * kSpareRows + k, j, kind.transpose_b);
     };
 
     b.pipelined(rounds, 2, [&](const Expr& round) {
-      const Expr start = round * held * tiles.depth;
-      const Expr packed = minimum(held * tiles.depth, length - start) / tiles.step * tiles.step;
+      const Expr start = round * held;
+      const Expr packed = minimum(held, length - start) / tiles.step * tiles.step;
       const Expr depths = ceil_div(packed, tiles.depth);
-      b.parallel(kind.transpose_b ? Indices{panels, tiles.panel, packed}
-                                  : Indices{packed, panels, tiles.panel},
-                 [&](const Indices& i) {
-                   const Indices at = kind.transpose_b ? Indices{i[2], i[0], i[1]} : i;
-                   b.store(right, in_panel(at[1], at[0], at[2]),
-                           load(p.right,
-                                oriented(first + start + at[0],
-                                         column + at[1] * tiles.panel + at[2], kind.transpose_b)));
-                 });
-      b.pipelined(strips * depths, 2, [&](const Expr& trip) {
-        const Expr strip = trip / depths;
+      if (right) {
+        b.parallel(kind.transpose_b ? Indices{panels, tiles.panel, packed}
+                                    : Indices{packed, panels, tiles.panel},
+                   [&](const Indices& i) {
+                     const Indices at = kind.transpose_b ? Indices{i[2], i[0], i[1]} : i;
+                     b.store(right, in_panel(at[1], at[0], at[2]),
+                             load(p.right, oriented(first + start + at[0],
+                                                    column + at[1] * tiles.panel + at[2],
+                                                    kind.transpose_b)));
+                   });
+      }
+      b.pipelined(strips * depths, stages, [&](const Expr& trip) {
+        const Expr strip = b.let("strip", maximum(trip / depths, 0));
         const Expr top = row + strip * tiles.strip;
         const Expr valid = minimum(tiles.strip, own_rows - strip * tiles.strip);
-        const Expr rows = ceil_div(valid, tiles.sliver) * tiles.sliver;
-        const Expr done = trip % depths * tiles.depth;
-        const Expr depth = minimum(tiles.depth, packed - done) / tiles.step * tiles.step;
-        const Expr place = select(rounds > 1, strip * panels, 0);
-        b.copy(load(p.left, oriented(top, first + start + done, kind.transpose_a)),
-               Slice(left, {0, 0}, oriented(rows, depth, kind.transpose_a)));
-        b.loop(panels, [&](const Expr& panel) {
-          cover(rows, tiles.strip, tiles.sliver, [&](const Expr& i, int64_t m) {
-            cover(depth, tiles.depth, tiles.step, [&](const Expr& from, int64_t k) {
-              b.gemm({left, oriented(i, from, kind.transpose_a), oriented(m, k, kind.transpose_a)},
-                     {right, in_panel(panel, done + from, 0),
-                      oriented(k, tiles.panel, kind.transpose_b)},
-                     {sums, {place + panel, i, 0}, {1, m, tiles.panel}},
-                     {kind.transpose_a, kind.transpose_b, eq(start + done + from, 0)});
+        const Expr slivers = ceil_div(valid, tiles.sliver);
+        const Expr done = b.let("done", maximum(trip % depths, 0)) * tiles.depth;
+        const Expr from = first + start + done;
+        const Expr steps =
+            b.let("steps", minimum(tiles.depth / tiles.step, (packed - done) / tiles.step));
+        if (left) {
+          b.copy(load(p.left, oriented(top, from, kind.transpose_a)),
+                 Slice(left, {0, 0},
+                       oriented(slivers * tiles.sliver, steps * tiles.step, kind.transpose_a)));
+        }
+        b.pipelined(panels, stages, [&](const Expr& panel) {
+          const Expr side = column + panel * tiles.panel;
+          const Expr place =
+              select(rounds > 1, strip * panels + panel, select(depths > 1, panel, 0));
+          const auto multiply = [&](const Expr& i, int64_t m, int64_t n, const Expr& k,
+                                    int64_t size) {
+            const Indices of_a = oriented(m, size, kind.transpose_a);
+            const Indices of_b = oriented(size, n, kind.transpose_b);
+            b.gemm(left ? Slice(left, oriented(i, k, kind.transpose_a), of_a)
+                        : Slice(p.left, oriented(top + i, from + k, kind.transpose_a), of_a),
+                   right ? Slice(right, in_panel(panel, done + k, 0), of_b)
+                         : Slice(p.right, {from + k, side}, of_b),
+                   sums ? Slice(sums, {place, i, 0}, {1, m, n})
+                        : Slice(result, {block[2], top + i, side}, {1, m, n}),
+                   {kind.transpose_a, kind.transpose_b, eq(start + done, 0) && eq(k, 0)});
+          };
+          const auto along_k = [&](const Expr& i, int64_t m, int64_t n) {
+            b.loop(steps, [&](const Expr& k) { multiply(i, m, n, k * tiles.step, tiles.step); });
+          };
+          const auto along_rows = [&](int64_t n) {
+            const auto whole_strip = [&] {
+              if (!tiles.may_pair || n < tiles.panel) return along_k(0, tiles.strip, n);
+              b.when(
+                  eq(steps * tiles.step, tiles.depth),
+                  [&] { multiply(0, tiles.strip, n, 0, tiles.depth); },
+                  [&] { along_k(0, tiles.strip, n); });
+            };
+            b.when(valid > tiles.strip - tiles.sliver, whole_strip, [&] {
+              b.loop(slivers, [&](const Expr& i) { along_k(i * tiles.sliver, tiles.sliver, n); });
             });
-          });
-        });
-        b.when(start + done + tiles.depth >= length, [&] {
-          b.parallel({valid, panels, tiles.panel}, [&](const Indices& i) {
-            b.store(result, {block[2], top + i[0], column + i[1] * tiles.panel + i[2]},
-                    load(sums, {place + i[1], i[0], i[2]}));
+          };
+          if (tiles.panel == tiles.lanes) {
+            along_rows(tiles.panel);
+          } else {
+            b.when(
+                own_columns - panel * tiles.panel > tiles.panel / 2,
+                [&] { along_rows(tiles.panel); }, [&] { along_rows(tiles.panel / 2); });
+          }
+          if (!sums) return;
+          b.when(start + done + steps * tiles.step >= length, [&] {
+            b.parallel({valid, tiles.panel}, [&](const Indices& i) {
+              b.store(result, in_result(block[2], top + i[0], side + i[1]),
+                      load(sums, {place, i[0], i[1]}));
+            });
           });
         });
       });
@@ -193,9 +251,11 @@ Function thin_product(const MatmulKind& kind, int64_t lanes, bool has_one_row) {
   Factors p("thin_matmul", kind, has_one_row);
   Builder& b = p.b;
   const Expr parts = variable("parts");
-  const Buffer result = b.tensor("C", kind.result_type(), {parts, p.m, p.n},
-                                 {variable("C_stride0", kInt64), variable("C_stride1", kInt64),
-                                  variable("C_stride2", kInt64)});
+  Indices strides;
+  for (const char* name : {"C_stride0", "C_stride1", "C_stride2"}) {
+    if (!has_one_row) strides.push_back(variable(name, kInt64));
+  }
+  const Buffer result = b.tensor("C", kind.result_type(), {parts, p.m, p.n}, strides);
   const Expr width = maximum(b.scalar("width", kInt32), 1);
   b.launch({ceil_div(p.n, width), parts}, 1, [&](const Indices& block) {
     const Buffer sums = b.fragment("c", sum_type(kind.type), {kThinSums});
@@ -208,6 +268,41 @@ Function thin_product(const MatmulKind& kind, int64_t lanes, bool has_one_row) {
     b.parallel({p.m, columns}, [&](const Indices& at) {
       b.store(result, {block[1], at[0], first + at[1]},
               load(sums, {(at[1] / run * p.m + at[0]) * run + at[1] % run}));
+    });
+  });
+  return b.finish();
+}
+
+Function shallow_product(const MatmulKind& kind, int64_t k, std::optional<int64_t> columns) {
+  Builder b("shallow_matmul");
+  const Expr m = variable("m");
+  const Expr n = columns ? Expr(*columns) : variable("n");
+  const Buffer left = strided_tensor(b, "A", kind.type, {m, k});
+  const Buffer right = strided_tensor(b, "B", kind.type, {k, n});
+  const Buffer result = b.tensor("C", kind.result_type(), {m, n});
+  const DataType sum = sum_type(kind.type);
+  const Expr height = maximum(b.scalar("height", kInt32), 1);
+  b.launch({ceil_div(m, height)}, 1, [&](const Indices& block) {
+    const auto line = [&](const std::function<Expr(int64_t)>& element) {
+      Indices values;
+      for (int64_t i = 0; i < k; ++i) values.push_back(b.let("factor", cast(sum, element(i))));
+      return values;
+    };
+    const auto column_at = [&](const Expr& j) {
+      return line([&](int64_t i) { return load(right, {i, j}); });
+    };
+    std::vector<Indices> held;
+    for (int64_t j = 0; j < columns.value_or(0); ++j) held.push_back(column_at(j));
+    b.loop(minimum(height, m - block[0] * height), [&](const Expr& step) {
+      const Expr top = block[0] * height + step;
+      const Indices row = line([&](int64_t i) { return load(left, {top, i}); });
+      const auto write = [&](const Expr& j, const Indices& column) {
+        Expr total = cast(sum, 0);
+        for (int64_t i = 0; i < k; ++i) total = multiply_add(row[i], column[i], total);
+        b.store(result, {top, j}, total);
+      };
+      for (int64_t j = 0; j < std::ssize(held); ++j) write(j, held[j]);
+      if (!columns) b.parallel({n}, [&](const Indices& j) { write(j[0], column_at(j[0])); });
     });
   });
   return b.finish();

@@ -1,6 +1,6 @@
-// Softmax and layer norm of a CPU's long rows. Each takes three passes over a row, and three rows
-// are under way at once, so that reading one and writing another hide behind the work on the third.
-#include "ops/programs.h"
+// Softmax and layer norm of a CPU's long rows. Each takes several passes over a row, and as many
+// rows are under way at once, so that reading one and writing another hide behind the arithmetic.
+#include "ops/cpu_products.h"
 
 namespace smalti::ops {
 namespace {
@@ -131,7 +131,11 @@ Function softmax_by_rows(DataType type) {
   return b.finish();
 }
 
+// Each lane keeps the mean and the spread of its own columns, by Welford's method, so one pass
+// finds both. The row before is written meanwhile.
 Function layer_norm_by_rows(DataType type, DataType weight_type) {
+  constexpr int64_t kLanes = 32;
+  constexpr int kStepsAhead = 16;
   LongRows p("layer_norm", type);
   Builder& b = p.b;
   const Buffer weight = b.tensor("W", weight_type, {p.length});
@@ -139,29 +143,61 @@ Function layer_norm_by_rows(DataType type, DataType weight_type) {
   const Buffer y = b.tensor("Y", type, {p.count, p.length});
   const Expr epsilon = b.scalar("epsilon", p.sum);
   p.launch([&] {
-    const Buffer total = p.number("total");
-    const Buffer earlier_total = p.number("earlier_total");
-    const Buffer squares = p.number("squares");
-    const Stage scan =
-        p.fold(Op::Add, total, [&] { return std::bind_front(&LongRows::value, &p); });
-    const Stage spread = p.fold(Op::Add, squares, [&]() -> LongRows::Term {
-      b.copy(total, earlier_total);
-      return [&, mean = p.now(load(total, {0}) / p.length)](const Expr& row, const Expr& column) {
-        const Expr centred =
-            b.let("centred", select(column < p.length, p.value(row, column) - mean, 0));
-        return centred * centred;
-      };
+    const auto by_lane = [&](const char* name) { return b.fragment(name, p.sum, {kLanes}); };
+    const Buffer shares = by_lane("shares");
+    const Buffer means = by_lane("means");
+    const Buffer spreads = by_lane("spreads");
+    const Buffer mean = p.number("mean");
+    const Buffer variance = p.number("variance");
+    const Expr each = p.now(1 / cast(p.sum, p.length));
+    b.parallel({kLanes}, [&](const Indices& i) {
+      b.store(shares, i, cast(p.sum, ceil_div(p.length - i[0], kLanes)) * each);
     });
-    const Stage write{[&]() -> Step {
-      const Expr mean = p.now(load(earlier_total, {0}) / p.length);
-      const Expr factor = p.now(apply(Op::Rsqrt, {load(squares, {0}) / p.length + epsilon}));
-      return [&, mean, factor](const Expr& row, const Expr& column, const Indices&) {
-        b.store(y, {row, column},
-                (p.value(row, column) - mean) * factor * cast(p.sum, load(weight, {column})) +
-                    cast(p.sum, load(bias, {column})));
-      };
-    }};
-    p.overlap(scan, spread, write);
+    const auto sum_lanes = [&](const Buffer& sum, const std::function<Expr(const Indices&)>& term) {
+      const Buffer terms = by_lane("terms");
+      b.parallel({kLanes}, [&](const Indices& i) { b.store(terms, i, term(i)); });
+      b.reduce(Op::Add, terms, sum);
+    };
+    const auto scan = [&](const Expr& row, const Expr& step, const Indices& i) {
+      const Expr column = step * kLanes + i[0];
+      const Expr gap =
+          b.let("gap", select(column < p.length, p.value(row, column) - load(means, i), 0));
+      const Expr move = b.let("move", gap * (1 / cast(p.sum, step + 1)));
+      b.store(means, i, load(means, i) + move);
+      b.store(spreads, i, multiply_add(gap, gap - move, load(spreads, i)));
+    };
+    // Either row may be null.
+    const auto pass = [&](const Expr& scanned, const Expr& written) {
+      Expr centre, factor;
+      if (written.defined()) {
+        centre = p.now(load(mean, {0}));
+        factor = p.now(apply(Op::Rsqrt, {load(variance, {0}) + epsilon}));
+      }
+      b.fill(means, 0);
+      b.fill(spreads, 0);
+      b.pipelined(ceil_div(p.length, kLanes), kStepsAhead, [&](const Expr& step) {
+        b.parallel({kLanes}, [&](const Indices& i) {
+          if (scanned.defined()) scan(scanned, step, i);
+          if (!written.defined()) return;
+          const Expr column = step * kLanes + i[0];
+          b.store(y, {written, column},
+                  multiply_add((p.value(written, column) - centre) * factor, load(weight, {column}),
+                               cast(p.sum, load(bias, {column}))));
+        });
+      });
+      if (!scanned.defined()) return;
+      // Counting from one lane's mean keeps the mean of a constant row exact.
+      const Expr base = p.now(load(means, {0}));
+      sum_lanes(mean, [&](const Indices& i) { return (load(means, i) - base) * load(shares, i); });
+      b.store(mean, {0}, load(mean, {0}) + base);
+      sum_lanes(variance, [&](const Indices& i) {
+        const Expr gap = b.let("gap", load(means, i) - load(mean, {0}));
+        return load(spreads, i) * each + gap * gap * load(shares, i);
+      });
+    };
+    pass(p.first, {});
+    b.loop(p.last - p.first, [&](const Expr& i) { pass(p.first + i + 1, p.first + i); });
+    pass({}, p.last);
   });
   return b.finish();
 }

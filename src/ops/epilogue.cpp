@@ -81,17 +81,20 @@ Function finish_sums(DataType sum, const Epilogue& epilogue, bool on_gpu) {
   b.launch({ceil_div(shape[1], tile[0]) * across}, on_gpu ? 128 : 1, [&](const Indices& block) {
     const Expr row = block[0] / across * tile[0];
     const Expr column = block[0] % across * tile[1];
+    const Indices used =
+        on_gpu ? to_exprs(tile)
+               : Indices{minimum(tile[0], shape[1] - row), minimum(tile[1], shape[2] - column)};
     std::vector<Buffer> totals;
     for (const Buffer& input : inputs) {
       const Buffer total = totals.emplace_back(b.fragment("total", sum, to_exprs(tile)));
-      b.copy(load(input, {0, row, column}), total);
+      b.copy(load(input, {0, row, column}), on_gpu ? total : Slice(total, {0, 0}, used));
       b.loop(shape[0] - 1, [&](const Expr& part) {
-        b.parallel(total->shape, [&](const Indices& i) {
+        b.parallel(used, [&](const Indices& i) {
           b.store(total, i, load(total, i) + load(input, {part + 1, row + i[0], column + i[1]}));
         });
       });
     }
-    b.parallel(to_exprs(tile), [&](const Indices& i) {
+    b.parallel(used, [&](const Indices& i) {
       b.store(result, {row + i[0], column + i[1]},
               finish.value(load(totals[0], i), column + i[1], load(totals.back(), i)));
     });

@@ -103,7 +103,12 @@ class Operators {
                                   const ProductOptions& options);
   TensorView cpu_matmul(const Context& context, const TensorView& a, const TensorView& b,
                         DataType result_type);
-  /// With `swapped`, it is b that is thin, and the transposes are multiplied the other way round.
+  TensorView shallow_matmul(const Context& context, const TensorView& a, const TensorView& b,
+                            DataType result_type);
+  /// With `swapped`, the transposes are multiplied the other way round.
+  TensorView packed_matmul(const Context& context, const TensorView& a, const TensorView& b,
+                           bool swapped, DataType result_type);
+  /// The same, where it is then b that is thin.
   TensorView thin_matmul(const Context& context, const TensorView& a, const TensorView& b,
                          bool swapped, DataType result_type);
   /// x as the low-bit product multiplies it, and its scales if it has any.

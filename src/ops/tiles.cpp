@@ -59,11 +59,6 @@ Config best_of(const std::vector<carver::Hint>& hints, const std::optional<Confi
   return hints[0].config;
 }
 
-bool uses_amx(const Machine& machine, DataType type) {
-  return (type == kBFloat16 && machine.has("amx_bf16")) ||
-         (type == kInt8 && machine.has("amx_int8"));
-}
-
 /// The tiles of a product on a GPU, for a block that multiplies its rows with so many `weights`.
 /// Each has the stages that fit alone, and beside a second block.
 std::vector<Config> product_list(const Machine& machine, DataType type, int64_t depth,
@@ -110,20 +105,10 @@ int parts_for(const Config& config, const Machine& machine, int64_t m, int64_t n
       std::max<int64_t>(std::min(machine.cores / blocks, k / kShortestPart), 1));
 }
 
-/// Which of the template's candidates the operator has. The lists are narrowest where the model was
-/// not fitted: attention on scalar units and on AMX.
-bool is_listed(const Config& c, const AttentionKind& kind, const carver::AttentionSizes& sizes,
-               const Machine& machine) {
+/// Which of the template's candidates the operator has. The list is narrowest where the model was
+/// not fitted: on scalar units.
+bool is_listed(const Config& c, const AttentionKind& kind) {
   if (!is_power_of_two(c.m) || !is_power_of_two(c.n)) return false;
-  if (machine.kind == MachineKind::Cpu) {
-    if (std::countr_zero(static_cast<uint64_t>(c.m)) % 2 != 0 || c.stages == 0) return false;
-    if (!uses_amx(machine, kind.type) || std::min(sizes.queries, sizes.keys) < 1024 ||
-        sizes.heads * sizes.queries < 256 * machine.cores)
-      return c.n >= 128;
-    // With AMX, the work for each row outweighs the products unless the scores fill the cache.
-    const int64_t filling = machine.memory("l2").bytes / (kind.causal ? 8 : 4) / (4 * 256);
-    return c.m == 256 && c.n >= std::clamp<int64_t>(power_above(filling + 1) / 2, 128, 512);
-  }
   if (kind.type.bits > 16) return c.m <= 32 && c.n <= 32 && c.stages == 1;
   // Dynamic sizes take registers too, so tiles that nearly fill them are left out.
   const int64_t registers =
@@ -246,8 +231,7 @@ Config TileChooser::attention(const AttentionKind& kind, int64_t heads, int64_t 
   const auto ranked = [&](const carver::AttentionSizes& sizes) {
     const carver::AttentionSchedule schedule(kind, sizes, true);
     std::vector<Config> list = schedule.candidates(model_);
-    std::erase_if(list,
-                  [&](const Config& c) { return !is_listed(c, kind, sizes, model_.machine()); });
+    std::erase_if(list, [&](const Config& c) { return !is_listed(c, kind); });
     return rank(schedule, list, model_);
   };
   const Shape form{kAttention,      code_of(kind.type),   kind.key_size,

@@ -12,14 +12,28 @@ import smalti
 rng = np.random.default_rng(0)
 shapes = [(1, 700, 2001), (7, 3000, 1001), (30, 4100, 1100), (50, 2100, 1100), (2100, 3, 700)]
 shapes += [(13, 33, 9000), (1300, 300, 1100), (700, 1100, 40), (40, 40, 0), (2, 70000, 5)]
+shapes += [(5001, 3, 2), (101, 131, 3), (1001, 16, 5000)]
 shapes += [rng.integers(5, 400, 3) for _ in range(20)]
 for m, n, k in shapes:
     a, b = (rng.integers(-3, 4, shape).astype(np.float32) for shape in [(m, k), (k, n)])
     np.testing.assert_array_equal(smalti.ops.matmul(a, b), a @ b, str((m, n, k)))
     if m > 200 and n > 200:
         np.testing.assert_array_equal(smalti.ops.matmul(a, b, fast_math=True), a @ b)
-a, b = (rng.integers(-3, 4, shape).astype(np.float32) for shape in [(900, 3000), (900, 3)])
-np.testing.assert_array_equal(smalti.ops.matmul(a.T, b), a.T @ b)
+for m, n, k in (3000, 3, 900), (1001, 40, 300):
+    a, b = (rng.integers(-3, 4, shape).astype(np.float32) for shape in [(k, m), (k, n)])
+    np.testing.assert_array_equal(smalti.ops.matmul(a.T, b), a.T @ b)
+for m, n, k in (1, 11, 100003), (21, 1001, 2500):
+    a, b = (rng.integers(-3, 4, shape).astype(np.float32) for shape in [(m, k), (n, k)])
+    np.testing.assert_array_equal(smalti.ops.matmul(a, b.T), a @ b.T)
+
+# Later keys are larger, so that peaks rise by little and by much.
+for queries, keys in (3, 1700), (40, 1700), (700, 500), (500, 700):
+    q, k, v = (rng.standard_normal((1, 1, length, 24)) for length in (queries, keys, keys))
+    k *= np.linspace(0.1, 9, keys)[:, None]
+    odds = np.tril(np.exp(q[0, 0] @ k[0, 0].T / 24**0.5), keys - queries)
+    wanted = odds @ v[0, 0] / np.maximum(odds.sum(1, keepdims=True), 1e-300)
+    found = smalti.ops.attention(*(x.astype(np.float32) for x in (q, k, v)), causal=True)
+    np.testing.assert_allclose(found[0, 0], wanted, atol=1e-4)
 
 for shape in [(1, 65), (2, 9000), (3, 9001), (300, 777), (50, 70001)]:
     x = 30 * rng.standard_normal(shape).astype(np.float32)
@@ -30,9 +44,11 @@ for shape in [(1, 65), (2, 9000), (3, 9001), (300, 777), (50, 70001)]:
     weight, bias = rng.standard_normal((2, shape[1])).astype(np.float32)
     wanted = (x - x.mean(1, float, keepdims=True)) / x.std(1, float, keepdims=True) * weight + bias
     np.testing.assert_allclose(smalti.ops.layer_norm(x, weight, bias), wanted, atol=1e-4)
+level = np.full((2, 777), 1234.567, np.float32)
+np.testing.assert_array_equal(smalti.ops.layer_norm(level, level[0], level[1]), level)
 """
 
 
-def test_products_and_rows_on_six_threads():
+def test_products_attention_and_rows_on_six_threads():
     environment = {**os.environ, "SMALTI_NUM_THREADS": "6", "SMALTI_TARGET": "cpu"}
     subprocess.run([sys.executable, "-c", SCRIPT], env=environment, check=True)

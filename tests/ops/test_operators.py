@@ -144,9 +144,9 @@ def test_a_repeated_call_takes_its_own_tensors_and_options(bench: Bench) -> None
     check_rows(flat[17:33], x[0])
 
 
-def test_a_new_size_does_not_compile(cpu: Bench) -> None:
+def test_a_new_size_of_one_class_does_not_compile(cpu: Bench) -> None:
     counts = []
-    for size in (100, 333, 1024):
+    for size in (750, 901, 1024):
         x = cpu.random(size, size, dtype="float32")
         ops.rms_norm(ops.softmax(ops.matmul(x, x)), x[0])
         counts.append(ops._operators_on("cpu").kernel_count)

@@ -1,0 +1,238 @@
+#include "ops/cpu_blocks.h"
+
+#include <algorithm>
+
+#include "runtime/thread_pool.h"
+
+namespace smalti::ops {
+namespace {
+
+constexpr int64_t kTallStrip = 60;
+constexpr int64_t kShortStrip = 12;
+
+/// With wide vectors or tiles, a strip of a stays in the first cache while b streams from the
+/// second. With narrow ones, a b that outgrows the second cache stays panel by panel, and meets a
+/// tall strip.
+int64_t strip_for(const Machine& machine, const CpuProblem& p) {
+  if (uses_amx(machine, p.kind.type)) return 32;
+  const int64_t for_turning = 48;  // Whole blocks of any width of vector.
+  if (machine.has("avx512")) return p.is_turned ? for_turning : kShortStrip;
+  // More rows than the first cache has ways may push each other out of it.
+  if (p.n <= lanes_of(machine, p.kind.type)) return 8;
+  if (p.m >= kTallStrip && std::min(p.n, p.k) > 64 &&
+      p.n * p.k * sum_type(p.kind.type).bytes() > machine.memory("l2").bytes) {
+    return kTallStrip;
+  }
+  return p.is_turned ? for_turning : kShortStrip;
+}
+
+/// A copy costs time that no product overlaps. It pays where many panels read it, and the rows of
+/// the tensor itself would share the first cache badly.
+bool copies_a(const Machine& machine, const CpuProblem& p, const CpuTiles& tiles) {
+  if (!is_native(machine, p.kind.type) || p.k % tiles.step != 0) return true;
+  const bool amx = uses_amx(machine, p.kind.type);
+  if (p.kind.transpose_a)
+    return amx || tiles.strip > kShortStrip || (p.a_pitch > 256 && p.n > tiles.panel);
+  if (p.n < 4 * tiles.panel) return false;
+  const bool has_wide_blocks = p.n >= 2048 && p.m * p.n / thread_count() >= 1 << 20;
+  if (amx) return !p.a_is_aligned || (has_wide_blocks && p.a_pitch >= 2048);
+  return tiles.may_pair || p.a_pitch >= (machine.has("avx512") ? 2048 : 1024);
+}
+
+/// Short rows of b need no packing if they are panels already, or are used seldom.
+bool packs_b(const Machine& machine, const CpuProblem& p, const CpuTiles& tiles) {
+  const DataType type = p.kind.type;
+  if (type != sum_type(type) || p.kind.transpose_b || tiles.strip > kShortStrip || tiles.may_pair ||
+      p.n % tiles.lanes != 0 || p.b_pitch > 512) {
+    return true;
+  }
+  return p.b_pitch > tiles.panel * type.bytes() && p.m > 3 * tiles.strip &&
+         p.b_pitch * p.k > machine.memory("l1").bytes;
+}
+
+class BlockPlanner {
+ public:
+  BlockPlanner(const Machine& machine, const CpuProblem& problem, const CpuTiles& tiles)
+      : kind_(problem.kind),
+        tiles_(tiles),
+        m_(problem.m),
+        n_(problem.n),
+        k_(std::max<int64_t>(problem.k, 1)),
+        threads_(thread_count()),
+        second_cache_(real(machine.memory("l2").bytes)),
+        per_cycle_(uses_amx(machine, kind_.type) ? 800.0 / kind_.type.bytes()
+                                                 : real(2 * tiles.lanes)),
+        per_visit_(uses_amx(machine, kind_.type) ? 0.2 : 2 / real(tiles.lanes)) {}
+
+  CpuBlocks best() {
+    constexpr int64_t kShortestPart = 256;
+    const int64_t shallowest =
+        std::clamp(length(1), kShallowest, std::max<int64_t>(64, 2 * tiles_.step));
+    int64_t widest = ceil_div(n_, tiles_.panel);
+    if (tiles_.packed > 0) widest = std::min(widest, tiles_.packed / shallowest);
+    if (tiles_.sums > 0) widest = std::min(widest, tiles_.sums);
+    for (int64_t parts = 1; parts <= threads_ && (parts == 1 || parts * kShortestPart <= k_);
+         parts *= 2) {
+      for (int64_t fewest = ceil_div(n_, widest * tiles_.panel);; fewest *= 2) {
+        try_columns(fewest, parts);
+        if (fewest % threads_ != 0) try_columns(round_up(fewest, threads_), parts);
+        if (fewest * tiles_.panel >= n_) break;
+      }
+    }
+    return best_;
+  }
+
+ private:
+  void try_columns(int64_t across, int64_t parts) {
+    const int64_t panels = ceil_div(n_, across * tiles_.panel);
+    const int64_t beside = ceil_div(n_, panels * tiles_.panel) * parts;
+    const int64_t needed = length(parts);
+    const int64_t in_place =
+        static_cast<int64_t>(second_cache_) / 4 / (tiles_.panel * kind_.type.bytes());
+    const int64_t deepest =
+        (tiles_.packed > 0 ? tiles_.packed : std::max(in_place, tiles_.depth)) / panels;
+    for (const int64_t fraction : {1, 2, 4, 16}) {
+      // Rounds start on cache lines, and hold whole copies of a if they can.
+      const int64_t most = deepest / fraction;
+      const int64_t unit = tiles_.copies_a && most >= tiles_.depth
+                               ? tiles_.depth
+                               : std::max<int64_t>(tiles_.step, 16);
+      if (needed > most && most < unit) break;
+      const int64_t rounds = needed <= most ? 1 : ceil_div(needed, most / unit * unit);
+      const int64_t held = rounds == 1 ? needed : round_up(ceil_div(needed, rounds), unit);
+      const int64_t fewest =
+          rounds == 1 || tiles_.sums == 0 ? 1 : ceil_div(m_, tiles_.sums / panels * tiles_.strip);
+      const int64_t waves = ceil_div(fewest * beside, threads_);
+      for (const int64_t more : {0, 1, 2, 3}) {
+        const int64_t down = std::max(fewest, (waves + more) * threads_ / beside);
+        const CpuBlocks blocks{round_up(ceil_div(m_, down), tiles_.sliver), panels * tiles_.panel,
+                               held / tiles_.step, parts};
+        const double time = cycles(blocks, rounds);
+        if (least_ == 0 || time < least_) std::tie(least_, best_) = std::pair(time, blocks);
+      }
+    }
+  }
+
+  int64_t length(int64_t parts) const { return ceil_div(k_, parts * tiles_.step) * tiles_.step; }
+
+  double cycles(const CpuBlocks& blocks, int64_t rounds) const {
+    // Cycles for a byte, and the bytes that the start of a run of memory is worth.
+    constexpr double kPrefetched = 0.07;
+    constexpr double kAwaited = 0.15;
+    constexpr double kRunStart = 256;
+    constexpr double kFarRunStart = 1536;
+    constexpr double kWaking = 4000;
+    const double rows = real(std::min(blocks.rows, m_));
+    const double columns = real(blocks.columns);
+    const double depth = real(length(blocks.parts));
+    const double bytes = kind_.type.bytes();
+    const double round = depth / real(rounds);
+    const int64_t count = ceil_div(m_, blocks.rows) * ceil_div(n_, blocks.columns) * blocks.parts;
+    const double waves = real(ceil_div(count, threads_));
+
+    // Whole rows of a tensor follow each other, and make one run.
+    const auto slowdown = [&](double side, int64_t whole_side, bool runs_along_k) {
+      const bool is_whole = runs_along_k ? round >= real(k_) : side >= real(whole_side);
+      const bool is_far = real(whole_side * k_) * bytes > 8 * second_cache_;
+      return 1 + (is_far ? kFarRunStart : kRunStart) / ((is_whole       ? side * round
+                                                         : runs_along_k ? round
+                                                                        : side) *
+                                                        bytes);
+    };
+    const double own_rows = std::min(waves * rows, real(m_));
+    const bool is_near =
+        (own_rows + std::min(waves * columns, real(n_))) * depth * bytes <= second_cache_ / 2;
+    const double fresh = tiles_.copies_a ? 1 : 0.15 + own_rows / (waves * rows);
+    const double a_byte =
+        kPrefetched * (is_near ? fresh / 2 : slowdown(rows, m_, !kind_.transpose_a));
+    const double filling = columns * round * bytes / second_cache_;
+    double b_byte = is_near ? 2 * kPrefetched * (1 + filling)
+                            : (kPrefetched + kAwaited / real(rounds)) *
+                                  slowdown(columns, n_, kind_.transpose_b);
+    if (tiles_.packed == 0) b_byte = kPrefetched / 2;
+    if (filling > 0.5) b_byte += kPrefetched / 2;
+    const double factors = (rows * a_byte + columns * b_byte) * depth * bytes;
+
+    const double sum_bytes = rows * columns * sum_type(kind_.type).bytes();
+    const double spills =
+        real(rounds - 1) * sum_bytes * kPrefetched * std::min(sum_bytes / (1 << 20), 1.0);
+    const double visits = real(rounds * ceil_div(blocks.steps * tiles_.step, tiles_.depth));
+    const double products = rows * columns * (depth / per_cycle_ + visits * per_visit_);
+    const double merging = blocks.parts > 1 ? kWaking + 4 * kAwaited * sum_bytes : 0;
+    // Among many threads some are slow, and the others wait for their last blocks.
+    const double straggling = std::min(real(threads_ - 1) / 32, 0.3);
+    return (waves + straggling) * (products + factors + spills + merging) +
+           (count > 1 ? kWaking : 0);
+  }
+
+  const MatmulKind& kind_;
+  const CpuTiles& tiles_;
+  int64_t m_, n_, k_, threads_;
+  double second_cache_;
+  double per_cycle_;  ///< Multiply-adds.
+  double per_visit_;  ///< Cycles to take a sum into a register, and to put it back.
+  CpuBlocks best_;
+  double least_ = 0;
+};
+
+}  // namespace
+
+CpuTiles packed_tiles(const Machine& machine, const CpuProblem& problem, bool fast_math) {
+  constexpr int64_t kSmallCache = 512 << 10;
+  constexpr int64_t kSummedRows = 1024;
+  const DataType type = problem.kind.type;
+  const bool amx = uses_amx(machine, type);
+  const int64_t bytes = (amx ? type : sum_type(type)).bytes();
+  const int64_t lanes = lanes_of(machine, type);
+  CpuTiles tiles{.strip = strip_for(machine, problem),
+                 .sliver = amx ? 16 : 4,
+                 .panel = problem.n > lanes ? 2 * lanes : lanes,
+                 .lanes = lanes,
+                 .step = amx                      ? 64 / bytes
+                         : type == sum_type(type) ? 1
+                                                  : 4,
+                 .turns_result = problem.is_turned,
+                 .may_pair = fast_math && !amx && sum_type(type) == kFloat32};
+  tiles.copies_a = copies_a(machine, problem, tiles);
+  tiles.may_pair = tiles.may_pair && tiles.copies_a;
+  tiles.depth = (tiles.copies_a ? 1024 : 4096) / bytes;
+  int64_t room = machine.memory("l2").bytes;
+  // The hardware follows rows that are read once, and those of a small tensor are at hand.
+  tiles.looks_ahead =
+      tiles.copies_a || (problem.n > tiles.panel && 2 * problem.m * problem.k * bytes > room);
+
+  // A tall strip reads b seldom enough for it to be in the third cache.
+  if (tiles.strip == kTallStrip && room <= kSmallCache)
+    room = std::clamp(machine.memory("l3").bytes / thread_count(), room, 8 * room);
+  if (packs_b(machine, problem, tiles))
+    tiles.packed = std::max(room / 2 / (tiles.panel * bytes), tiles.depth);
+  // Sums that are visited often are better dense, and a ragged edge of few columns is most of them.
+  const bool prefers_tile =
+      problem.n >= 4 * tiles.panel ? problem.k * bytes > 4096 : problem.n % lanes != 0;
+  if (prefers_tile || problem.is_turned || problem.kind.result_type() != sum_type(type))
+    tiles.sums =
+        std::max<int64_t>(room / 2048 / tiles.panel, 1) * ceil_div(kSummedRows, tiles.strip);
+  return tiles;
+}
+
+CpuBlocks packed_blocks(const Machine& machine, const CpuProblem& problem, const CpuTiles& tiles) {
+  return BlockPlanner(machine, problem, tiles).best();
+}
+
+// Where b is (k, n), threads share out k before its rows get too short for the prefetchers.
+CpuBlocks thin_blocks(const CpuProblem& problem) {
+  constexpr int64_t kSmallestShare = 1 << 16;  // In elements of b.
+  constexpr int64_t kShortestRun = 4096;       // In bytes.
+  constexpr int64_t kMultiple = 32;
+  const int64_t n = problem.n;
+  const int64_t count = std::clamp<int64_t>(n * problem.k / kSmallestShare, 1, thread_count());
+  int64_t across = count;
+  while (!problem.kind.transpose_b && across > 1 &&
+         (count % across != 0 || n * problem.kind.type.bytes() < across * kShortestRun))
+    --across;
+  const int64_t widest = kThinSums / problem.m / kMultiple * kMultiple;
+  return {.columns = round_up(ceil_div(n, round_up(ceil_div(n, widest), across)), kMultiple),
+          .parts = count / across};
+}
+
+}  // namespace smalti::ops
