@@ -137,7 +137,8 @@ Function packed_product(const MatmulKind& kind, const CpuTiles& tiles) {
   const Buffer result = b.tensor("C", kind.result_type(), in_result(parts, p.m, p.n));
   const Expr height = maximum(b.scalar("height", kInt32), 1);
   const Expr width = maximum(b.scalar("width", kInt32), 1);
-  const Expr held = maximum(b.scalar("steps", kInt32), 1) * tiles.step;
+  const Expr held_steps = maximum(b.scalar("steps", kInt32), 1);
+  const Expr held = held_steps * tiles.step;
   b.launch({ceil_div(p.n, width), ceil_div(p.m, height), parts}, 1, [&](const Indices& block) {
     Buffer left, right, sums;
     if (tiles.copies_a)
@@ -160,8 +161,10 @@ Function packed_product(const MatmulKind& kind, const CpuTiles& tiles) {
     // An empty sum is still written.
     const Expr length = ceil_div(maximum(minimum(share, p.k - first), 1), tiles.step) * tiles.step;
     const Expr rounds = ceil_div(length, held);
+    // The constant factor comes last, where the compiler sees that it keeps groups of k together.
     const auto in_panel = [&](const Expr& panel, const Expr& k, const Expr& j) {
-      return oriented(panel * held + panel * kSpareRows + k, j, kind.transpose_b);
+      return oriented(panel * held_steps * tiles.step + panel * kSpareRows + k, j,
+                      kind.transpose_b);
     };
 
     b.pipelined(rounds, 2, [&](const Expr& round) {

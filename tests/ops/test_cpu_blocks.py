@@ -1,8 +1,16 @@
 """A CPU's operators are right however a call's work is cut into blocks."""
 
+import contextlib
 import os
 import subprocess
 import sys
+
+import pytest
+
+import smalti
+from cpu_cases import sample
+from cpu_machines import PATHS, machine_with
+from smalti import _core
 
 # The number of threads is read once, so it takes a process of its own.
 SCRIPT = """
@@ -52,3 +60,17 @@ np.testing.assert_array_equal(smalti.ops.layer_norm(level, level[0], level[1]), 
 def test_products_attention_and_rows_on_six_threads():
     environment = {**os.environ, "SMALTI_NUM_THREADS": "6", "SMALTI_TARGET": "cpu"}
     subprocess.run([sys.executable, "-c", SCRIPT], env=environment, check=True)
+
+
+@pytest.mark.parametrize(
+    ("path", "dtype"), [("avx2", "int8"), ("amx", "int8"), ("amx", "bfloat16")]
+)
+def test_groups_of_k_are_packed_by_vectors(path, dtype):
+    target = _core.Target.of(machine_with(PATHS[path][0], "x86_64"))
+    operators = _core.Operators(target, False)
+    x = sample(dtype, 256, 256)
+    with contextlib.suppress(smalti.Error):  # This CPU may be unable to run it.
+        operators.matmul(x, x, None, None, None, None, False)
+    (source,) = operators.sources()
+    assert "sm::interleave<" in source
+    assert "sm::scatter(" not in source
