@@ -46,14 +46,14 @@ def describe_system(threads: int) -> dict[str, Any]:
 
 def comparisons(device: str, arguments: argparse.Namespace) -> dict[str, Callable[[], Any]]:
     """By name, what gives each Result."""
-    from benchmarks import contests, cpu_contests, gpu_contests, overheads
+    from benchmarks import cpu_contests, gpu_contests, overheads
     from benchmarks.comparison import compare
 
     def held(name: str, make: Callable[[], Any]) -> Callable[[], Any]:
         return lambda: compare(name, device, make(), arguments.rounds, arguments.turn)
 
     if device == "cpu":
-        makers = contests.contests(device) | cpu_contests.cpu_contests()
+        makers = cpu_contests.cpu_contests()
         return {name: held(name, make) for name, make in makers.items()}
     makers = gpu_contests.contests() | overheads.call_contests(device)
     found = {name: held(name, make) for name, make in makers.items()}

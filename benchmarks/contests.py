@@ -1,9 +1,7 @@
 """The work that is compared: the example programs, and the operators."""
 
 import math
-from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch.nn import functional
@@ -94,35 +92,3 @@ def layer_norm(device: str, dtype: str, shape: Shape) -> Contest:
     expected = functional.layer_norm(x.double(), shape[-1:], weight.double(), bias.double())
     ours = partial(smalti.ops.layer_norm, *tensors)
     return Contest(ours, peers, expected, TOLERANCES[dtype], bytes=2 * x.nbytes)
-
-
-def contests(device: str) -> dict[str, Callable[[], Contest]]:
-    """By name. Each is made only when its turn comes, since the tensors are large."""
-    found: dict[str, Callable[[], Contest]] = {}
-
-    def add(make: Callable[..., Contest], dtype: str, shape: Shape, **flags: bool) -> None:
-        source = "example" if flags.get("example") else "ops"
-        name = f"{source} {make.__name__} {dtype} {'x'.join(map(str, shape))}"
-        name += " causal" if flags.get("causal") else ""
-        found[name] = partial(make, device, dtype, shape, **flags)
-
-    on_gpu = device == "cuda"
-    dtype = "bfloat16" if on_gpu else "float32"
-    heads = (4, 16, 4096, 128) if on_gpu else (1, 16, 2048, 128)
-    for example in (True, False):
-        for size in (4096, 8192) if on_gpu else (2048,):
-            add(matmul, dtype, (size,) * 3, example=example)
-        for causal in (False, True):
-            add(attention, dtype, heads, example=example, causal=causal)
-    for shape in [(16384, 4096)] if on_gpu else [(512, 4096), (8192, 128)]:
-        add(softmax, dtype, shape)
-        add(rms_norm, dtype, shape)
-    if on_gpu:
-        return found
-    for shape in [(256,) * 3, (1000,) * 3, (4096,) * 3, (1, 4096, 4096), (16, 4096, 4096)]:
-        add(matmul, dtype, shape, example=False)
-    if "amx_bf16" in Path("/proc/cpuinfo").read_text():
-        add(matmul, "bfloat16", (2048,) * 3, example=False)
-        add(matmul, "int8", (2048,) * 3, example=False)
-        add(attention, "bfloat16", heads, example=False, causal=False)
-    return found

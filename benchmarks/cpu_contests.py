@@ -1,4 +1,4 @@
-"""The operators on a CPU, against the faster of NumPy and PyTorch."""
+"""The operators and examples on a CPU, against the faster of NumPy and PyTorch."""
 
 from collections.abc import Callable
 from functools import partial
@@ -40,8 +40,11 @@ def cpu_contests() -> dict[str, Callable[[], Contest]]:
     def add(
         work: str, make: Callable[..., Contest], dtype: str, shape: contests.Shape, **flags: bool
     ) -> None:
-        name = f"ops {work} {dtype} {'x'.join(map(str, shape))}"
-        name += "".join(f" {flag}" for flag, is_set in flags.items() if is_set)
+        source = "example" if flags.get("example") else "ops"
+        name = f"{source} {work} {dtype} {'x'.join(map(str, shape))}"
+        name += "".join(
+            f" {flag}" for flag, is_set in flags.items() if is_set and flag != "example"
+        )
         found[name] = partial(make, dtype, shape, **flags)
 
     has_amx = "amx_bf16" in Path("/proc/cpuinfo").read_text()
@@ -61,4 +64,7 @@ def cpu_contests() -> dict[str, Callable[[], Contest]]:
     for make in contests.softmax, contests.rms_norm, contests.layer_norm:
         for shape in ROWS:
             add(make.__name__, partial(make, "cpu"), "float32", shape)
+    add("matmul", partial(contests.matmul, "cpu"), "float32", (2048,) * 3, example=True)
+    for causal in False, True:
+        add("attention", attention, "float32", HEADS[1], example=True, causal=causal)
     return found
