@@ -5,6 +5,9 @@
 #include <bit>
 #include <cmath>
 
+#include "cuda/lowering.h"
+#include "ir/walk.h"
+
 namespace smalti::cuda {
 namespace {
 
@@ -90,6 +93,17 @@ std::string literal(const Scalar& value) {
 
 }  // namespace
 
+ExprSource::ExprSource(const Kernel& kernel, bool approximate, std::set<std::string>& called)
+    : kernel_(kernel), approximate_(approximate), called_(called) {
+  visit(kernel.body, [&](const Stmt& stmt) {
+    const Issue* move = as_issue(stmt, Meaning::Move);
+    if (move == nullptr || move->instruction->bytes < 4) return;
+    const Buffer& array = move->operands[0]->buffer;
+    if (array->scope == Scope::Local && !array->base && static_shape(array)[0] % 2 == 0)
+      loaded_wide_.insert(array);
+  });
+}
+
 std::string c_type(DataType type) {
   if (type.is_bool()) return "bool";
   if (type == kFloat32) return "float";
@@ -144,6 +158,10 @@ std::string ExprSource::conversion(const Expr& expr) {
   };
   if (from.is_float() && from.is_emulated()) return emulated("from_small_float", from);
   if (to.is_float() && to.is_emulated()) return emulated("to_small_float", to);
+  // A half that is first taken out of its word costs a second instruction.
+  if (const Expr& half = expr.arg(0);
+      from == kBFloat16 && half.op() == Op::Load && loaded_wide_.contains(half->buffer))
+    return call("widen_paired", names_.of(half->buffer) + ", " + text(half.arg(0)));
   if (from.is_narrow_float()) return call("from_" + from.name(), text(expr.arg(0)));
   if (to.is_narrow_float()) return call("to_" + to.name(), text(expr.arg(0)));
   if (!from.is_float() || !to.is_integer())

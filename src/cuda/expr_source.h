@@ -15,8 +15,7 @@ std::string c_type(DataType type);
 
 class ExprSource {
  public:
-  ExprSource(const Kernel& kernel, bool approximate, std::set<std::string>& called)
-      : kernel_(kernel), approximate_(approximate), called_(called) {}
+  ExprSource(const Kernel& kernel, bool approximate, std::set<std::string>& called);
 
   std::string text(const Expr& expr);
   /// The element of a Load or Address, as something that can be assigned to.
@@ -39,6 +38,7 @@ class ExprSource {
   const Kernel& kernel_;
   bool approximate_;
   std::set<std::string>& called_;
+  BufferSet loaded_wide_;  ///< The Local arrays that are filled a word or more at a time.
   NameTable names_{"_"};
 };
 

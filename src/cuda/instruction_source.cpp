@@ -6,6 +6,8 @@
 #include <map>
 
 #include "arch/instruction.h"
+#include "arith/analyzer.h"
+#include "cuda/parked_sums.h"
 
 namespace smalti::cuda {
 namespace {
@@ -37,6 +39,14 @@ std::vector<std::string> register_list(const Instruction& entry, const Operand& 
   return list;
 }
 
+/// An address as an index into a tensor's vectors. NVRTC forgets the alignment of some others, and
+/// then stores the vector's words one by one.
+std::string vector_address(const Expr& element, int bytes, ExprSource& source) {
+  const Expr index = Analyzer().simplify(element.arg(0) / (bytes / element->buffer->type.bytes()));
+  return fmt::format("&((uint{}*){})[{}]", bytes / 4,
+                     source.names().of(storage_of(element->buffer)), source.text(index));
+}
+
 std::string fill_in(const std::string& spelling, const std::map<std::string, std::string>& values) {
   std::string text;
   for (size_t i = 0; i < spelling.size();) {
@@ -53,7 +63,7 @@ std::string fill_in(const std::string& spelling, const std::map<std::string, std
 
 }  // namespace
 
-std::string instruction_source(const Issue& issue, ExprSource& source) {
+std::string instruction_source(const Issue& issue, ExprSource& source, const BufferSet& parked) {
   const Instruction& entry = *issue.instruction;
   std::map<std::string, std::string> values;
   std::vector<std::string> outputs;
@@ -70,8 +80,16 @@ std::string instruction_source(const Issue& issue, ExprSource& source) {
       std::string& text = values[operand.name];
       if (!entry.is_ptx) {
         text = value.op() == Op::Address ? "&" + source.element(value) : source.text(value);
+        if (entry.meaning == Meaning::Move && i == 0 && entry.bytes > 4 &&
+            value->buffer->scope == Scope::Global)
+          text = vector_address(value, entry.bytes, source);
       } else if (operand.kind == OperandKind::Immediate && value.as_int()) {
         text = std::to_string(*value.as_int());
+      } else if (in_registers && parked.contains(value->buffer)) {
+        for (int each = 0; each < operand.count; ++each) {
+          text += (each == 0 ? "" : ", ") +
+                  parked_register(value->buffer, value.arg(0).as_int().value() + each, source);
+        }
       } else {
         const char constraint =
             operand.kind == OperandKind::Immediate ? 'n' : constraint_for(value.type());

@@ -7,7 +7,7 @@
 namespace smalti::cuda {
 
 /// An Issue as a statement, from its entry's spelling: inline PTX with a constraint for each
-/// operand.
-std::string instruction_source(const Issue& issue, ExprSource& source);
+/// operand but those that are `parked`.
+std::string instruction_source(const Issue& issue, ExprSource& source, const BufferSet& parked);
 
 }  // namespace smalti::cuda

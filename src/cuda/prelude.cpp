@@ -52,6 +52,10 @@ constexpr std::array kDefinitions{
     Definition{"from_bfloat16", R"(__device__ inline float from_bfloat16(unsigned short bits) {
   return __uint_as_float((unsigned)bits << 16);
 })"},
+    Definition{"widen_paired", R"(__device__ inline float widen_paired(const void* halves, int i) {
+  const unsigned pair = ((const unsigned*)halves)[i >> 1];
+  return __uint_as_float(i & 1 ? pair & 0xffff0000u : pair << 16);
+})"},
     Definition{"to_bfloat16", R"(__device__ inline unsigned short to_bfloat16(float x) {
   unsigned short bits;
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));

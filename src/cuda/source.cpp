@@ -3,9 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
+#include <utility>
 
 #include "cuda/expr_source.h"
 #include "cuda/instruction_source.h"
+#include "cuda/parked_sums.h"
 #include "cuda/prelude.h"
 #include "ir/line_map.h"
 #include "ir/walk.h"
@@ -48,7 +51,11 @@ class KernelPrinter {
                      kernel_.threads, resident, kernel_.name, fmt::join(parameters(), ",\n    ")));
     ++depth_;
     declarations();
+    const std::string head = std::exchange(text_, "");
     block(kernel_.body);
+    const std::string body = std::exchange(text_, head);
+    for (const Buffer& sums : ever_parked_) line(declare_parking(sums, source_));
+    text_ += body;
     --depth_;
     line("}");
     return text_;
@@ -118,11 +125,41 @@ class KernelPrinter {
 
   void block(const Block& body) {
     const SourceLocation outer = location_;
-    for (const Stmt& stmt : body) {
+    std::map<size_t, Buffer> ends;
+    for (size_t i = 0; i < body.size(); ++i) {
+      const Stmt& stmt = body[i];
       if (outer) location_ = stmt.location() ? stmt.location() : outer;
-      statement(stmt);
+      for (const auto& [sums, until] : parked_sums(body, i)) {
+        if (parked_.contains(sums)) continue;
+        park(sums, false);
+        ends[until] = sums;
+      }
+      const Buffer pinned = pinned_array(stmt);
+      if (ends.contains(i)) {
+        park(pinned, true);
+      } else if (!pinned || !parked_.contains(pinned)) {
+        statement(stmt);
+      }
     }
     location_ = outer;
+  }
+
+  void park(const Buffer& sums, bool back) {
+    for (const std::string& moves : parking_moves(sums, back, source_)) line(moves);
+    ever_parked_.insert(sums);
+    if (back) {
+      parked_.erase(sums);
+    } else {
+      parked_.insert(sums);
+    }
+  }
+
+  /// Parked registers have no index but in their names.
+  bool indexes_parked_sums(const For& loop) const {
+    return contains(loop.body, [&](const Stmt& stmt) {
+      const Expr first = accumulator_of(stmt);
+      return first.defined() && parked_.contains(first->buffer) && uses(first, loop.variable);
+    });
   }
 
   void statement(const Stmt& stmt) {
@@ -132,7 +169,7 @@ class KernelPrinter {
       const std::string target = source_.element(store->target);
       line(fmt::format("{} = {};", target, source_.text(store->value)));
     } else if (const auto* op = stmt.as<Issue>()) {
-      line(instruction_source(*op, source_));
+      line(instruction_source(*op, source_, parked_));
     } else if (const auto* branch = stmt.as<If>()) {
       const bool has_else = !branch->else_body.empty();
       nest("if (" + source_.text(branch->condition) + ")", branch->then_body,
@@ -160,6 +197,11 @@ class KernelPrinter {
   }
 
   void counted_loop(const For& loop) {
+    if (indexes_parked_sums(loop)) {
+      for (int64_t turn = 0; turn < loop.extent.as_int().value(); ++turn)
+        block(duplicate(substitute(loop.body, {{loop.variable, turn}})));
+      return;
+    }
     if (loop.kind == LoopKind::Rolled) line("#pragma unroll 1");
     if (loop.kind != LoopKind::Rolled && loop.kind != LoopKind::Serial && loop.extent.as_int())
       line("#pragma unroll");
@@ -280,6 +322,8 @@ class KernelPrinter {
   const Machine& machine_;
   SourceLocation location_;  ///< Of what is being printed; null unless lines are mapped.
   ExprSource source_;
+  BufferSet parked_;
+  BufferSet ever_parked_;
   std::string text_;
   int depth_ = 0;
 };

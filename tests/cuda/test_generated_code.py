@@ -18,6 +18,7 @@ def test_a_pipelined_product_takes_the_hopper_path():
         assert spelling in source
     assert "wgmma.wait_group.sync.aligned 1" in source
     assert "#include" not in source
+    assert '"+f"' not in source  # The sums are parked, which NVRTC compiles far sooner.
     assert "spills" not in notes
     assert "serial" not in notes
 
@@ -70,7 +71,7 @@ def test_elementwise_work_moves_sixteen_bytes_at_a_time():
 
     source, _ = compiled(double, "sm_90a")
     assert "*(const uint4*)&A_[" in source
-    assert "*(uint4*)&B_[" in source
+    assert "((uint4*)B_)[" in source
 
 
 def test_a_function_of_cudas_headers_needs_no_imported_source():
