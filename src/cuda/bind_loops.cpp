@@ -82,7 +82,7 @@ class Binder {
 
   void bind_loop(const Stmt& stmt, int threads, Block& out) {
     Parallel loop = *stmt.as<Parallel>();
-    const LoopPlacement placement(loop, state_.kernel, threads);
+    const LoopPlacement placement(loop, state_.kernel, threads, analyzer_);
     std::vector<Layout> candidates;
     for (const FragmentAccess& access : placement.accesses()) {
       const auto guess = placement.follow(access, state_.layout(access.fragment));

@@ -42,7 +42,8 @@ class Distributor {
       add_tensor_load(stmt, site, out);
     } else if (copy != nullptr) {
       const Stmt points = as_parallel_loop(stmt);
-      const LoopPlacement placement(*points.as<Parallel>(), state_.kernel, site.range.count);
+      const LoopPlacement placement(*points.as<Parallel>(), state_.kernel, site.range.count,
+                                    site.analyzer);
       append(out, distribute(points, placement.coalesced(), site, true));
     } else if (stmt.kind() == StmtKind::Barrier) {
       add_barrier(stmt, site, out);

@@ -25,7 +25,7 @@ class Inference {
   void add(const Stmt& stmt, const Site& site) {
     const int threads = site.range.count;
     if (const auto* loop = stmt.as<Parallel>()) {
-      loops_.push_back({LoopPlacement(*loop, state_.kernel, threads), loop->layout});
+      loops_.push_back({LoopPlacement(*loop, state_.kernel, threads, site.analyzer), loop->layout});
       for (const FragmentAccess& access : loops_.back().placement.accesses()) {
         note_use(access.fragment, threads, stmt);
       }

@@ -1,9 +1,11 @@
 #include "cuda/placement.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "ir/walk.h"
 #include "passes/access.h"
+#include "passes/guard_accesses.h"
 
 namespace smalti::cuda {
 namespace {
@@ -145,7 +147,8 @@ Analyzer with_loop_bounds(const Lowering& state) {
   return analyzer;
 }
 
-LoopPlacement::LoopPlacement(const Parallel& loop, const Kernel& kernel, int threads)
+LoopPlacement::LoopPlacement(const Parallel& loop, const Kernel& kernel, int threads,
+                             Analyzer& analyzer)
     : variables_(loop.variables), threads_(threads), opaque_{kernel.thread} {
   for (const Expr& extent : loop.extents) shape_.push_back(*extent.as_int());
   visit(loop.body, [&](const Stmt& stmt) {
@@ -165,10 +168,13 @@ LoopPlacement::LoopPlacement(const Parallel& loop, const Kernel& kernel, int thr
   });
   std::stable_partition(accesses_.begin(), accesses_.end(),
                         [](const FragmentAccess& access) { return access.writes; });
-  find_contiguous_axis(loop.body);
+  const Expr leader = find_contiguous_axis(loop.body);
+  if (leader.defined() && leader->buffer->scope == Scope::Global)
+    fit_runs_to(leader, loop.body, analyzer);
 }
 
-void LoopPlacement::find_contiguous_axis(const Block& body) {
+Expr LoopPlacement::find_contiguous_axis(const Block& body) {
+  Expr leader;
   contiguous_axis_ = static_cast<int>(shape_.size()) - 1;
   std::pair<int, int64_t> best;
   int narrowest = 32;
@@ -191,11 +197,26 @@ void LoopPlacement::find_contiguous_axis(const Block& body) {
       widest = std::max<int>(widest, node->buffer->type.bits);
       const std::pair weight((scope == Scope::Global ? 3 : 1) + (node.op() == Op::Address ? 1 : 0),
                              reach);
-      if (weight > best) contiguous_axis_ = static_cast<int>(axis);
-      best = std::max(best, weight);
+      if (weight <= best) continue;
+      contiguous_axis_ = static_cast<int>(axis);
+      leader = node;
+      best = weight;
     }
   });
   vector_ = std::min(8 * kVectorBytes / narrowest, 16 * kVectorBytes / widest);
+  return leader;
+}
+
+void LoopPlacement::fit_runs_to(const Expr& access, const Block& body, Analyzer& analyzer) {
+  const Analyzer::Scope scope(analyzer);
+  for (size_t axis = 0; axis < shape_.size(); ++axis)
+    analyzer.bind_range(variables_[axis], shape_[axis]);
+  visit(body, [&](const Stmt& stmt) {
+    if (stmt.kind() == StmtKind::Let) analyzer.enter(stmt);
+  });
+  const Expr first = substitute(element_offset(access), {{variables_[contiguous_axis_], 0}});
+  const int64_t aligned = std::gcd(vector_, analyzer.divisor(analyzer.simplify(first)));
+  if (aligned * access->buffer->type.bytes() < kVectorBytes) vector_ = aligned;
 }
 
 Layout LoopPlacement::coalesced() const {

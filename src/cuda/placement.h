@@ -18,7 +18,7 @@ struct FragmentAccess {
 /// A Parallel loop with constant extents, as layout inference sees it.
 class LoopPlacement {
  public:
-  LoopPlacement(const Parallel& loop, const Kernel& kernel, int threads);
+  LoopPlacement(const Parallel& loop, const Kernel& kernel, int threads, Analyzer& analyzer);
 
   const Shape& shape() const { return shape_; }
   int threads() const { return threads_; }
@@ -43,7 +43,11 @@ class LoopPlacement {
                    Analyzer& analyzer) const;
 
  private:
-  void find_contiguous_axis(const Block& body);
+  /// Returns the access that decides it, if any.
+  Expr find_contiguous_axis(const Block& body);
+  /// Narrow accesses coalesce only across lanes, so a thread's run is no longer than the tensor's
+  /// rows are aligned.
+  void fit_runs_to(const Expr& access, const Block& body, Analyzer& analyzer);
   /// The digit of the fragment that a step of `stride` along a loop axis moves: replicated if none.
   std::optional<Digit> probe(const FragmentAccess& access, int axis, int64_t stride) const;
 

@@ -2,7 +2,7 @@
 // straight to a tensor wastes most of each transaction. This pass lets each warp pass its part
 // through a few 16-row chunks of shared memory that are its own. TMA empties a chunk where it can,
 // while the warp goes on; otherwise the warp reads the chunk back by rows. No other warp is
-// involved.
+// involved. Where the loop stores its tile transposed, so are the chunks.
 //
 //   parallel: C[...] = f(c[i, j])   ->   for chunk: parallel: s[warp] = f(c[...]); tma(s[warp], C)
 #include <algorithm>
@@ -24,16 +24,24 @@ constexpr int64_t kRows = 16;
 
 /// A Parallel loop that only writes, or adds to, a box of a tensor with each group of 16 rows.
 struct BoxStore {
-  Expr group;               ///< A variable.
-  Region box;               ///< Of that group.
-  bool is_one_box = false;  ///< The groups follow each other.
+  Expr group;                  ///< A variable.
+  Region box;                  ///< Of that group.
+  bool is_one_box = false;     ///< The groups follow each other.
+  bool is_transposed = false;  ///< The loop's rows are the box's columns.
   Expr value;
   bool adds = false;
 
   /// The `columns` of a group from `first` on.
   Region part(const Expr& number, const Expr& first, int64_t columns) const {
-    return Region{substitute(box.origin, {{group, number}}), box.extents}.slice(box.long_axes()[1],
-                                                                                first, columns);
+    return Region{substitute(box.origin, {{group, number}}), box.extents}.slice(
+        box.long_axes()[is_transposed ? 0 : 1], first, columns);
+  }
+
+  /// `leading`, then one of the loop's rows and columns in the box's order.
+  template <typename T>
+  std::vector<T> in_order(std::vector<T> leading, const T& row, const T& column) const {
+    leading.insert(leading.end(), {is_transposed ? column : row, is_transposed ? row : column});
+    return leading;
   }
 };
 
@@ -70,13 +78,27 @@ std::optional<BoxStore> as_box_store(const Parallel& loop, const Expr& thread) {
   Analyzer ranges;
   ranges.bind_range(group, ceil_div(loop.extents[0], kRows));
   ranges.bind_range(row, kRows);
-  const Shape extents{kRows, *loop.extents[1].as_int()};
-  const bool is_one_box = box_of(target, loop.variables, extents).has_value();
+  BoxStore found{.group = group, .value = adds ? atomic->value : store->value, .adds = adds};
+  const Expr& column = loop.variables[1];
+  found.is_transposed = !target->args.empty() && !uses(target->args.back(), column);
+  const Shape extents = found.in_order<int64_t>({}, kRows, *loop.extents[1].as_int());
+  found.is_one_box =
+      box_of(target, found.in_order({}, loop.variables[0], column), extents).has_value();
   const Expr grouped = substitute(target, {{loop.variables[0], group * kRows + row}});
-  const auto box =
-      box_of(is_one_box ? grouped : ranges.simplify(grouped), {row, loop.variables[1]}, extents);
+  const auto box = box_of(found.is_one_box ? grouped : ranges.simplify(grouped),
+                          found.in_order({}, row, column), extents);
   if (!box) return std::nullopt;
-  return BoxStore{group, *box, is_one_box, adds ? atomic->value : store->value, adds};
+  found.box = *box;
+  return found;
+}
+
+Expr lies_inside(const Region& box) {
+  Expr inside = bool_constant(true);
+  for (size_t axis = 0; axis < box.extents.size(); ++axis) {
+    const Expr& first = box.origin.arg(axis);
+    inside = inside && first >= 0 && first + box.extents[axis] <= box.buffer()->shape[axis];
+  }
+  return inside;
 }
 
 class StoreStager {
@@ -97,7 +119,9 @@ class StoreStager {
     std::tie(offset, slots) = find_room(is_last);
     if (slots == 0) return false;
     const DataType type = store_.box.type();
-    const Layout layout = swizzled_layout({warps(), slots, kRows, columns_}, type.bits, width_);
+    const Shape shape = store_.in_order({warps(), slots}, kRows, columns_);
+    const Layout layout =
+        swizzled_layout(shape, type.bits, static_cast<int>(shape[3]) * type.bytes());
     staging_ = state_.allocate(store_.box.buffer()->name + "_staging", type, Scope::Shared, layout,
                                stmt_.location());
     const Expr inside = starts_inside();
@@ -142,7 +166,7 @@ class StoreStager {
     const Layout& sums = *instruction_named("mma.m16n8k16.f32.f16.f16")->operands[0].layout;
     const int bits = store_.box.type().bits;
     if (!site_.has_whole(kWarp) || loop_.layout->is_replicated() || loop_.layout->is_ragged() ||
-        bits > 32)
+        bits > 32 || (store_.is_transposed && bits < 16))
       return false;
     for (width_ = 128; width_ >= 32; width_ /= 2) {
       columns_ = width_ * 8 / bits;
@@ -219,7 +243,7 @@ class StoreStager {
   int disjoint_stores() const {
     std::set<int64_t> starts;
     const int64_t width = store_.box.extents.back();
-    bool are_disjoint = !site_.in_loop;
+    bool are_disjoint = !site_.in_loop && !store_.is_transposed;
     visit(state_.kernel.body, [&](const Stmt& stmt) {
       const auto* loop = stmt.as<Parallel>();
       const auto other = loop != nullptr ? as_box_store(*loop, state_.kernel.thread) : std::nullopt;
@@ -228,31 +252,39 @@ class StoreStager {
           Analyzer()
               .simplify(other->box.origin->args.back() - store_.box.origin->args.back())
               .as_int();
-      are_disjoint = are_disjoint && other->box.extents.back() == width && gap &&
-                     *gap % width == 0 && starts.insert(*gap).second;
+      are_disjoint = are_disjoint && !other->is_transposed && other->box.extents.back() == width &&
+                     gap && *gap % width == 0 && starts.insert(*gap).second;
     });
     return are_disjoint ? static_cast<int>(starts.size()) : 0;
   }
 
-  std::optional<TensorCopy> plan(const Expr& chunk, const Expr& slot) const {
-    const Expr warp = site_.thread / kWarp;
-    const std::vector<Expr> block = outer_->index(warp, chunk);
-    return plan_tensor_copy(state_, store_.part(block[0], block[1] * columns_, columns_),
-                            {address(staging_, {warp, slot, 0, 0}), {1, 1, kRows, columns_}},
-                            site_.analyzer);
+  /// Of the tensor, for this thread's warp.
+  Region own_part(const Expr& chunk) const {
+    const std::vector<Expr> block = outer_->index(site_.thread / kWarp, chunk);
+    return store_.part(block[0], block[1] * columns_, columns_);
   }
 
-  /// A loop over the chunk of every warp; `body` gets the staged element, its group of rows,
-  /// and its row and column in that group.
+  std::optional<TensorCopy> plan(const Expr& chunk, const Expr& slot) const {
+    const Expr warp = site_.thread / kWarp;
+    return plan_tensor_copy(
+        state_, own_part(chunk),
+        {address(staging_, {warp, slot, 0, 0}), store_.in_order({1, 1}, kRows, columns_)},
+        site_.analyzer);
+  }
+
+  /// A loop over the chunk of every warp, from row `top` on; `body` gets the staged element, its
+  /// group of rows, and its row and column in that group.
   Stmt over_chunks(const Layout& in_warp, const Expr& chunk, const Expr& slot,
-                   const std::function<Store(const Expr&, const std::vector<Expr>&)>& body) const {
+                   const std::function<Store(const Expr&, const std::vector<Expr>&)>& body,
+                   const Expr& top = 0) const {
     const Layout layout = Layout::spatial({warps(), 1, 1}) * in_warp;
-    Parallel loop =
-        *parallel_loop(stmt_.location(), layout.shape(), [&](const std::vector<Expr>& point) {
-           const std::vector<Expr> block = outer_->index(point[0], chunk);
-           return Block{stmt_.with(body(address(staging_, {point[0], slot, point[1], point[2]}),
-                                        {block[0], point[1], block[1] * columns_ + point[2]}))};
-         }).as<Parallel>();
+    const auto at_point = [&](const std::vector<Expr>& point) {
+      const std::vector<Expr> block = outer_->index(point[0], chunk);
+      const Expr row = top + point[1];
+      const Expr staged = address(staging_, store_.in_order({point[0], slot}, row, point[2]));
+      return Block{stmt_.with(body(staged, {block[0], row, block[1] * columns_ + point[2]}))};
+    };
+    Parallel loop = *parallel_loop(stmt_.location(), layout.shape(), at_point).as<Parallel>();
     loop.layout = layout.handle();
     return stmt_.with(loop);
   }
@@ -289,15 +321,24 @@ class StoreStager {
     const int64_t run = std::gcd(int64_t{128} / store_.box.type().bits,
                                  site_.analyzer.divisor(site_.analyzer.simplify(memory_offset(
                                      state_, store_.box.at_long({variable("row"), 0})))));
-    const Layout by_rows = coalesced_layout({kRows, columns_}, kWarp, 1, run);
+    const Layout by_rows =
+        coalesced_layout({kRows, columns_}, kWarp, store_.is_transposed ? 0 : 1, run);
     const Stmt sync = issue(stmt_.location(), "warp.sync");
-    return {sync, fill(chunk, chunk % slots), sync,
-            over_chunks(by_rows, chunk, chunk % slots,
-                        [&](const Expr& staged, const std::vector<Expr>& point) {
-                          return Store{substitute(store_.box.at_long({point[1], point[2]}),
-                                                  {{store_.group, point[0]}}),
-                                       load(staged)};
-                        })};
+    const auto store = [&](const Expr& staged, const std::vector<Expr>& point) {
+      const Expr target = store_.box.at_long(store_.in_order({}, point[1], point[2]));
+      return Store{substitute(target, {{store_.group, point[0]}}), load(staged)};
+    };
+    Stmt empty = over_chunks(by_rows, chunk, chunk % slots, store);
+    // A guard costs several times what a narrow store does, and a chunk inside the tensor needs
+    // none.
+    if (run * store_.box.type().bytes() < kVectorBytes) {
+      const Expr row = variable("row");
+      const Layout one_row = coalesced_layout({1, columns_}, kWarp, 1, 1);
+      const For edge{
+          row, kRows, {over_chunks(one_row, chunk, chunk % slots, store, row)}, LoopKind::Rolled};
+      empty = stmt_.with(If{lies_inside(own_part(chunk)), {empty}, {stmt_.with(edge)}});
+    }
+    return {sync, fill(chunk, chunk % slots), sync, empty};
   }
 
   Lowering& state_;

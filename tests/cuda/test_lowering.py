@@ -212,3 +212,68 @@ def test_a_matrix_is_read_along_its_rows_though_a_vector_comes_first():
     kernel = smalti.compile(product, 2, "emulator")
     np.testing.assert_array_equal(kernel(x, w), x @ w)
     assert sum(line.uncoalesced_sectors for line in kernel.traffic()) == 0
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize(("columns", "route"), [(136, "by TMA"), (131, "by rows")])
+def test_a_product_that_is_stored_transposed_is_staged(target, dtype, columns, route):
+    @T.prim_func
+    def kernel(
+        A: T.Tensor((columns, 32), T.float16),
+        B: T.Tensor((40, 32), T.float16),
+        Out: T.Tensor((40, columns), dtype),
+    ):
+        with T.Kernel(2) as bx:
+            a, b = T.alloc_shared((128, 32), T.float16), T.alloc_shared((48, 32), T.float16)
+            c = T.alloc_fragment((128, 48), T.float32)
+            T.copy(A[bx * 128, 0], a)
+            T.copy(B[0, 0], b)
+            T.gemm(a, b, c, transpose_B=True, clear_accum=True)
+            for i, j in T.Parallel(128, 48):
+                Out[j, bx * 128 + i] = c[i, j]
+
+    a, b, out = integers(columns, 32), integers(40, 32)[::-1].copy(), np.zeros((40, columns), dtype)
+    notes = target.run(kernel, a, b, out).explain()
+    np.testing.assert_array_equal(out, b.astype(float) @ a.T)
+    if target in ("emulator:sm_90a", "cuda"):
+        assert f"each warp stores its part {route}" in notes
+
+
+def test_lanes_take_neighbouring_elements_of_rows_that_are_not_aligned():
+    @T.prim_func
+    def kernel(X: T.Tensor((4, 1025), T.float16), Y: T.Tensor((4, 1025), T.float16)):
+        with T.Kernel(4) as row:
+            for j in T.Parallel(1024):
+                Y[row, j] = X[row, j] + 1
+
+    x, y = integers(4, 1025), np.zeros((4, 1025), np.float16)
+    compiled = smalti.compile(kernel, target="emulator")
+    compiled(x, y)
+    np.testing.assert_array_equal(y[:, :-1], x[:, :-1] + 1)
+    # A warp's 64 bytes straddle one sector more than they fill.
+    accesses = 2 * 4 * 1024 // 32
+    assert sum(line.uncoalesced_sectors for line in compiled.traffic()) <= accesses
+
+
+def test_sums_are_right_where_products_stand_around_a_loop_of_products(target):
+    @T.prim_func
+    def kernel(A: T.Tensor((128, 256), T.float16), Out: T.Tensor((2, 128, 128), T.float32)):
+        with T.Kernel(1):
+            a, first = T.alloc_shared((128, 64), T.float16), T.alloc_shared((128, 64), T.float16)
+            c = T.alloc_fragment((128, 128), T.float32)
+            T.copy(A[0, 0], first)
+            T.clear(c)
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(A[0, k * 64], a)
+                T.gemm(a, a, c, transpose_B=True)
+            T.copy(c, Out[0, :, :])
+            T.gemm(first, first, c, transpose_B=True)
+            for _ in T.serial(3):
+                T.gemm(first, first, c, transpose_B=True)
+            T.gemm(first, first, c, transpose_B=True)
+            T.copy(c, Out[1, :, :])
+
+    a, out = integers(128, 256), np.zeros((2, 128, 128), np.float32)
+    target.run(kernel, a, out)
+    whole, first = (each.astype(float) @ each.T for each in (a, a[:, :64]))
+    np.testing.assert_array_equal(out, [whole, whole + 5 * first])
