@@ -227,6 +227,9 @@ void add_barriers(Table& table) {
             "{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 $chosen, 1, 0, p; }");
   table.add("cluster.sync", Meaning::ClusterSync, "sm_90", {},
             "barrier.cluster.arrive; barrier.cluster.wait;");
+  // Waits for no earlier store to land. It orders only what mbarrier.init_fence has released.
+  table.add("cluster.meet", Meaning::ClusterSync, "sm_90", {},
+            "barrier.cluster.arrive.relaxed; barrier.cluster.wait;");
   table.add("mbarrier.init", Meaning::MbarrierInit, "sm_90", {mbarrier(), value("arrivals")},
             "mbarrier.init.shared::cta.b64 [$barrier], $arrivals;");
   table.add("mbarrier.init_fence", Meaning::MbarrierInitFence, "sm_90", {},

@@ -4,9 +4,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "cost/coefficients.h"
 #include "cost/model.h"
+#include "cost/pairs.h"
 
 namespace smalti::cost {
 namespace {
@@ -284,11 +286,11 @@ class GpuKernel {
   void choose_cluster() {
     std::array<double, 3> common{};
     bool multiplies = false;
-    bool is_short = work_.has_static_grid && work_.blocks() < kWavesForPairs * machine_.cores;
+    bool has_whole_lines = true;
     for (size_t i = 0; i < stages_.size(); ++i) {
       multiplies = multiplies || !work_.sections[i].products.empty();
       for (const Transfer& transfer : work_.sections[i].transfers) {
-        is_short = is_short && (!by_producer(transfer) || is_aligned(transfer, 128));
+        has_whole_lines = has_whole_lines && (!by_producer(transfer) || is_aligned(transfer, 128));
         for (int axis = 0; axis < 3 && stages_[i] > 0 && by_producer(transfer); ++axis) {
           if (work_.grid[axis] > 1 && transfer.sharers[axis] == work_.grid[axis])
             common[axis] += transfer.bytes;
@@ -297,7 +299,10 @@ class GpuKernel {
     }
     const bool both_share = common[0] > 0 && common[1] > 0;
     panel_ = work_.order.panel > 0 ? work_.order.panel : both_share ? 16 : 1;
-    if (!both_share || !multiplies || !is_persistent_ || threads_ < 2 * kWarpgroup || is_short)
+    std::optional<int64_t> blocks;
+    if (work_.has_static_grid) blocks = std::llround(work_.blocks());
+    if (!both_share || !multiplies || !is_persistent_ ||
+        !pairs_pay(has_whole_lines, threads_, blocks, machine_.cores))
       return;
     for (int axis = 0; axis < 3; ++axis) {
       if (work_.is_even[axis] && common[axis] > (cluster_axis_ < 0 ? 0 : common[cluster_axis_]))
@@ -356,11 +361,18 @@ class GpuKernel {
                       : std::max(c_.l2_bytes, 1.2 * dram_rate());
   }
 
+  /// TMA moves a run in the widest pieces that divide it, and threads move it a line at a time.
+  double requests_for(const Transfer& transfer, double run) const {
+    const bool by_tma = has_producer_ && (by_producer(transfer) || transfer.writes);
+    const int64_t piece = by_tma ? std::gcd(std::llround(run), 128LL) : 128;
+    return std::ceil(run / real(piece < 32 ? 128 : piece));
+  }
+
   Demand demand_of(const Transfer& transfer) const {
     const double run = std::max(transfer.run_bytes, 1.0);
     const double runs = transfer.count * transfer.bytes / run;
     const double sectors = std::ceil(run / kSector) * kSector;
-    double bytes = runs * (sectors + c_.request_bytes * std::ceil(run / 128));
+    double bytes = runs * (sectors + c_.request_bytes * requests_for(transfer, run));
     if (transfer.writes) bytes *= c_.store_slowdown * (transfer.atomic ? 2 : 1);
     Demand demand{.fetch = bytes / c_.core_bytes};
     // L1 keeps a small tensor that threads load for themselves.

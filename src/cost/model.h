@@ -49,9 +49,6 @@ struct Multiplier {
   bool is_async = false;
 };
 
-/// From how many waves on a GPU's blocks gain by sharing their loads in pairs.
-inline constexpr int kWavesForPairs = 3;
-
 struct Coefficients;
 
 class Model {

@@ -61,6 +61,7 @@ void flatten_buffers(Lowering& state) {
     if (!node->buffer) return node;
     return with_buffer(node, flattener.flat(node->buffer), {memory_offset(state, node)});
   });
+  for (Ring& ring : state.rings) ring.acquired = flattener.flat(ring.acquired);
   BufferMap<int64_t> offsets;
   for (const auto& [tile, offset] : kernel.launch.shared_offsets)
     offsets[flattener.flat(tile)] = offset;

@@ -25,7 +25,7 @@ Block prologue(const Lowering& state) {
   }
   append(block, start);
   return {Stmt(at, If{eq(kernel.thread, 0), block}),
-          kernel.launch.cluster > 1 ? issue(at, "cluster.sync")
+          kernel.launch.cluster > 1 ? issue(at, "cluster.meet")
                                     : issue(at, "bar.sync", {0, round_up(kernel.threads, kWarp)})};
 }
 

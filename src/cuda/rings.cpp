@@ -61,6 +61,11 @@ Block reserve_stage(const Ring& ring, const Expr& stage, int64_t bytes, const So
   return block;
 }
 
+Stmt drain_ring(const Ring& ring, const SourceLocation& at) {
+  return {at, For{variable("left"), ring.stages,
+                  wait_for(ring, ring.empty, variable("stage"), 1, at), LoopKind::Rolled}};
+}
+
 Block acquire_stage(const Ring& ring, const Expr& stage, const SourceLocation& at) {
   return wait_for(ring, ring.full, stage, 0, at);
 }

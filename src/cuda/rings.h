@@ -11,6 +11,8 @@ Block start_ring(const Ring& ring);
 
 /// The producer waits for a free stage, binds it to `stage`, and announces `bytes` for it.
 Block reserve_stage(const Ring& ring, const Expr& stage, int64_t bytes, const SourceLocation& at);
+/// The producer waits until every stage has been handed back.
+Stmt drain_ring(const Ring& ring, const SourceLocation& at);
 /// A consumer waits for the next stage, and binds it to `stage`.
 Block acquire_stage(const Ring& ring, const Expr& stage, const SourceLocation& at);
 /// Stands where the consumers are done with a stage, until `place_waits` knows when wgmma is too.

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "cuda/passes.h"
+#include "cuda/rings.h"
 #include "cuda/unevenness.h"
 #include "ir/walk.h"
 
@@ -183,16 +184,17 @@ Block as_roles(Lowering& state, const BlockScheduler& scheduler) {
     } else {
       // Only after `elect` does the assembler know that one lane issues each TMA instruction.
       const Expr chosen = address(kernel.allocate("chosen", kUInt32, Scope::Local, {1}), {0});
-      const Stmt loads(at, If{ne(load(chosen), 0), scheduler.serve(role->body)});
+      Block work = scheduler.serve(role->body);
+      // A block must not end while its neighbour can still signal it.
+      for (const Ring& ring : state.rings) {
+        if (ring.multicast) work.push_back(drain_ring(ring, at));
+      }
+      const Stmt loads(at, If{ne(load(chosen), 0), work});
       producer.emplace_back(
           at, If{eq(state.warp, consumers / kWarp), {issue(at, "elect", {chosen}), loads}});
     }
   }
   append(consumer, state.epilogue);
-  // A block must not end while its neighbour can still signal it.
-  if (state.cluster_axis >= 0) {
-    for (Block* role : {&producer, &consumer}) role->push_back(issue(at, "cluster.sync"));
-  }
   common.emplace_back(at, If{state.warp >= consumers / kWarp, producer, consumer});
   kernel.launch.resident_blocks = state.resident_blocks;
   return common;

@@ -13,7 +13,7 @@
 #include <algorithm>
 #include <map>
 
-#include "cost/model.h"
+#include "cost/pairs.h"
 #include "cuda/passes.h"
 #include "cuda/rings.h"
 #include "cuda/shared_tiles.h"
@@ -253,17 +253,13 @@ class Specialiser {
     }
     // Where rows and columns of blocks both share loads, a compact wave of them reuses L2 best.
     if (sharing_axes == 2 && kernel_.order.panel == 0) kernel_.order.panel = 16;
-    // Pairs wait for each other, which only such a product, with large blocks, can afford.
+    // Pairs wait for each other, which only such a product can afford.
     const bool multiplies =
         contains(kernel_.body, [](const Stmt& s) { return as_async_gemm(s) != nullptr; });
-    if (!multiplies || state_.consumer_threads() < 2 * kWarpgroup || !is_even || sharing_axes < 2 ||
-        is_too_short_for_pairs()) {
-      state_.cluster_axis = -1;
-    }
+    if (!multiplies || !is_even || sharing_axes < 2 || !pairs_pay()) state_.cluster_axis = -1;
   }
 
-  /// Pairs take longer to start, which few waves make up for only where rows straddle cache lines.
-  bool is_too_short_for_pairs() const {
+  bool pairs_pay() const {
     const auto has_whole_lines = [&](const Channel& channel) {
       const Buffer& tensor = channel.copy().source.buffer();
       return tensor->rank() < 2 || analyzer_.divisor(strides_of(tensor)[tensor->rank() - 2]) *
@@ -272,8 +268,8 @@ class Specialiser {
     };
     const auto blocks =
         (cast(kInt64, kernel_.grid[0]) * kernel_.grid[1] * kernel_.grid[2]).as_int();
-    return blocks && *blocks < cost::kWavesForPairs * state_.machine.cores &&
-           std::ranges::all_of(channels_, has_whole_lines);
+    return cost::pairs_pay(std::ranges::all_of(channels_, has_whole_lines),
+                           state_.consumer_threads(), blocks, state_.machine.cores);
   }
 
   bool is_common(const Channel& channel, const Variance& variance) const {

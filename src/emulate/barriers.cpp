@@ -57,7 +57,8 @@ bool Cluster::cluster_barrier() {
   Warp& warp = *warp_;
   if (!warp.arrived) {
     require_whole_warp();
-    warp.order.release(warp.active, cluster_barrier_.clock);
+    if (step().instruction->name != "cluster.meet")
+      warp.order.release(warp.active, cluster_barrier_.clock);
     warp.arrived = true;
     cluster_barrier_.waiters.push_back(&warp);
     open_cluster_barrier();
@@ -98,6 +99,7 @@ void Cluster::init_mbarriers() {
 }
 
 void Cluster::fence_mbarriers() {
+  warp_->order.release(warp_->active, cluster_barrier_.clock);
   for (auto& [offset, barrier] : block().mbarriers) {
     const int lane = barrier.initialiser - warp_->order.first();
     if (lane >= 0 && lane < kWarp && (warp_->active & lane_bit(lane)) != 0) barrier.fenced = true;

@@ -275,7 +275,7 @@ std::unique_ptr<Case> tensor_copy(const Instruction& entry, DataType type, int s
   const Stmt meet = multicast ? k->issue("cluster.sync") : k->barrier();
   k->add(
       k->when(elected, {k->issue("mbarrier.init", {signal, 1}), k->issue("mbarrier.init_fence")}));
-  k->add(meet);
+  k->add(multicast ? k->issue("cluster.meet") : meet);
   const int64_t bytes = smalti::product(box) * type.bytes();
   k->add(k->when(elected, {k->issue("mbarrier.expect", {signal, 16}),
                            k->issue("mbarrier.arrive_expect", {signal, bytes - 16}),

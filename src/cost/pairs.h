@@ -1,0 +1,18 @@
+// When neighbouring blocks of a GPU's product should form pairs that share their loads.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+namespace smalti::cost {
+
+/// Pairs spare L2, whose time rows that straddle its lines double. Otherwise they only save power,
+/// and wait for each other, which takes large blocks and some waves to pay. `blocks` may be
+/// unknown.
+constexpr bool pairs_pay(bool has_whole_lines, int threads, std::optional<int64_t> blocks,
+                         int cores) {
+  constexpr int64_t kFewestWaves = 3;
+  return !has_whole_lines || (threads >= 256 && (!blocks || *blocks >= kFewestWaves * cores));
+}
+
+}  // namespace smalti::cost
