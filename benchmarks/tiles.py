@@ -2,7 +2,9 @@
 
 python -m benchmarks.tiles 'GEMM bfloat16: 2048.* NN' 128,128,64,256,6,1 128,256,64,256,4,1,alone
 
-A configuration is m, n, k, threads, stages and split. With "alone", its blocks form no pairs.
+A configuration is m, n, k, threads, stages and split. Blocks pair up where they can, or with
+"alone" never. Softmax and the norms take rows and columns for m and n, and a cluster's blocks for
+split; with a stage, the row waits in shared memory.
 """
 
 import re

@@ -10,8 +10,8 @@ namespace smalti::python {
 
 class OperatorCall {
  public:
-  /// Set once tiles have been imposed, which no key shows.
-  static inline bool never_repeats = false;
+  /// Set while tiles are imposed, which no key shows.
+  static inline thread_local bool never_repeats = false;
 
   /// `name` must be a literal: its address stands for the operator.
   explicit OperatorCall(const char* name) : name_(name) { held_.reserve(2 * kMostInputs); }

@@ -162,7 +162,7 @@ nb::object layer_norm(ops::Operators& operators, nb::handle x, nb::handle weight
 
 /// `tiles` are the fields of a Config, or none.
 void impose_tiles(const Shape& tiles, bool pairs) {
-  OperatorCall::never_repeats = true;
+  OperatorCall::never_repeats = !tiles.empty();
   if (tiles.empty()) return ops::TileChooser::impose({}, pairs);
   const auto count = [&](size_t field) { return static_cast<int>(tiles.at(field)); };
   ops::TileChooser::impose(

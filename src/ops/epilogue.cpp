@@ -79,8 +79,9 @@ Function finish_sums(DataType sum, const Epilogue& epilogue, bool on_gpu) {
   const EpilogueBuilder finish(b, epilogue, sum, shape[2]);
   const Expr across = ceil_div(shape[2], tile[1]);
   b.launch({ceil_div(shape[1], tile[0]) * across}, on_gpu ? 128 : 1, [&](const Indices& block) {
-    const Expr row = block[0] / across * tile[0];
-    const Expr column = block[0] % across * tile[1];
+    b.kernel().launch.starts_early = true;
+    const Expr row = b.let("row", block[0] / across * tile[0]);
+    const Expr column = b.let("column", block[0] % across * tile[1]);
     const Indices used =
         on_gpu ? to_exprs(tile)
                : Indices{minimum(tile[0], shape[1] - row), minimum(tile[1], shape[2] - column)};
@@ -88,9 +89,14 @@ Function finish_sums(DataType sum, const Epilogue& epilogue, bool on_gpu) {
     for (const Buffer& input : inputs) {
       const Buffer total = totals.emplace_back(b.fragment("total", sum, to_exprs(tile)));
       b.copy(load(input, {0, row, column}), on_gpu ? total : Slice(total, {0, 0}, used));
-      b.loop(shape[0] - 1, [&](const Expr& part) {
+      // A GPU has the loads of several parts under way. Those past the last give zero.
+      const int at_once = on_gpu ? 8 : 1;
+      b.loop(ceil_div(shape[0] - 1, at_once), [&](const Expr& turn) {
         b.parallel(used, [&](const Indices& i) {
-          b.store(total, i, load(total, i) + load(input, {part + 1, row + i[0], column + i[1]}));
+          Expr added = load(total, i);
+          for (int part = 1; part <= at_once; ++part)
+            added = added + load(input, {turn * at_once + part, row + i[0], column + i[1]});
+          b.store(total, i, added);
         });
       });
     }

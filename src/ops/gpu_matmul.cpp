@@ -1,8 +1,18 @@
 // The matrix product on a GPU.
+#include "ops/product_tiles.h"
 #include "ops/programs.h"
 
 namespace smalti::ops {
 namespace {
+
+constexpr int64_t kPiece = 8;  ///< So many elements of 16 bits or more keep a tile on 16 bytes.
+
+/// Where a block's tile starts, on a multiple of `unit`. TMA takes five times as long over a row
+/// past a tensor's end as over one inside it, so the last tile moves back over its neighbour, and
+/// both store the same values there.
+Expr start_of(const Expr& block, int64_t side, const Expr& extent, int64_t unit) {
+  return minimum(block * (side / unit), ceil_div(maximum(extent - side, 0), unit)) * unit;
+}
 
 class ProductProgram {
  public:
@@ -29,13 +39,14 @@ class ProductProgram {
                        tiles_.is_split() ? parts_ : 1};
     b_.launch(grid, tiles_.threads, [&](const Indices& block) {
       b_.kernel().order.panel = static_cast<int>(2048 / tiles_.m);
-      row_ = block[1] * tiles_.m;
-      column_ = block[0] * tiles_.n;
+      row_ = b_.let("row", start_of(block[1], tiles_.m, m_, kind_.transpose_a ? kPiece : 1));
+      column_ = b_.let("column", start_of(block[0], tiles_.n, n_, kPiece));
       Expr first = 0;
       Expr steps = ceil_div(k_, tiles_.k);
       if (tiles_.is_split()) {
-        steps = ceil_div(steps, maximum(parts_, 1));
-        first = block[2] * steps;
+        const Expr share = ceil_div(steps, maximum(parts_, 1));
+        first = block[2] * share;
+        steps = minimum(share, steps - first);
       } else {
         epilogue_->fetch(column_, tiles_.n);
       }
@@ -43,7 +54,7 @@ class ProductProgram {
       std::vector<std::vector<Buffer>> sums(weights_.size());
       for (std::vector<Buffer>& pieces : sums) {
         for (int64_t left = 0; left < tiles_.n; left += width_)
-          b_.fill(pieces.emplace_back(b_.fragment("c", sum_, {tiles_.m, width_})), 0);
+          b_.fill(pieces.emplace_back(sums_tile("c")), 0);
       }
       b_.pipelined(steps, tiles_.stages,
                    [&](const Expr& step) { multiply((first + step) * tiles_.k, sums); });
@@ -54,6 +65,10 @@ class ProductProgram {
   }
 
  private:
+  Buffer sums_tile(const char* name) {
+    return b_.fragment(name, sum_, oriented(tiles_.m, width_, is_turned_));
+  }
+
   void multiply(const Expr& start, const std::vector<std::vector<Buffer>>& sums) {
     const Buffer left = b_.shared("a", kind_.type, oriented(tiles_.m, tiles_.k, kind_.transpose_a));
     b_.copy(load(a_, oriented(row_, start, kind_.transpose_a)), left);
@@ -63,14 +78,20 @@ class ProductProgram {
       b_.copy(load(weight, oriented(start, column_, kind_.transpose_b)), right.back());
     }
     const bool shortens = kind_.shortens_sums;
-    const Buffer partial = shortens ? b_.fragment("partial", sum_, {tiles_.m, width_}) : nullptr;
+    const Buffer partial = shortens ? sums_tile("partial") : nullptr;
     for (size_t each = 0; each < sums.size(); ++each) {
       int64_t first = 0;
       for (const Buffer& piece : sums[each]) {
         const Slice columns(right[each], oriented(0, first, kind_.transpose_b),
                             oriented(tiles_.k, width_, kind_.transpose_b));
-        b_.gemm(left, columns, shortens ? partial : piece,
-                {kind_.transpose_a, kind_.transpose_b, bool_constant(shortens)});
+        const Buffer& into = shortens ? partial : piece;
+        if (is_turned_) {
+          b_.gemm(columns, left, into,
+                  {!kind_.transpose_b, !kind_.transpose_a, bool_constant(shortens)});
+        } else {
+          b_.gemm(left, columns, into,
+                  {kind_.transpose_a, kind_.transpose_b, bool_constant(shortens)});
+        }
         first += width_;
         if (!shortens) continue;
         b_.parallel(piece->shape, [&](const Indices& i) {
@@ -81,23 +102,26 @@ class ProductProgram {
   }
 
   void store(const std::array<Buffer, 2>& sums, int64_t first, const Expr& part) {
-    if (tiles_.is_split()) {
-      for (size_t i = 0; i < results_.size(); ++i)
-        b_.copy(sums[i], load(results_[i], {part, row_, column_ + first}));
-      return;
+    for (size_t each = 0; each < results_.size(); ++each) {
+      b_.parallel(sums[0]->shape, [&](const Indices& i) {
+        const Indices at = oriented(i[0], i[1], is_turned_);
+        const Expr row = row_ + at[0];
+        const Expr column = column_ + first + at[1];
+        if (tiles_.is_split())
+          return b_.store(results_[each], {part, row, column}, load(sums[each], i));
+        b_.store(results_[0], {row, column},
+                 epilogue_->value(load(sums[0], i), first + at[1], load(sums[1], i)));
+      });
     }
-    b_.parallel(sums[0]->shape, [&](const Indices& i) {
-      b_.store(results_[0], {row_ + i[0], column_ + first + i[1]},
-               epilogue_->value(load(sums[0], i), first + i[1], load(sums[1], i)));
-    });
   }
 
   const GpuMatmulKind& kind_;
   const MatmulTiles& tiles_;
   Builder b_{"matmul"};
   DataType sum_ = sum_type(kind_.type);
-  /// The columns that are multiplied at once. Short sums need registers beside the whole ones.
-  int64_t width_ = kind_.shortens_sums && tiles_.n > 192 ? tiles_.n / 2 : tiles_.n;
+  int64_t width_ = piece_width(tiles_.n, kind_.shortens_sums);
+  /// Tensor cores take many rows and any number of columns, so few rows go in as columns.
+  bool is_turned_ = tiles_.m % 64 != 0 && tiles_.n % 64 == 0 && kind_.type.bits <= 16;
   Expr m_ = variable("m");
   Expr n_;
   Expr k_ = variable("k");

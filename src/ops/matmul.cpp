@@ -1,4 +1,6 @@
 // Matrix products: their arguments' checks, and the kernels that each call launches.
+#include <algorithm>
+
 #include "ops/calls.h"
 #include "ops/programs.h"
 
@@ -84,17 +86,20 @@ TensorView Operators::multiply(const Context& context, const TensorView& a,
                      epilogue};
   kind.column_multiple = column_multiple(flat[1], epilogue.result);
   kind.shortens_sums = is_float8(a.type) && !options.fast_sums && machine_.has("sm_90a");
-  const MatmulTiles tiles = tiles_.matmul(kind, flat[0], flat[1], length_of(a));
-  const Key key{"matmul",
-                {kind.code(), epilogue.code(), tiles.m, tiles.n, tiles.k, tiles.threads,
-                 tiles.stages, code_of(tiles.is_split()), tiles.paired_axis}};
-  const CompiledFunction& compiled = kernel(key, [&] { return gpu_matmul(kind, tiles); });
-
   std::vector<TensorView> tensors;
   tensors.reserve(5);
   tensors.push_back(aligned(context, kind.transpose_a ? transposed(a) : a, 2));
   for (const TensorView& weight : weights)
     tensors.push_back(aligned(context, kind.transpose_b ? transposed(weight) : weight, 2));
+  const bool straddles = std::ranges::any_of(tensors, [](const TensorView& each) {
+    return each.shape[0] > 1 && each.strides[0] * each.type.bytes() % kGpuLineBytes != 0;
+  });
+  const MatmulTiles tiles = tiles_.matmul(kind, flat[0], flat[1], length_of(a), straddles);
+  const Key key{"matmul",
+                {kind.code(), epilogue.code(), tiles.m, tiles.n, tiles.k, tiles.threads,
+                 tiles.stages, code_of(tiles.is_split()), tiles.paired_axis}};
+  const CompiledFunction& compiled = kernel(key, [&] { return gpu_matmul(kind, tiles); });
+
   if (!tiles.is_split())
     return launch_with_epilogue(context, compiled, std::move(tensors), shape, flat, epilogue,
                                 options);

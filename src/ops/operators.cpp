@@ -45,82 +45,73 @@ Scalar rows_of_block(const TensorView& rows) {
   return Scalar::from_int(kInt32, std::max(even, ceil_div(kLeastElements, rows.shape[1])));
 }
 
+/// The first tensors of a program over rows.
+std::vector<TensorView> with_shares(const Context& context, const TensorView& rows,
+                                    const RowTiles& tiles) {
+  if (tiles.parts == 1) return {rows};
+  return {rows,
+          context.allocate({rows.shape[0], tiles.parts, kSharedFigures}, sum_type(rows.type))};
+}
+
 }  // namespace
 
 TensorView Operators::softmax(const Context& context, const TensorView& x) {
   Checks("softmax", target_.device(), {{"x", &x}}).require_float(x);
-  const TensorView rows = usable(context, x, 2);
-  const TensorView result = context.allocate(shape_of(x), x.type);
-  if (result.is_empty()) return result;
+  if (x.is_empty()) return context.allocate(shape_of(x), x.type);
   const RowTiles tiles = tiles_.rows(x.type, length_of(x));
-  const CompiledFunction& compiled = kernel(
-      {"softmax",
-       {code_of(x.type), tiles.rows, tiles.columns, tiles.threads, code_of(tiles.holds_row)}},
-      [&] {
-        return has_gpu_programs() || tiles.holds_row ? softmax_by_tiles(x.type, tiles)
-                                                     : softmax_by_rows(x.type);
-      });
+  std::vector tensors = with_shares(context, usable(context, x, 2), tiles);
+  const TensorView result = context.allocate(shape_of(x), x.type);
+  tensors.push_back(reshaped(result, shape_of(tensors[0])));
+  const CompiledFunction& compiled = kernel({"softmax", {code_of(x.type), tiles.code()}}, [&] {
+    return has_gpu_programs() || tiles.holds_row ? softmax_by_tiles(x.type, tiles)
+                                                 : softmax_by_rows(x.type);
+  });
   std::vector<Scalar> share;
-  if (!has_gpu_programs() && !tiles.holds_row) share = {rows_of_block(rows)};
-  launch(context, compiled, {rows, reshaped(result, shape_of(rows))}, share);
+  if (!has_gpu_programs() && !tiles.holds_row) share = {rows_of_block(tensors[0])};
+  launch(context, compiled, tensors, share);
   return result;
 }
 
 TensorView Operators::rms_norm(const Context& context, const TensorView& x,
                                const TensorView& weight, double epsilon) {
-  const Checks checks("rms_norm", target_.device(), {{"x", &x}, {"weight", &weight}});
-  checks.require_float(x);
-  checks.require_float(weight);
-  checks.require(weight.rank == 1 && length_of(weight) == length_of(x),
-                 "weight must have one axis, as long as x's last");
-  checks.require(epsilon >= 0, "eps must not be negative");
-  const TensorView rows = usable(context, x, 2);
-  const TensorView scales = usable(context, weight, 1);
-  const TensorView result = context.allocate(shape_of(x), x.type);
-  if (result.is_empty()) return result;
-  const RowTiles tiles = tiles_.rows(x.type, length_of(x));
-  const Key key{"rms_norm",
-                {code_of(x.type), code_of(weight.type), tiles.rows, tiles.columns, tiles.threads,
-                 code_of(tiles.holds_row)}};
-  const CompiledFunction& compiled = kernel(key, [&] {
-    return has_gpu_programs() || tiles.holds_row ? rms_norm_by_tiles(x.type, weight.type, tiles)
-                                                 : rms_norm_by_rows(x.type, weight.type, tiles);
-  });
-  launch(context, compiled, {rows, scales, reshaped(result, shape_of(rows))},
-         {Scalar::from_double(sum_type(x.type), epsilon)});
-  return result;
+  return normalise(context, Checks("rms_norm", target_.device(), {{"x", &x}, {"weight", &weight}}),
+                   x, weight, nullptr, epsilon);
 }
 
 TensorView Operators::layer_norm(const Context& context, const TensorView& x,
                                  const TensorView& weight, const TensorView& bias, double epsilon) {
   const Checks checks("layer_norm", target_.device(),
                       {{"x", &x}, {"weight", &weight}, {"bias", &bias}});
+  return normalise(context, checks, x, weight, &bias, epsilon);
+}
+
+TensorView Operators::normalise(const Context& context, const Checks& checks, const TensorView& x,
+                                const TensorView& weight, const TensorView* bias, double epsilon) {
+  const bool centres = bias != nullptr;
   checks.require_float(x);
   checks.require_float(weight);
   checks.require(weight.rank == 1 && length_of(weight) == length_of(x),
                  "weight must have one axis, as long as x's last");
-  checks.require(bias.type == weight.type && shape_of(bias) == shape_of(weight),
+  checks.require(!centres || (bias->type == weight.type && shape_of(*bias) == shape_of(weight)),
                  "bias must have the type and shape of weight");
   checks.require(epsilon >= 0, "eps must not be negative");
-  const std::array inputs{usable(context, x, 2), usable(context, weight, 1),
-                          usable(context, bias, 1)};
+  if (x.is_empty()) return context.allocate(shape_of(x), x.type);
+  const RowTiles tiles = tiles_.rows(x.type, length_of(x));
+  std::vector tensors = with_shares(context, usable(context, x, 2), tiles);
+  tensors.push_back(usable(context, weight, 1));
+  if (centres) tensors.push_back(usable(context, *bias, 1));
   const TensorView result = context.allocate(shape_of(x), x.type);
-  if (result.is_empty()) return result;
-  RowTiles tiles = tiles_.rows(x.type, length_of(x));
-  // Three sweeps of a long row need more loads under way.
-  if (has_gpu_programs() && !tiles.holds_row) tiles.threads = 1024;
-  const Key key{"layer_norm",
-                {code_of(x.type), code_of(weight.type), tiles.rows, tiles.columns, tiles.threads,
-                 code_of(tiles.holds_row)}};
+  tensors.push_back(reshaped(result, shape_of(tensors[0])));
   const bool by_rows = !has_gpu_programs() && !tiles.holds_row;
+  const Key key{"norm", {code_of(x.type), code_of(weight.type), code_of(centres), tiles.code()}};
   const CompiledFunction& compiled = kernel(key, [&] {
-    return by_rows ? layer_norm_by_rows(x.type, weight.type)
-                   : layer_norm_by_tiles(x.type, weight.type, tiles);
+    if (!by_rows) return norm_by_tiles(x.type, weight.type, centres, tiles);
+    return centres ? layer_norm_by_rows(x.type, weight.type)
+                   : rms_norm_by_rows(x.type, weight.type, tiles);
   });
   std::vector scalars{Scalar::from_double(sum_type(x.type), epsilon)};
-  if (by_rows) scalars.push_back(rows_of_block(inputs[0]));
-  launch(context, compiled,
-         {inputs[0], inputs[1], inputs[2], reshaped(result, shape_of(inputs[0]))}, scalars);
+  if (by_rows && centres) scalars.push_back(rows_of_block(tensors[0]));
+  launch(context, compiled, tensors, scalars);
   return result;
 }
 

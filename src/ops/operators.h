@@ -13,6 +13,8 @@
 
 namespace smalti::ops {
 
+class Checks;
+
 /// What one call of an operator needs from its caller.
 struct Context {
   /// Gives a dense tensor on the arguments' device, which must last until the work is done. It is
@@ -101,6 +103,9 @@ class Operators {
                                   std::vector<TensorView> tensors, const Shape& shape,
                                   const Shape& as_stored, const Epilogue& epilogue,
                                   const ProductOptions& options);
+  /// A layer norm if there is a bias, and else an RMS norm.
+  TensorView normalise(const Context& context, const Checks& checks, const TensorView& x,
+                       const TensorView& weight, const TensorView* bias, double epsilon);
   TensorView cpu_matmul(const Context& context, const TensorView& a, const TensorView& b,
                         DataType result_type);
   TensorView shallow_matmul(const Context& context, const TensorView& a, const TensorView& b,

@@ -14,6 +14,7 @@ constexpr DataType sum_type(DataType type) {
 }
 
 inline constexpr int64_t kGpuAlignment = 16;
+inline constexpr int64_t kGpuLineBytes = 128;
 
 // For the keys of kernels.
 inline int64_t code_of(bool flag) { return flag ? 1 : 0; }
@@ -43,16 +44,17 @@ Function attention_gradients(const AttentionKind& kind, const carver::Config& ti
 /// (sums, result), both flat.
 Function narrow_sums(DataType type, bool on_gpu);
 
+/// Blocks that share a row pass each other this many numbers, in a tensor that follows x.
+inline constexpr int kSharedFigures = 2;
+
 /// (x, y). A CPU takes long rows one at a time, and also needs a block's number of them.
 Function softmax_by_tiles(DataType type, const RowTiles& tiles);
 Function softmax_by_rows(DataType type);
 
-/// (x, weight, y, epsilon)
-Function rms_norm_by_tiles(DataType type, DataType weight_type, const RowTiles& tiles);
+/// (x, weight, [bias], y, epsilon). A layer norm is one that `centres`, and has the bias.
+Function norm_by_tiles(DataType type, DataType weight_type, bool centres, const RowTiles& tiles);
 Function rms_norm_by_rows(DataType type, DataType weight_type, const RowTiles& tiles);
-
-/// (x, weight, bias, y, epsilon), and by rows a block's number of them.
-Function layer_norm_by_tiles(DataType type, DataType weight_type, const RowTiles& tiles);
+/// Also needs a block's number of rows.
 Function layer_norm_by_rows(DataType type, DataType weight_type);
 
 using carver::aligned_tensor;

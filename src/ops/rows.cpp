@@ -1,12 +1,22 @@
 // Softmax and the norms: each reduces a row, then scales it.
+#include "arch/instruction.h"
 #include "ops/programs.h"
 
 namespace smalti::ops {
 namespace {
 
-using Point = std::function<void(const Indices& in_tile, const Indices& in_tensor)>;
+/// An element of a tile of x.
+struct Point {
+  Indices in_tile;
+  Indices in_tensor;
+  Expr value;
+};
+using Term = std::function<Expr(const Point&)>;
 
 Expr exponential(const Expr& x) { return apply(Op::Exp, {x}); }
+
+/// For the element's row.
+Expr own(const Buffer& per_row, const Point& point) { return load(per_row, {point.in_tile[0]}); }
 
 /// A program over the rows of x.
 struct Rows {
@@ -16,23 +26,43 @@ struct Rows {
   Expr count = variable("rows");
   Expr length = variable("length");
   Buffer x;
-  Expr row;  ///< The first of the tile.
+  Buffer shares;  ///< Where the parts of a row tell each other their figures.
+  Buffer kept;    ///< The tile, if it holds the rows.
+  Expr row;       ///< The first of the tile.
+  Expr part = 0;
   bool goes_back = false;
 
   Rows(const char* name, DataType type, const RowTiles& chosen)
       : b(name),
         tiles(chosen),
         sum(sum_type(type)),
-        x(strided_tensor(b, "X", type, {count, length})) {}
+        x(strided_tensor(b, "X", type, {count, length})) {
+    if (is_shared()) shares = b.tensor("Shares", sum, {count, tiles.parts, kSharedFigures});
+  }
 
+  bool is_shared() const { return tiles.parts > 1; }
+  bool is_in_registers() const { return tiles.holds_row && !tiles.is_staged; }
   Buffer tile(const char* name) { return b.fragment(name, sum, {tiles.rows, tiles.columns}); }
   Buffer per_row(const char* name) { return b.fragment(name, sum, {tiles.rows}); }
   Expr value(const Indices& at) const { return cast(sum, load(x, at)); }
+  /// How many of a row's elements that part has.
+  Expr length_of(const Expr& which) const {
+    if (!is_shared()) return length;
+    return minimum(maximum(length - which * tiles.columns, 0), tiles.columns);
+  }
 
-  /// A block has one tile of rows.
-  void launch_tiles(const Builder::Body& body) {
-    b.launch({ceil_div(count, tiles.rows)}, tiles.threads, [&](const Indices& block) {
-      row = block[0] * tiles.rows;
+  /// A block has one tile of rows, in which `filler` stands for what is past their ends.
+  void launch_tiles(const Expr& filler, const Builder::Body& body) {
+    b.launch({ceil_div(count, tiles.rows) * tiles.parts}, tiles.threads, [&](const Indices& block) {
+      b.kernel().launch.cluster = tiles.parts;
+      b.safe_value(x, filler);
+      row = block[0] / tiles.parts * tiles.rows;
+      part = block[0] % tiles.parts;
+      if (tiles.holds_row) {
+        kept =
+            tiles.is_staged ? b.shared("kept", x->type, {tiles.rows, tiles.columns}) : tile("kept");
+        b.copy(load(x, {row, part * tiles.columns}), kept);
+      }
       body();
     });
   }
@@ -51,36 +81,68 @@ struct Rows {
 
   /// Moves a tile along the rows. On a GPU, each sweep starts where the last one ended, which L2
   /// is likeliest to hold still.
-  void sweep(const Point& body) {
+  void sweep(const std::function<void(const Point&)>& body) {
     const auto visit = [&](const Expr& step) {
       b.parallel({tiles.rows, tiles.columns}, [&](const Indices& i) {
-        body(i, {row + i[0], step * tiles.columns + i[1]});
+        const Indices at{row + i[0], step * tiles.columns + i[1]};
+        body({i, at, kept ? cast(sum, load(kept, i)) : value(at)});
       });
     };
-    if (tiles.holds_row) return visit(0);
+    if (tiles.holds_row) return visit(part);
     const Expr steps = ceil_div(length, tiles.columns);
     b.loop(steps, [&](const Expr& step) { visit(goes_back ? steps - 1 - step : step); });
     goes_back = !goes_back && tiles.threads > 1;
   }
 
-  /// For each row, merges `term` of every element.
-  Buffer fold(const char* name, Op op,
-              const std::function<Expr(const Indices&, const Indices&)>& term) {
+  /// For each row, merges `term` of every element that the block has.
+  Buffer fold(const char* name, Op op, const Term& term) {
     const Buffer partial = tile("partial");
     const Buffer result = per_row(name);
     if (!tiles.holds_row) b.fill(partial, Combiner{op}.identity(sum));
-    sweep([&](const Indices& i, const Indices& at) {
-      const Expr next = term(i, at);
+    sweep([&](const Point& point) {
+      const Indices& i = point.in_tile;
+      const Expr next = term(point);
       b.store(partial, i, tiles.holds_row ? next : apply(op, {next, load(partial, i)}));
     });
     b.reduce(op, partial, result);
     return result;
   }
 
-  void invert(const Buffer& totals) {
-    b.parallel({tiles.rows}, [&](const Indices& i) { b.store(totals, i, 1 / load(totals, i)); });
+  void for_each_row(const std::function<void(const Indices&)>& body) {
+    b.parallel({tiles.rows}, body);
+  }
+
+  /// Shows the other parts two figures of each row, and waits for theirs.
+  void share(const Buffer& first, const Buffer& second) {
+    for_each_row([&](const Indices& i) {
+      b.store(shares, {row + i[0], part, 0}, load(first, i));
+      b.store(shares, {row + i[0], part, 1}, load(second, i));
+    });
+    b.issue(instruction_named("cluster.sync"), {});
+  }
+
+  /// Merges `term` of each part's number and its two figures for row `i`.
+  Expr over_parts(const Indices& i, Op op,
+                  const std::function<Expr(int, const Expr&, const Expr&)>& term) {
+    Expr merged;
+    for (int which = 0; which < tiles.parts; ++which) {
+      const Expr next =
+          term(which, load(shares, {row + i[0], which, 0}), load(shares, {row + i[0], which, 1}));
+      merged = which == 0 ? next : apply(op, {merged, next});
+    }
+    return b.let("merged", merged);
   }
 };
+
+/// What to subtract from scores. Where all so far are masked, their peak would make them NaN.
+Expr shift_for(const Expr& peak) {
+  return select(eq(peak, constant(lowest_value(peak.type()))), 0, peak);
+}
+
+Expr weight_of(const Rows& p, const Buffer& peak, const Point& point) {
+  return exponential(point.value -
+                     (p.is_shared() ? shift_for(own(peak, point)) : own(peak, point)));
+}
 
 /// For rows that no tile holds, in one sweep: each one's peak, and its sum of exponentials.
 std::pair<Buffer, Buffer> running_sums(Rows& p) {
@@ -89,15 +151,14 @@ std::pair<Buffer, Buffer> running_sums(Rows& p) {
   const Buffer peak = p.per_row("peak");
   const Buffer shift = p.per_row("shift");
   const Buffer total = p.per_row("total");
-  const Expr nothing = constant(lowest_value(p.sum));
-  b.fill(peak, nothing);
+  b.fill(peak, constant(lowest_value(p.sum)));
   b.fill(total, 0);
   b.loop(ceil_div(p.length, p.tiles.columns), [&](const Expr& step) {
     b.copy(load(p.x, {p.row, step * p.tiles.columns}), held);
     b.copy(peak, shift);
     b.reduce(Op::Max, held, peak, {.clear = false});
-    b.parallel({p.tiles.rows}, [&](const Indices& i) {
-      const Expr next = b.let("next", select(eq(load(peak, i), nothing), 0, load(peak, i)));
+    p.for_each_row([&](const Indices& i) {
+      const Expr next = b.let("next", shift_for(load(peak, i)));
       b.store(total, i, load(total, i) * exponential(load(shift, i) - next));
       b.store(shift, i, next);
     });
@@ -110,17 +171,51 @@ std::pair<Buffer, Buffer> running_sums(Rows& p) {
   return {peak, total};
 }
 
-/// The factor that gives each row a mean square of 1.
-Buffer rms_factors(Rows& p, const Expr& epsilon,
-                   const std::function<Expr(const Indices&, const Indices&)>& element) {
-  const Buffer factors = p.fold("factor", Op::Add, [&](const Indices& i, const Indices& at) {
-    const Expr value = p.b.let("value", element(i, at));
+/// The same for the block's part of the rows. In registers, the exponentials take its place.
+std::pair<Buffer, Buffer> kept_sums(Rows& p) {
+  const Buffer peak = p.fold("peak", Op::Max, &Point::value);
+  const Buffer total = p.fold("total", Op::Add, [&](const Point& point) {
+    Expr weight = p.b.let("weight", weight_of(p, peak, point));
+    if (p.is_in_registers()) p.b.store(p.kept, point.in_tile, weight);
+    return weight;
+  });
+  return {peak, total};
+}
+
+/// Each row's mean, if it `centres`, and the factor that gives the rest a mean square of 1.
+std::pair<Buffer, Buffer> moments(Rows& p, bool centres, const Expr& epsilon) {
+  Builder& b = p.b;
+  const Buffer means = centres ? p.fold("mean", Op::Add, &Point::value) : nullptr;
+  if (centres) {
+    p.for_each_row([&](const Indices& i) {
+      b.store(means, i, load(means, i) / maximum(p.length_of(p.part), 1));
+    });
+  }
+  const Buffer factors = p.fold("factor", Op::Add, [&](const Point& point) {
+    Expr value = b.let("value", centres ? point.value - own(means, point) : point.value);
+    if (centres) value = select(point.in_tensor[1] < p.length, value, 0);
     return value * value;
   });
-  p.b.parallel({p.tiles.rows}, [&](const Indices& i) {
-    p.b.store(factors, i, apply(Op::Rsqrt, {load(factors, i) / p.length + epsilon}));
+  if (p.is_shared()) p.share(centres ? means : factors, factors);
+  p.for_each_row([&](const Indices& i) {
+    Expr squares = load(factors, i);
+    if (p.is_shared()) {
+      if (centres) {
+        const auto weighted = [&](int which, const Expr& mean, const Expr&) {
+          return mean * p.length_of(which);
+        };
+        b.store(means, i, p.over_parts(i, Op::Add, weighted) / p.length);
+      }
+      // A part's squares are about its own mean.
+      squares = p.over_parts(i, Op::Add, [&](int which, const Expr& mean, const Expr& about_it) {
+        if (!centres) return about_it;
+        const Expr gap = b.let("gap", mean - load(means, i));
+        return about_it + gap * (gap * p.length_of(which));
+      });
+    }
+    b.store(factors, i, apply(Op::Rsqrt, {squares / p.length + epsilon}));
   });
-  return factors;
+  return {means, factors};
 }
 
 }  // namespace
@@ -129,50 +224,43 @@ Function softmax_by_tiles(DataType type, const RowTiles& tiles) {
   Rows p("softmax", type, tiles);
   Builder& b = p.b;
   const Buffer y = b.tensor("Y", type, {p.count, p.length});
-  p.launch_tiles([&] {
-    b.safe_value(p.x, constant(lowest_value(type)));
-    Buffer kept, peak, total;
-    const auto weight = [&](const Expr& value, const Indices& i) {
-      return exponential(value - load(peak, {i[0]}));
-    };
-    if (tiles.holds_row) {
-      // A row that fits is read once, and its exponentials are kept.
-      kept = p.tile("kept");
-      const auto keep = [&](const Indices& i, const Expr& value) {
-        b.store(kept, i, value);
-        return load(kept, i);
-      };
-      peak = p.fold("peak", Op::Max,
-                    [&](const Indices& i, const Indices& at) { return keep(i, p.value(at)); });
-      total = p.fold("total", Op::Add, [&](const Indices& i, const Indices&) {
-        return keep(i, weight(load(kept, i), i));
+  p.launch_tiles(constant(lowest_value(type)), [&] {
+    const auto [peak, total] = tiles.holds_row ? kept_sums(p) : running_sums(p);
+    const Buffer factors = p.per_row("factor");
+    if (p.is_shared()) p.share(peak, total);
+    p.for_each_row([&](const Indices& i) {
+      if (!p.is_shared()) return b.store(factors, i, 1 / load(total, i));
+      const Expr top =
+          p.over_parts(i, Op::Max, [](int, const Expr& each, const Expr&) { return each; });
+      const Expr whole = p.over_parts(i, Op::Add, [&](int, const Expr& each, const Expr& under_it) {
+        return under_it * exponential(each - top);
       });
-    } else {
-      std::tie(peak, total) = running_sums(p);
-    }
-    p.invert(total);
-    p.sweep([&](const Indices& i, const Indices& at) {
-      b.store(y, at, (kept ? load(kept, i) : weight(p.value(at), i)) * load(total, {i[0]}));
+      b.store(factors, i, exponential(load(peak, i) - top) / whole);
+    });
+    p.sweep([&](const Point& point) {
+      const Expr weight = p.is_in_registers() ? point.value : weight_of(p, peak, point);
+      b.store(y, point.in_tensor, weight * own(factors, point));
     });
   });
   return b.finish();
 }
 
-Function rms_norm_by_tiles(DataType type, DataType weight_type, const RowTiles& tiles) {
-  Rows p("rms_norm", type, tiles);
+Function norm_by_tiles(DataType type, DataType weight_type, bool centres, const RowTiles& tiles) {
+  Rows p(centres ? "layer_norm" : "rms_norm", type, tiles);
   Builder& b = p.b;
   const Buffer weight = b.tensor("W", weight_type, {p.length});
+  const Buffer bias = centres ? b.tensor("B", weight_type, {p.length}) : nullptr;
   const Buffer y = b.tensor("Y", type, {p.count, p.length});
   const Expr epsilon = b.scalar("epsilon", p.sum);
-  p.launch_tiles([&] {
-    const Buffer kept = tiles.holds_row ? p.tile("kept") : nullptr;
-    if (kept) b.copy(load(p.x, {p.row, 0}), kept);
-    const auto element = [&](const Indices& i, const Indices& at) {
-      return kept ? load(kept, i) : p.value(at);
-    };
-    const Buffer factors = rms_factors(p, epsilon, element);
-    p.sweep([&](const Indices& i, const Indices& at) {
-      b.store(y, at, element(i, at) * load(factors, {i[0]}) * cast(p.sum, load(weight, {at[1]})));
+  p.launch_tiles(0, [&] {
+    const auto [means, factors] = moments(p, centres, epsilon);
+    p.sweep([&](const Point& point) {
+      const auto of = [&](const Buffer& row) {
+        return cast(p.sum, load(row, {point.in_tensor[1]}));
+      };
+      const Expr centred = centres ? point.value - own(means, point) : point.value;
+      const Expr scaled = centred * own(factors, point) * of(weight);
+      b.store(y, point.in_tensor, centres ? scaled + of(bias) : scaled);
     });
   });
   return b.finish();
@@ -185,42 +273,10 @@ Function rms_norm_by_rows(DataType type, DataType weight_type, const RowTiles& t
   const Buffer y = b.tensor("Y", type, {p.count, p.length});
   const Expr epsilon = b.scalar("epsilon", p.sum);
   p.launch_rows([&] {
-    const Buffer factors =
-        rms_factors(p, epsilon, [&](const Indices&, const Indices& at) { return p.value(at); });
+    const Buffer factors = moments(p, false, epsilon).second;
     const Expr factor = b.let("factor", load(factors, {0}));
     b.parallel({p.length}, [&](const Indices& j) {
       b.store(y, {p.row, j[0]}, p.value({p.row, j[0]}) * factor * cast(p.sum, load(weight, j)));
-    });
-  });
-  return b.finish();
-}
-
-Function layer_norm_by_tiles(DataType type, DataType weight_type, const RowTiles& tiles) {
-  Rows p("layer_norm", type, tiles);
-  Builder& b = p.b;
-  const Buffer weight = b.tensor("W", weight_type, {p.length});
-  const Buffer bias = b.tensor("B", weight_type, {p.length});
-  const Buffer y = b.tensor("Y", type, {p.count, p.length});
-  const Expr epsilon = b.scalar("epsilon", p.sum);
-  p.launch_tiles([&] {
-    const Buffer kept = tiles.holds_row ? p.tile("kept") : nullptr;
-    if (kept) b.copy(load(p.x, {p.row, 0}), kept);
-    const auto element = [&](const Indices& i, const Indices& at) {
-      return kept ? load(kept, i) : p.value(at);
-    };
-    const Buffer means = p.fold("mean", Op::Add, element);
-    b.parallel({tiles.rows},
-               [&](const Indices& i) { b.store(means, i, load(means, i) / p.length); });
-    const auto centred = [&](const Indices& i, const Indices& at) {
-      return element(i, at) - load(means, {i[0]});
-    };
-    const Buffer factors = rms_factors(p, epsilon, [&](const Indices& i, const Indices& at) {
-      return select(at[1] < p.length, centred(i, at), 0);
-    });
-    p.sweep([&](const Indices& i, const Indices& at) {
-      b.store(y, at,
-              centred(i, at) * load(factors, {i[0]}) * cast(p.sum, load(weight, {at[1]})) +
-                  cast(p.sum, load(bias, {at[1]})));
     });
   });
   return b.finish();

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "cost/pairs.h"
+#include "ops/product_tiles.h"
 #include "ops/programs.h"
 #include "runtime/thread_pool.h"
 
@@ -14,9 +16,6 @@ using carver::Config;
 /// Another kernel is compiled only where it is predicted to beat the usual one by this factor.
 constexpr double kWorthwhile = 1.1;
 constexpr double kWorthwhileProduct = 1.03;  ///< The model is closest on plain products.
-
-/// In blocks times terms: about half a millisecond of the largest tiles.
-constexpr int64_t kLongProduct = 6 << 20;
 
 enum Operator : uint8_t { kMatmul, kAttention, kGradients, kConvolution, kRows };
 
@@ -59,34 +58,6 @@ Config best_of(const std::vector<carver::Hint>& hints, const std::optional<Confi
   return hints[0].config;
 }
 
-/// The tiles of a product on a GPU, for a block that multiplies its rows with so many `weights`.
-/// Each has the stages that fit alone, and beside a second block.
-std::vector<Config> product_list(const Machine& machine, DataType type, int64_t depth,
-                                 int weights = 1, bool shortens = false) {
-  constexpr int64_t kMostSums = 192;  // In one thread.
-  constexpr int64_t kStagingBytes = 18 << 10;
-  std::vector<Config> blocks{{128, 256, 0, 256}, {256, 128, 0, 256}, {128, 192, 0, 256},
-                             {256, 160, 0, 256}, {128, 128, 0, 256}, {256, 64, 0, 256},
-                             {128, 64, 0, 128},  {128, 128, 0, 128}, {64, 128, 0, 128},
-                             {64, 64, 0, 128},   {64, 32, 0, 128}};
-  if (type.bits > 16) blocks = {{64, 256 / type.bytes(), 0, 128}, {32, 32, 0, 128}};
-  std::vector<Config> list;
-  for (Config config : blocks) {
-    const int64_t columns = weights * config.n + (!shortens        ? 0
-                                                  : config.n > 192 ? config.n / 2
-                                                                   : config.n);
-    if (config.m * columns > kMostSums * config.threads) continue;
-    config.k = type.bits > 16 ? 16 : depth;
-    const int64_t stage = (config.m + weights * config.n) * config.k * type.bytes();
-    for (const int64_t room :
-         {machine.shared_bytes_per_block, machine.shared_bytes_per_block / 2}) {
-      config.stages = static_cast<int>(std::min<int64_t>((room - kStagingBytes) / stage, 8));
-      if (config.stages >= 2 && (list.empty() || list.back() != config)) list.push_back(config);
-    }
-  }
-  return list;
-}
-
 std::vector<Config> cpu_convolution_list(int64_t channels, int64_t filters) {
   const int64_t depth = std::min<int64_t>(round_up(channels, 4), 128);
   std::vector<Config> list;
@@ -95,14 +66,6 @@ std::vector<Config> cpu_convolution_list(int64_t channels, int64_t filters) {
       list.push_back({pixels, std::min(round_up(filters, 32), columns), depth, 1, 0});
   }
   return list;
-}
-
-/// Among how many blocks to share each sum, where the result's tiles leave most cores idle.
-int parts_for(const Config& config, const Machine& machine, int64_t m, int64_t n, int64_t k) {
-  constexpr int64_t kShortestPart = 2048;  // Less does not pay for a second kernel.
-  const int64_t blocks = ceil_div(m, config.m) * ceil_div(n, config.n);
-  return static_cast<int>(
-      std::max<int64_t>(std::min(machine.cores / blocks, k / kShortestPart), 1));
 }
 
 /// Which of the template's candidates the operator has. The list is narrowest where the model was
@@ -114,6 +77,24 @@ bool is_listed(const Config& c, const AttentionKind& kind) {
   const int64_t registers =
       c.m * (c.n * 3 / 2 + std::min<int64_t>(kind.value_size, 256)) / c.threads;
   return c.m <= 128 && c.stages <= 2 && c.threads >= 128 && (registers <= 192 || c.n == 32);
+}
+
+constexpr int64_t kLongRow = 16384;
+
+/// A long row is read once if the blocks of a cluster can hold it between them. So that several
+/// blocks fit on a multiprocessor, 16-bit elements wait in shared memory instead of being widened.
+RowTiles long_rows(const Machine& machine, DataType type, int64_t length) {
+  const int64_t most_parts = machine.has("sm_90") ? 8 : 1;
+  const int64_t most_columns = type.bits > 32 ? kLongRow : 2 * kLongRow;
+  if (length > most_parts * most_columns) return {1, most_columns, 1024};
+  // Parts are halved where they take twice the registers, or twice the instructions.
+  const bool is_staged = type.bits == 16;
+  const bool is_aligned = length * type.bytes() % kGpuAlignment == 0;
+  const bool is_halved = is_staged ? !is_aligned : length > most_columns;
+  const int64_t parts = std::min(ceil_div(length, most_columns / (is_halved ? 2 : 1)), most_parts);
+  const int64_t columns = round_up(ceil_div(length, parts), 4096);
+  const int threads = is_staged && columns <= kLongRow ? 256 : 512;
+  return {1, columns, threads, true, static_cast<int>(parts), is_staged};
 }
 
 Machine with_pool(Machine machine) {
@@ -147,36 +128,41 @@ int64_t GpuMatmulKind::code() const {
          code_of(transpose_a) << 1 | code_of(transpose_b);
 }
 
-MatmulTiles TileChooser::matmul(const GpuMatmulKind& kind, int64_t m, int64_t n, int64_t k) {
-  const Machine& machine = model_.machine();
-  const int weights = kind.epilogue.gated ? 2 : 1;
-  const auto best_for = [&](int64_t rows, int64_t columns, int64_t depth) {
-    const cost::Sizes sizes{
-        {"m", rows}, {"n", ceil_div(columns, kind.column_multiple)}, {"k", depth}};
-    const auto make = [&](const Config& c) {
-      return gpu_matmul(kind, {c.m, c.n, c.k, c.threads, c.stages});
-    };
-    const std::vector<Config> list =
-        product_list(machine, kind.type, 128 / kind.type.bytes(), weights, kind.shortens_sums);
-    return best_of(rank(Listed(list, sizes, make), model_), list.at(0), kWorthwhileProduct);
+Config TileChooser::best_product(const GpuMatmulKind& kind, int64_t m, int64_t n, int64_t k,
+                                 bool straddles) const {
+  const auto make = [&](const Config& c) {
+    return gpu_matmul(kind, {c.m, c.n, c.k, c.threads, c.stages, c.split});
   };
-  const Shape key{kMatmul,       kind.code(),   kind.epilogue.code(),
-                  size_class(m), size_class(n), power_above(size_class(k))};
-  const Config c = remembered(key, [&] { return best_for(key[3], key[4], key[5]); });
-  MatmulTiles tiles{c.m,       c.n,      c.k,
-                    c.threads, c.stages, imposed ? c.split : parts_for(c, machine, m, n, k)};
-  const int64_t pitches = (kind.transpose_a ? m : k) | (kind.transpose_b ? k : n);
-  const int64_t blocks = ceil_div(m, c.m) * ceil_div(n, c.n);
-  // Pairs save L2's time where rows straddle its lines, and power where the product is long.
-  const bool pairs_pay =
-      pitches * kind.type.bytes() % 128 != 0 ? blocks >= machine.cores : blocks * k >= kLongProduct;
-  if (may_pair && machine.has("sm_90a") && c.threads >= 256 && pairs_pay) {
-    const bool rows_pair = ceil_div(m, c.m) % 2 == 0;
-    const bool columns_pair = ceil_div(n, c.n) % 2 == 0;
-    if (rows_pair || columns_pair)
-      tiles.paired_axis = rows_pair && (!columns_pair || weights * c.n >= c.m) ? 1 : 0;
+  std::vector<carver::Hint> hints;
+  for (const Config& c : shortlist(model_.machine(), kind, m, n, k, straddles)) {
+    cost::Sizes sizes{{"m", m}, {"n", n / kind.column_multiple}, {"k", k}, {"parts", c.split}};
+    for (carver::Hint& hint : rank(Listed({c}, sizes, make), model_)) {
+      if (c.split > 1) {
+        sizes["n"] = n;
+        const Function finish = finish_sums(sum_type(kind.type), kind.epilogue, true);
+        hint.estimate.seconds += model_.predict(cost::workload_of(finish, sizes)).seconds;
+      }
+      hints.push_back(std::move(hint));
+    }
   }
-  return tiles;
+  std::ranges::stable_sort(hints, {}, [](const carver::Hint& h) { return h.estimate.seconds; });
+  return best_of(hints, common_products(model_.machine(), kind).at(0), kWorthwhileProduct);
+}
+
+MatmulTiles TileChooser::matmul(const GpuMatmulKind& kind, int64_t m, int64_t n, int64_t k,
+                                bool straddles) {
+  const Machine& machine = model_.machine();
+  // Every tile's sides are 8 or multiples of 16, so sizes in one class have the same blocks.
+  const auto side_class = [](int64_t size) { return size <= 8 ? 8 : round_up(size, 16); };
+  const Shape key{kMatmul,       kind.code(),   kind.epilogue.code(), side_class(m),
+                  side_class(n), size_class(k), code_of(straddles)};
+  const Config c =
+      remembered(key, [&] { return best_product(kind, key[3], key[4], key[5], straddles); });
+  const int64_t blocks = ceil_div(m, c.m) * ceil_div(n, c.n);
+  const bool pairs =
+      imposed ? may_pair : cost::pairs_pay(!straddles, c.threads, blocks, machine.cores);
+  const int axis = pairs && machine.has("sm_90a") ? paired_axis(c, kind, m, n) : -1;
+  return {c.m, c.n, c.k, c.threads, c.stages, c.split, axis};
 }
 
 Config TileChooser::convolution(const ConvolutionKind& kind, const Shape& shape) {
@@ -198,7 +184,7 @@ Config TileChooser::convolution(const ConvolutionKind& kind, const Shape& shape)
     const auto make = [&](const Config& c) { return ops::convolution(kind, c); };
     const std::vector<Config> list = machine.kind == MachineKind::Cpu
                                          ? cpu_convolution_list(kind.channels, shape[3])
-                                         : product_list(machine, kind.type, depth);
+                                         : common_products(machine, kind.type, depth);
     return best_of(rank(Listed(list, sizes, make), model_), list.at(0));
   });
 }
@@ -247,31 +233,28 @@ Config TileChooser::attention(const AttentionKind& kind, int64_t heads, int64_t 
 }
 
 RowTiles TileChooser::rows(DataType type, int64_t length) {
-  const int64_t longest = type.bits > 32 ? 16384 : 32768;  // That a GPU's block holds.
-  const bool on_gpu = model_.machine().kind == MachineKind::Gpu;
-  const bool holds_row = length <= (on_gpu ? longest : 64);
-  if (!on_gpu && !holds_row) return {1, 64};
-  const int64_t held = on_gpu ? std::max<int64_t>(power_above(length), 64) : length > 16 ? 64 : 16;
+  const Machine& machine = model_.machine();
+  const bool on_gpu = machine.kind == MachineKind::Gpu;
+  if (!on_gpu && length > 64) return {1, 64};
+  if (on_gpu && !imposed && length > kLongRow) return long_rows(machine, type, length);
+  int64_t held = on_gpu ? std::max<int64_t>(power_above(length), 64) : length > 16 ? 64 : 16;
+  if (held >= 1024 && length <= held / 4 * 3) held = held / 4 * 3;
   const auto tiles = [&](const Config& c) {
-    return RowTiles{c.m, c.n, c.threads, on_gpu ? c.n >= length : holds_row};
+    return RowTiles{c.m, c.n, c.threads, c.n * c.split >= length, c.split, c.stages > 0};
   };
-  return tiles(remembered({kRows, code_of(type), holds_row ? held : 0}, [&] {
+  return tiles(remembered({kRows, code_of(type), held}, [&] {
     std::vector<Config> list;
     if (on_gpu) {
-      // A row that is read twice stays in L2 only if few blocks run at once.
-      for (const int threads : holds_row ? std::vector{128, 256, 512} : std::vector{512}) {
-        for (const int64_t each : {16, 32, 64}) {
-          const int64_t columns = holds_row ? held : longest;
-          if (threads * each >= columns && threads * each <= std::max<int64_t>(columns, 16384))
-            list.push_back({threads * each / columns, columns, 1, threads});
+      for (const int threads : {128, 256, 512}) {
+        for (const int64_t each : {16, 24, 32, 48, 64}) {
+          if (threads * each % held == 0 && threads * each <= kLongRow)
+            list.push_back({threads * each / held, held, 1, threads});
         }
       }
     } else {
       for (const int64_t side : {32, 64, 128}) list.push_back({side, held});
     }
-    const int64_t typical = holds_row ? held : 4 * longest;
-    const cost::Sizes sizes{{"rows", (int64_t{1} << (on_gpu ? 26 : 21)) / typical},
-                            {"length", typical}};
+    const cost::Sizes sizes{{"rows", (int64_t{1} << (on_gpu ? 26 : 21)) / held}, {"length", held}};
     const auto make = [&](const Config& c) { return softmax_by_tiles(type, tiles(c)); };
     return best_of(rank(Listed(list, sizes, make), model_));
   }));

@@ -25,6 +25,7 @@ struct GpuMatmulKind : MatmulKind {
   int64_t column_multiple = 1;  ///< Divides n.
   bool shortens_sums = false;   ///< Makes up for tensor cores that sum with too few bits.
 
+  int weights() const { return epilogue.gated ? 2 : 1; }
   /// With the epilogue's, tells it from every other.
   int64_t code() const;
 };
@@ -47,7 +48,15 @@ struct RowTiles {
   int64_t rows = 1;
   int64_t columns = 0;
   int threads = 1;
-  bool holds_row = false;  ///< No row is longer than `columns`.
+  bool holds_row = false;  ///< No row is longer than `parts` × `columns`.
+  int parts = 1;           ///< The blocks that share a row. They form a cluster.
+  bool is_staged = false;  ///< The row waits in shared memory, where it is not widened.
+
+  /// Tells it from every other.
+  int64_t code() const {
+    return rows << 44 | columns << 24 | parts << 12 | (is_staged ? 1 : 0) << 16 | threads << 1 |
+           (holds_row ? 1 : 0);
+  }
 };
 
 /// Ranks once for each class of sizes, and remembers. Several threads may call at once.
@@ -55,7 +64,9 @@ class TileChooser {
  public:
   explicit TileChooser(const Machine& machine);
 
-  MatmulTiles matmul(const GpuMatmulKind& kind, int64_t m, int64_t n, int64_t k);
+  /// `straddles` says that an operand's rows do not all start on a cache line.
+  MatmulTiles matmul(const GpuMatmulKind& kind, int64_t m, int64_t n, int64_t k,
+                     bool straddles = false);
   /// `heads` counts those of the whole batch.
   carver::Config attention(const AttentionKind& kind, int64_t heads, int64_t queries, int64_t keys);
   carver::Config attention_gradients(const AttentionKind& kind);
@@ -68,6 +79,8 @@ class TileChooser {
   static void impose(const std::optional<carver::Config>& config, bool pairs = true);
 
  private:
+  carver::Config best_product(const GpuMatmulKind& kind, int64_t m, int64_t n, int64_t k,
+                              bool straddles) const;
   carver::Config remembered(const Shape& key, const std::function<carver::Config()>& choose);
 
   cost::Model model_;

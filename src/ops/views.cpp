@@ -58,6 +58,24 @@ Function gather(DataType type, Sweep sweep, bool on_gpu) {
   return b.finish();
 }
 
+/// (source, destination): a GPU's far quicker way for long rows that are contiguous.
+Function copy_rows(DataType type) {
+  const Shape tile{4, 512};
+  Builder b("copy_rows");
+  const Indices shape{variable("rows"), variable("length")};
+  const Buffer source = strided_tensor(b, "source", type, shape);
+  const Buffer destination = strided_tensor(b, "destination", type, shape);
+  const Expr across = ceil_div(shape[1], tile[1]);
+  b.launch({ceil_div(shape[0], tile[0]) * across}, 128, [&](const Indices& block) {
+    const Indices corner{b.let("top", block[0] / across * tile[0]),
+                         b.let("left", block[0] % across * tile[1])};
+    const Buffer held = b.fragment("held", type, to_exprs(tile));
+    b.copy(load(source, corner), held);
+    b.copy(held, load(destination, corner));
+  });
+  return b.finish();
+}
+
 TensorView without_first_axis(TensorView tensor) {
   std::shift_left(tensor.shape.begin(), tensor.shape.begin() + tensor.rank, 1);
   std::shift_left(tensor.strides.begin(), tensor.strides.begin() + tensor.rank--, 1);
@@ -92,6 +110,19 @@ TensorView with_pitch(const TensorView& tensor, Shape shape, int64_t pitch) {
 
 void Operators::copy(const Context& context, const TensorView& source,
                      const TensorView& destination, int64_t pitch) {
+  // Only bits move, so one kernel serves each width.
+  const DataType word = DataType::unsigned_integer(source.type.bits);
+  // Only for rows that are not aligned may that kernel's source start anywhere.
+  if (auto rows = with_rank(source, 2); rows && has_gpu_programs() && rows->shape[0] >= 4 &&
+                                        rows->shape[1] >= 256 && rows->strides[1] == 1 &&
+                                        rows->strides[0] > 0 &&
+                                        rows->strides[0] * word.bytes() % kGpuAlignment != 0) {
+    TensorView to = with_pitch(destination, shape_of(*rows), pitch);
+    rows->type = to.type = word;
+    launch(context, kernel({"copy_rows", {word.bits}}, [&] { return copy_rows(word); }),
+           {*rows, to});
+    return;
+  }
   if (context.recording != nullptr) context.recording->abandon();
   if (source.rank > kGatherRank) {
     TensorView from = without_first_axis(source);
@@ -103,8 +134,6 @@ void Operators::copy(const Context& context, const TensorView& source,
     }
     return;
   }
-  // Only bits move, so one kernel serves each width.
-  const DataType word = DataType::unsigned_integer(source.type.bits);
   auto [from, from_start] = flattened(source);
   auto [to, to_start] = flattened(destination);
   from.type = to.type = word;

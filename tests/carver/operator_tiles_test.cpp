@@ -16,6 +16,34 @@ TEST(OperatorTiles, ASmallProductGetsBlocksForMostCores) {
   EXPECT_GE(1024 / small.m * (1024 / small.n), 100);
 }
 
+TEST(OperatorTiles, AProductsTilesFollowItsShape) {
+  TileChooser chooser(gpu_machine("sm_90a"));
+  const GpuMatmulKind kind{{kBFloat16, false, true}, {kBFloat16}, 8};
+  EXPECT_LE(chooser.matmul(kind, 16, 4096, 4096).m, 16);
+  EXPECT_TRUE(chooser.matmul(kind, 768, 768, 32768).is_split());
+  // The usual tiles would leave three quarters of a second wave idle.
+  const MatmulTiles odd = chooser.matmul(kind, 2304, 2304, 2304);
+  const int64_t waves = ceil_div(ceil_div(2304, odd.m) * ceil_div(2304, odd.n), int64_t{132});
+  EXPECT_LE(waves * odd.m * odd.n, 3 * 128 * 256 / 2);
+  EXPECT_GE(chooser.matmul(kind, 1100, 1100, 1000, true).paired_axis, 0);
+}
+
+TEST(OperatorTiles, ARowIsHeldWholeIfAClusterHasRoom) {
+  for (const char* architecture : {"sm_80", "sm_90a"}) {
+    const Machine machine = gpu_machine(architecture);
+    TileChooser chooser(machine);
+    const int64_t most_parts = machine.has("sm_90") ? 8 : 1;
+    for (const DataType type : {kBFloat16, kFloat32}) {
+      for (int64_t length = 1; length < 600000; length += length / 5 + 1) {
+        const RowTiles tiles = chooser.rows(type, length);
+        EXPECT_EQ(tiles.holds_row, length <= 32768 * most_parts) << length;
+        EXPECT_EQ(tiles.holds_row, tiles.parts * tiles.columns >= length) << length;
+        EXPECT_LE(tiles.parts, most_parts);
+      }
+    }
+  }
+}
+
 TEST(OperatorTiles, EveryChoiceFitsItsGpu) {
   for (const char* architecture : {"sm_80", "sm_86", "sm_89", "sm_90a", "sm_100"}) {
     const Machine machine = gpu_machine(architecture);

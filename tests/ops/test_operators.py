@@ -107,9 +107,17 @@ def test_a_query_that_sees_no_key_gives_exact_zeros(bench: Bench) -> None:
 def test_rows_may_have_any_length(bench: Bench, dtype: str) -> None:
     shapes = [(1,), (2, 35, 50), (3, 1000), (2, 17000), (0, 5), (5, 0)]
     if bench.is_native:
-        shapes += [(3, 65536), (2, 1_000_003), (5000, 3)]
+        shapes += [(3, 65536), (3, 50257), (2, 262144), (2, 1_000_003), (5000, 3)]
     for shape in shapes:
         check_rows(bench.random(*shape, dtype=dtype), bench.random(shape[-1], dtype=dtype))
+
+
+@pytest.mark.parametrize(("dtype", "length"), [("float16", 40000), ("float32", 33001)])
+def test_the_parts_of_a_long_row_may_differ_widely(bench: Bench, dtype: str, length: int) -> None:
+    x = bench.random(2, length, dtype=dtype)
+    x[0, length // 2 :] += 50
+    x[1, :100] *= 8
+    check_rows(x, bench.random(length, dtype=dtype))
 
 
 def test_rows_may_be_any_view(bench: Bench) -> None:

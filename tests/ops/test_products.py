@@ -46,6 +46,42 @@ def test_a_long_sum_is_shared_among_blocks(bench: Bench) -> None:
     assert_close(ops.matmul(a, b, bias=bias, activation="relu"), expected.numpy())
 
 
+@pytest.fixture
+def impose():
+    yield smalti._core.Operators.impose_tiles
+    smalti._core.Operators.impose_tiles([], True)
+
+
+@pytest.mark.parametrize(
+    ("tiles", "order"),
+    [
+        ((128, 208, 64, 256, 4, 1), "NT"),
+        ((192, 160, 64, 384, 4, 2), "TN"),
+        ((160, 256, 64, 256, 4, 1), "NN"),
+        ((112, 128, 64, 256, 6, 3), "NT"),
+        ((32, 64, 128, 128, 8, 1), "TT"),
+        ((8, 64, 128, 128, 8, 11), "NN"),
+    ],
+    ids=str,
+)
+def test_the_last_tiles_move_back_over_their_neighbours(bench, target, impose, tiles, order):
+    if target not in ("emulator:sm_90a", "cuda"):
+        pytest.skip("these are Hopper's tiles")
+    impose(tiles, True)
+    for m, n, k in [(tiles[0] + 3, tiles[1] + 8, 200), (5, tiles[1] + 13, 72)]:
+        a = bench.random(k, m).T if order[0] == "T" else bench.random(m, k)
+        b = bench.random(n, k).T if order[1] == "T" else bench.random(k, n)
+        bias = bench.random(n)
+        assert_close(ops.matmul(a, b, bias=bias), (exact(a) @ exact(b) + exact(bias)).numpy())
+
+
+def test_long_rows_that_are_not_aligned_are_copied_each_time(bench: Bench) -> None:
+    b = bench.random(8, 264)[:, 7:].T
+    for _ in range(2):
+        a = bench.random(2, 3, 259)[..., 1:258]
+        assert_close(ops.matmul(a, b), (exact(a) @ exact(b)).numpy())
+
+
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
 def test_float8_sums_stay_accurate_however_long(bench: Bench, target, dtype: str) -> None:
     if target.endswith("sm_80"):
