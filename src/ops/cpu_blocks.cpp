@@ -122,6 +122,7 @@ class BlockPlanner {
     constexpr double kRunStart = 256;
     constexpr double kFarRunStart = 1536;
     constexpr double kWaking = 4000;
+    constexpr double kSharedRow = 250;
     const double rows = real(std::min(blocks.rows, m_));
     const double columns = real(blocks.columns);
     const double depth = real(length(blocks.parts));
@@ -159,9 +160,13 @@ class BlockPlanner {
     const double visits = real(rounds * ceil_div(blocks.steps * tiles_.step, tiles_.depth));
     const double products = rows * columns * (depth / per_cycle_ + visits * per_visit_);
     const double merging = blocks.parts > 1 ? kWaking + 4 * kAwaited * sum_bytes : 0;
+    // Where threads write short parts of one row, their prefetchers take lines from each other.
+    const bool is_striped =
+        blocks.columns < n_ && blocks.columns * kind_.result_type().bytes() < 1024;
+    const double sharing = threads_ > 1 && is_striped ? rows * kSharedRow : 0;
     // Among many threads some are slow, and the others wait for their last blocks.
     const double straggling = std::min(real(threads_ - 1) / 32, 0.3);
-    return (waves + straggling) * (products + factors + spills + merging) +
+    return (waves + straggling) * (products + factors + spills + merging + sharing) +
            (count > 1 ? kWaking : 0);
   }
 
