@@ -11,6 +11,7 @@ import torch
 Work = Callable[[], Any]
 
 TURN_SECONDS = 0.05
+WAKING_SECONDS = 0.015
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,12 @@ def seconds_per_call(work: Work, calls: int, device: str) -> float:
     clock = time.thread_time if alone else time.perf_counter
     if device == "cpu" and not alone:
         wait_for_idle_threads()
-    work()
+        # Sleeping threads take a while to join in, and not every library's call waits for them.
+        awake = clock() + WAKING_SECONDS
+        while clock() < awake:
+            work()
+    else:
+        work()
     wait()
     start = clock()
     for _ in range(calls):

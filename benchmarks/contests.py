@@ -22,20 +22,15 @@ def random(device: str, dtype: str, *shape: int) -> torch.Tensor:
     return torch.randn(shape, device=device).to(getattr(torch, dtype))
 
 
-def matmul(device: str, dtype: str, shape: Shape, example: bool) -> Contest:
+def example_gemm(device: str, dtype: str, shape: Shape) -> Contest:
     m, n, k = shape
     a, b = random(device, dtype, m, k), random(device, dtype, k, n)
-    multiply = smalti.ops.matmul
-    if example:
-        tiles = tiles_for(gemm, device)
-        program = gemm.gemm(m, n, k, dtype=dtype, **tiles)
-        multiply = smalti.compile(program, out_idx=[2], target=device)
-    vendor = partial(torch._int_mm if dtype == "int8" else torch.matmul, a, b)
-    peers: dict[str, Work] = {"cuBLAS" if device == "cuda" else "PyTorch": vendor}
+    program = gemm.gemm(m, n, k, dtype=dtype, **tiles_for(gemm, device))
+    multiply = smalti.compile(program, out_idx=[2], target=device)
     expected = a.double() @ b.double()
-    if device == "cpu" and dtype == "float32":
+    if device == "cpu":
         a, b = a.numpy(), b.numpy()
-        peers = {"NumPy": lambda: a @ b} | ({} if example else peers)
+    peers: dict[str, Work] = {"cuBLAS" if device == "cuda" else "NumPy": lambda: a @ b}
     return Contest(lambda: multiply(a, b), peers, expected, TOLERANCES[dtype], 2 * m * n * k)
 
 

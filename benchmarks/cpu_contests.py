@@ -64,7 +64,8 @@ def cpu_contests() -> dict[str, Callable[[], Contest]]:
     for make in contests.softmax, contests.rms_norm, contests.layer_norm:
         for shape in ROWS:
             add(make.__name__, partial(make, "cpu"), "float32", shape)
-    add("matmul", partial(contests.matmul, "cpu"), "float32", (2048,) * 3, example=True)
+    example = partial(contests.example_gemm, "cpu", "float32", (2048,) * 3)
+    found["example matmul float32 2048x2048x2048"] = example
     for causal in False, True:
         add("attention", attention, "float32", HEADS[1], example=True, causal=causal)
     return found

@@ -23,11 +23,27 @@ GEMM_SHAPES = [
     (3000, 5000, 2000),
     (4097,) * 3,
 ]
+# Few rows, few columns, long sums, and sizes that leave the usual tiles a partial wave.
+OTHER_GEMM_SHAPES = [
+    (1, 4096, 4096),
+    (16, 14336, 4096),
+    (16, 4096, 14336),
+    (160, 8192, 4096),
+    (16384, 16, 4096),
+    (768, 768, 32768),
+    (552, 1280, 11264),
+    (16384, 3072, 768),
+    (2304,) * 3,
+    (2560,) * 3,
+    (3072,) * 3,
+    (1330, 7680, 5760),
+]
 # Batch, heads, length, size.
 ATTENTION_SHAPES = [(4, 32, 4096, 64), (16, 16, 1024, 128), (4, 16, 4096, 128), (1, 16, 16384, 128)]
 # Batch, heads, heads of keys, keys, size.
 DECODE_SHAPES = [(1, 32, 8, 131072, 128), (16, 32, 8, 8192, 128), (64, 32, 32, 1024, 128)]
 ROW_SHAPES = [(16384, 4096), (131072, 768), (4096, 16384), (4096, 32768), (2048, 65536)]
+OTHER_ROW_SHAPES = [(6000, 20000), (1024, 128256), (40000, 3001), (2560, 50257)]
 # Each distinct layer of ResNet-50: the side of its images, channels, filters, their side, stride.
 RESNET_LAYERS = [
     (224, 3, 64, 7, 2),
@@ -179,6 +195,8 @@ def contests() -> dict[str, Callable[[], Contest]]:
         ["bfloat16", "float16"], ["NN", "NT", "TN", "TT"], GEMM_SHAPES
     ):
         add(f"GEMM {dtype}", shape, order, gemm, dtype, shape, order)
+    for shape in OTHER_GEMM_SHAPES:
+        add("GEMM, other shapes", shape, "NT", gemm, "bfloat16", shape, "NT")
     for shape in GEMM_SHAPES[:8]:
         add("GEMM float8", shape, "", float8_gemm, shape, False)
         add("GEMM float8, fast sums", shape, "", float8_gemm, shape, True)
@@ -192,14 +210,19 @@ def contests() -> dict[str, Callable[[], Contest]]:
         add("attention backward", shape, case, attention_backward, shape, causal)
     for shape in DECODE_SHAPES:
         add("decode attention", shape, "", decode, shape)
-    for shape in ROW_SHAPES:
-        add("softmax", shape, "", shared.softmax, "cuda", "bfloat16", shape)
-        add("RMS norm", shape, "", shared.rms_norm, "cuda", "bfloat16", shape)
-        add("layer norm", shape, "", shared.layer_norm, "cuda", "bfloat16", shape)
+    by_rows = {
+        "softmax": shared.softmax,
+        "RMS norm": shared.rms_norm,
+        "layer norm": shared.layer_norm,
+    }
+    for shape, (name, make) in itertools.product(ROW_SHAPES, by_rows.items()):
+        add(name, shape, "", make, "cuda", "bfloat16", shape)
+    for shape, (name, make) in itertools.product(OTHER_ROW_SHAPES, by_rows.items()):
+        add("rows, other shapes", shape, name, make, "cuda", "bfloat16", shape)
     for layer in RESNET_LAYERS:
         add("convolution", layer, "", convolution, layer)
     for shape in GEMM_SHAPES[2:4]:
-        add("examples", shape, "GEMM", shared.matmul, "cuda", "bfloat16", shape, True)
+        add("examples", shape, "GEMM", shared.example_gemm, "cuda", "bfloat16", shape)
     for causal in (False, True):
         shape, case = ATTENTION_SHAPES[2], "attention" + " causal" * causal
         add("examples", shape, case, shared.attention, "cuda", "bfloat16", shape, True, causal)
