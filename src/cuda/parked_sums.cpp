@@ -38,8 +38,6 @@ bool only_accumulates(const Block& block, const Buffer& sums, const ExprMap<Expr
   });
 }
 
-bool is_product(const Stmt& stmt) { return accumulator_of(stmt).defined(); }
-
 bool waits_for_all(const Stmt& stmt) {
   const Issue* wait = as_issue(stmt, Meaning::MatrixWait);
   return wait != nullptr && wait->operands[0].is_int(0);
@@ -78,10 +76,14 @@ std::vector<ParkedSums> parked_sums(const Block& block, size_t position) {
     const auto here = block.begin() + static_cast<ptrdiff_t>(position);
     const auto before = std::find_if(std::reverse_iterator(here), block.rend(), touches);
     const auto after = std::find_if(here + 1, block.end(), touches);
-    // No product may be under way during either move.
-    if (before != block.rend() && !contains({*before}, is_product) && after != block.end() &&
-        std::any_of(here + 1, after, waits_for_all) && !leaves_early({here + 1, after}) &&
-        pinned_array(*after) == sums && only_accumulates({*here}, sums, {})) {
+    // No product may be under way during either move, and a mere pin does not tell that none is.
+    const bool is_idle =
+        before != block.rend() && !contains({*before}, [](const Stmt& stmt) {
+          return accumulator_of(stmt).defined() || as_issue(stmt, Meaning::PinRegister) != nullptr;
+        });
+    if (is_idle && after != block.end() && std::any_of(here + 1, after, waits_for_all) &&
+        !leaves_early({here + 1, after}) && pinned_array(*after) == sums &&
+        only_accumulates({*here}, sums, {})) {
       found.push_back({sums, static_cast<size_t>(after - block.begin())});
     }
   }
