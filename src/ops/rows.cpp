@@ -225,7 +225,8 @@ Function softmax_by_tiles(DataType type, const RowTiles& tiles) {
   Builder& b = p.b;
   const Buffer y = b.tensor("Y", type, {p.count, p.length});
   p.launch_tiles(constant(lowest_value(type)), [&] {
-    const auto [peak, total] = tiles.holds_row ? kept_sums(p) : running_sums(p);
+    Buffer peak, total;
+    std::tie(peak, total) = tiles.holds_row ? kept_sums(p) : running_sums(p);
     const Buffer factors = p.per_row("factor");
     if (p.is_shared()) p.share(peak, total);
     p.for_each_row([&](const Indices& i) {
@@ -253,7 +254,8 @@ Function norm_by_tiles(DataType type, DataType weight_type, bool centres, const 
   const Buffer y = b.tensor("Y", type, {p.count, p.length});
   const Expr epsilon = b.scalar("epsilon", p.sum);
   p.launch_tiles(0, [&] {
-    const auto [means, factors] = moments(p, centres, epsilon);
+    Buffer means, factors;
+    std::tie(means, factors) = moments(p, centres, epsilon);
     p.sweep([&](const Point& point) {
       const auto of = [&](const Buffer& row) {
         return cast(p.sum, load(row, {point.in_tensor[1]}));
