@@ -181,6 +181,11 @@ class Writer {
     }
   }
 
+  /// A broadcast that one product uses can be part of it, which no asm statement would allow.
+  bool folds(const Instruction& instruction) const {
+    return instruction.name == "avx512.vfmadd.float32.float32" && block_[kN] <= lanes_;
+  }
+
   void load(int depth, int factor) {
     const Value& value = trip_.factors[factor];
     const std::string& name = factors_[factor];
@@ -191,7 +196,8 @@ class Writer {
       // The panel streams through, and must not push the rows of a out of the first cache.
       line(depth, "{}", tile_move("tileloaddt1 (%0,%1), %%tmm" + name, place, b_rows(group_)));
     } else if (value.operand == 1) {
-      line(depth, "const V {} = sm::splat<V>(*(const {}*)({}));", name, sum_type_, place);
+      line(depth, "const V {} = {}(const {}*)({}));", name,
+           folds(*value.user) ? "sm::splat<V>(*" : "sm::broadcast<V>(", sum_type_, place);
     } else {
       line(depth, "const V {} = sm::load<{}>((const {}*)({}));", name, lanes_, sum_type_, place);
     }
@@ -207,12 +213,9 @@ class Writer {
         is_loaded[factor] = true;
         names.push_back(factors_[factor]);
       }
-      // A broadcast that one product uses can be part of it, which no asm statement would allow.
       const Instruction& instruction = *trip_.instructions[index];
-      const bool folds =
-          instruction.name == "avx512.vfmadd.float32.float32" && block_[kN] <= lanes_;
       line(depth, "{}",
-           spell(folds ? "$d = sm::multiply_add($a, $b, $d);" : instruction.spelling,
+           spell(folds(instruction) ? "$d = sm::multiply_add($a, $b, $d);" : instruction.spelling,
                  sums_[operation.sum], names));
     }
   }

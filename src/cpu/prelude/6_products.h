@@ -25,6 +25,21 @@ SM_INLINE T* moved(T*& pointer, i64 elements) {
   return pointer;
 }
 
+/// One element in every lane. On Zen 4, a 512-bit broadcast of a float takes a turn of the
+/// arithmetic pipes, and one of an integer does not.
+template <class V>
+SM_INLINE V broadcast(const Element<V>* element) {
+  V all;
+  if constexpr (sizeof(V) == 64 && sizeof *element == 4) {
+    __asm__("vpbroadcastd %1, %0" : "=v"(all) : "m"(*element));
+  } else if constexpr (sizeof(V) == 64 && sizeof *element == 8) {
+    __asm__("vpbroadcastq %1, %0" : "=v"(all) : "m"(*element));
+  } else {
+    all = splat<V>(*element);
+  }
+  return all;
+}
+
 #define SM_RELEASE_TILES() __asm__ volatile("tilerelease" ::)
 
 /// What paired products must take off, for some rows of a or columns of b. It is kept until the
