@@ -22,7 +22,7 @@ def show(result: dict[str, Any]) -> None:
         if who != "Smalti"
     )
     shape = "×".join(map(str, result["shape"]))
-    case = f"{result['device']:5}{result['type']:12}{shape:11}{result['rows']:5} {result['x']:9}"
+    case = f"{result['device']:5}{result['type']:14}{shape:11}{result['rows']:5} {result['x']:9}"
     rate = f"{share:5.0%} of {result['bandwidth'] / 1e9:.0f} GB/s"
     print(f"{case}{seconds * 1e6:8.1f} µs{rate}{peers}", flush=True)
 

@@ -35,26 +35,36 @@ def seconds_per_call(contenders: dict[str, Sequence[Callable[[], Any]]]) -> dict
 
 
 def fastest_reader() -> tuple[Callable[[], Any], int]:
-    """Of PyTorch's sum and a kernel that adds up rows, with the bytes that it reads."""
+    """Of PyTorch's sum and kernels that add up rows, with the bytes that it reads.
+
+    Some cores read much faster from several rows at once than from one.
+    """
     rows, width = 1 << 11, 1 << 16
 
-    @T.prim_func
-    def row_sums(X: T.Tensor((rows, width), T.float32), Y: T.Tensor((rows, 64), T.float32)):
-        with T.Kernel(rows) as row:
-            total = T.alloc_fragment(64, T.float32)
-            T.clear(total)
-            for run in range(width // 64):
-                for i in T.Parallel(64):
-                    total[i] += X[row, run * 64 + i]
-            T.copy(total, Y[row, 0])
+    def row_sums(streams: int) -> smalti.Kernel:
+        blocks = rows // streams
+
+        @T.prim_func
+        def add(X: T.Tensor((rows, width), T.float32), Y: T.Tensor((blocks, 32), T.float32)):
+            with T.Kernel(blocks) as block:
+                total = T.alloc_fragment(32, T.float32)
+                T.clear(total)
+                for run in range(width // 32):
+                    for row in T.unroll(streams):
+                        for i in T.Parallel(32):
+                            total[i] += X[block * streams + row, run * 32 + i]
+                T.copy(total, Y[block, 0])
+
+        return smalti.compile(add, 1, "cpu")
 
     x = _copy(torch.rand(rows, width))
-    readers = {"torch": x.sum, "smalti": partial(smalti.compile(row_sums, 1, "cpu"), x)}
-    seconds = {}
-    for who, reader in readers.items():
-        seconds.update(seconds_per_call({who: [reader]}))
+    readers = [x.sum, *(partial(row_sums(streams), x) for streams in (1, 4, 8))]
+
+    def seconds(reader: Callable[[], Any]) -> float:
         wait_for_idle_threads()
-    return readers[min(seconds, key=seconds.__getitem__)], x.nbytes
+        return seconds_per_call({"reader": [reader]})["reader"]
+
+    return min(readers, key=seconds), x.nbytes
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

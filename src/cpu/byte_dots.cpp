@@ -65,6 +65,18 @@ void note_product(const Expr& product, std::vector<Pair>& pairs) {
 
 }  // namespace
 
+Shape ByteDots::places() const {
+  const Expr& first = words[0].second;
+  Shape found;
+  for (const auto& [code, bytes] : words) {
+    if (bytes.op() != Op::Load || bytes->buffer != first->buffer) return {};
+    const Linear gap = Linear::of(bytes.arg(0)) - Linear::of(first.arg(0));
+    if (!gap.is_constant()) return {};
+    found.push_back(gap.constant());
+  }
+  return found;
+}
+
 bool has_byte_dots(const Machine& machine) {
   return machine.has("avx2") || machine.has("avx512") || machine.has("neon_dot");
 }

@@ -19,6 +19,10 @@ struct ByteDots {
   Expr rest;
   int64_t mask = 0;  ///< Of each byte of each first word.
   std::vector<std::pair<Expr, Expr>> words;
+
+  /// If the second words are loads a constant apart in one flat buffer, each one's place from the
+  /// first's. Else empty.
+  Shape places() const;
 };
 
 struct ByteLookup {

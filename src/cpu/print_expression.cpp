@@ -339,6 +339,12 @@ std::string ExpressionPrinter::byte_dots(const ByteDots& dots) {
     codes.push_back(value(unsigned_word, true));
     bytes.push_back(value(signed_word, true));
   }
+  const Expr& first = dots.words[0].second;
+  if (const Shape places = dots.places(); !places.empty() && !varies(first)) {
+    return fmt::format("sm::byte_dots_at<{}, {}>({}, {{{}}}, {})", dots.mask,
+                       fmt::join(places, ", "), value(dots.rest, true), fmt::join(codes, ", "),
+                       pointer(first));
+  }
   return fmt::format("sm::byte_dots<{}, {}>({}, {{{}}}, {{{}}})", dots.mask, dots.words.size(),
                      value(dots.rest, true), fmt::join(codes, ", "), fmt::join(bytes, ", "));
 }

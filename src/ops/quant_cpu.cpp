@@ -20,7 +20,7 @@ class Template {
     x_ = b_.tensor("Ready", kFloat32, {p_.m, w_.spans, w_.span});
     if (cpu_raises_x(kind_, tokens_)) steps_ = b_.tensor("Steps", kFloat32, {p_.m, w_.spans});
     prepare_x();
-    w_.launch(tokens_, tokens_ <= kFewTokens ? 32 : 192,
+    w_.launch(tokens_, cpu_channels(tokens_, lanes_),
               [&](const Buffer& sums, const Expr& first, const Expr& count,
                   const QuantProduct::Rows& rows) {
                 sums_ = sums;
@@ -93,13 +93,9 @@ class Template {
   }
 
   void multiply_few(const Expr& first, const Expr& count, const Expr& token) {
-    b_.loop(count, [&](const Expr& unit) {
-      w_.within(first + unit, token, [&] {
-        w_.stream(first + unit, [&](Place& place) {
-          for (int64_t column = 0; column < w_.run; column += kind_.group)
-            add_group(place, column, token, unit * lanes_ + place.lane);
-        });
-      });
+    w_.stream(first, count, token, [&](Place& place, const Expr& channel) {
+      for (int64_t column = 0; column < w_.run; column += kind_.group)
+        add_group(place, column, token, channel);
     });
   }
 

@@ -30,7 +30,7 @@ class Template {
     bytes_ = b_.tensor("Digits", kInt8, {runs, p_.m, digits_ * kRun});
     steps_ = b_.tensor("Steps", kFloat32, {runs, p_.m, pieces_ * 2});
     prepare_x(runs);
-    w_.launch(tokens_, tokens_ == 1 ? 16 : 64,
+    w_.launch(tokens_, cpu_channels(tokens_, lanes_),
               [&](const Buffer& sums, const Expr& first, const Expr& count,
                   const QuantProduct::Rows& rows) {
                 words_ = b_.view(bytes_, kUInt32, {runs, p_.m, digits_ * kRun / 4});
@@ -118,7 +118,7 @@ class Template {
     Expr sum = 0;
     int64_t at = (digit * kRun + piece.number * kRun / pieces_) / 4;
     for (const Expr& codes : piece.codes) {
-      const Expr bytes = b_.let("x", load(words_, {run, token, at++}));
+      const Expr bytes = load(words_, {run, token, at++});
       for (int64_t shift = 0; shift < 32; shift += 8) {
         const Expr code = codes >> shift & int_constant(kUInt32, kind_.byte_mask());
         sum = sum + cast(kInt32, code) * cast(kInt32, cast(kInt8, bytes >> shift));
@@ -146,16 +146,9 @@ class Template {
   }
 
   void multiply_one(const Buffer& sums, const Expr& first, const Expr& count, const Expr& token) {
-    const Buffer held = b_.fragment("held", kFloat32, {lanes_});
-    b_.loop(count, [&](const Expr& unit) {
-      w_.within(first + unit, token, [&] {
-        b_.fill(held, 0);
-        w_.stream(first + unit, [&](Place& place) {
-          b_.store(held, {place.lane},
-                   add_run(load(held, {place.lane}), pieces_at(place), run_of(place), token));
-        });
-        b_.copy(held, Slice(sums, {0, unit * lanes_}, {1, lanes_}));
-      });
+    w_.stream(first, count, token, [&](Place& place, const Expr& channel) {
+      const Expr sum = load(sums, {0, channel});
+      b_.store(sum, add_run(sum, pieces_at(place), run_of(place), token));
     });
   }
 

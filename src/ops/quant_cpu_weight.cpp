@@ -6,7 +6,7 @@
 namespace smalti::ops {
 namespace {
 
-constexpr int64_t kBytesAhead = 4096;
+constexpr int64_t kBytesAhead = 512;
 constexpr int kWord = 32;
 constexpr int kHalf = 16;
 
@@ -59,17 +59,20 @@ CpuWeight::CpuWeight(Builder& b, const QuantKind& kind, const QuantProduct& prod
 }
 
 void CpuWeight::launch(int64_t tokens, int64_t channels, const Multiply& multiply) {
-  b_.launch({ceil_div(p_.n, channels), p_.row_blocks(tokens)}, 1, [&](const Indices& block) {
+  const int64_t most = channels / lanes_;
+  const Expr units = minimum(maximum(b_.scalar("units", kInt32), 1), most);
+  const Expr all = ceil_div(p_.n, lanes_);
+  b_.launch({ceil_div(all, units), p_.row_blocks(tokens)}, 1, [&](const Indices& block) {
     const QuantProduct::Rows rows = p_.rows_of(b_, block[1], tokens);
-    const Expr first = rows.expert * ceil_div(p_.n, lanes_) + block[0] * (channels / lanes_);
-    const Expr left = ceil_div(p_.n, lanes_) - block[0] * (channels / lanes_);
+    const Expr first = rows.expert * all + block[0] * units;
+    const Expr count = b_.let("count", minimum(all - block[0] * units, units));
     const Buffer sums = b_.fragment("sums", kFloat32, {tokens, channels});
-    const Indices used{minimum(rows.end - rows.first, tokens), channels};
+    const Indices used{minimum(rows.end - rows.first, tokens), count * lanes_};
     if (table_) b_.copy(table_, levels_ = b_.shared("table", table_->type, table_->shape));
     b_.fill(sums, 0);
-    b_.when(!rows.is_idle, [&] { multiply(sums, first, minimum(left, channels / lanes_), rows); });
+    b_.when(!rows.is_idle, [&] { multiply(sums, first, count, rows); });
     b_.parallel(used, [&](const Indices& i) {
-      b_.store(p_.y, {rows.first + i[0], block[0] * channels + i[1]},
+      b_.store(p_.y, {rows.first + i[0], block[0] * units * lanes_ + i[1]},
                load(sums, i) * load(factors_, {first * lanes_ + i[1]}));
     });
   });
@@ -79,27 +82,36 @@ void CpuWeight::within(const Expr& unit, const Expr& token, const Builder::Body&
   b_.when(unit >= 0 && unit < codes_->shape[0] && token >= 0 && token < p_.m, body);
 }
 
-void CpuWeight::stream(const Expr& unit, const std::function<void(Place&)>& body) {
+void CpuWeight::stream(const Expr& first, const Expr& count, const Expr& token,
+                       const std::function<void(Place&, const Expr& channel)>& body) {
   const int64_t bytes = words_for(span, kind_.type.bits) * lanes_ * kWord / 8;
   const bool is_shared = kind_.group == span && span > run;
-  const Buffer scales = is_shared ? b_.fragment("scales", kFloat32, {lanes_}) : nullptr;
-  const Buffer zeros = is_shared && zeros_ ? b_.fragment("zeros", kFloat32, {lanes_}) : nullptr;
-  b_.pipelined(spans, std::min(ceil_div(kBytesAhead, bytes), kMaxStages), [&](const Expr& number) {
+  const Indices by_unit{kCpuStreams, lanes_};
+  const Buffer scales = is_shared ? b_.fragment("scales", kFloat32, by_unit) : nullptr;
+  const Buffer zeros = is_shared && zeros_ ? b_.fragment("zeros", kFloat32, by_unit) : nullptr;
+  const Expr units = minimum(count, codes_->shape[0] - first);
+  const auto one_span = [&](const Expr& number) {
     if (is_shared) {
-      b_.parallel({lanes_}, [&](const Indices& lane) {
-        const Place place{unit, number, lane[0], 0};
-        b_.store(scales, lane, scale(place, 0));
-        if (zeros) b_.store(zeros, lane, zero(place, 0));
+      b_.loop(units, [&](const Expr& unit) {
+        b_.parallel({lanes_}, [&](const Indices& lane) {
+          const Place place{first + unit, number, lane[0], 0};
+          b_.store(scales, {unit, lane[0]}, scale(place, 0));
+          if (zeros) b_.store(zeros, {unit, lane[0]}, zero(place, 0));
+        });
       });
     }
     b_.loop(span / run, [&](const Expr& part) {
-      for_each_lane({.unit = unit, .span = number, .run = part}, [&](Place& place) {
-        if (scales) place.scale = load(scales, {place.lane});
-        if (zeros) place.zero = load(zeros, {place.lane});
-        body(place);
+      b_.loop(units, [&](const Expr& unit) {
+        for_each_lane({.unit = first + unit, .span = number, .run = part}, [&](Place& place) {
+          if (scales) place.scale = load(scales, {unit, place.lane});
+          if (zeros) place.zero = load(zeros, {unit, place.lane});
+          body(place, unit * lanes_ + place.lane);
+        });
       });
     });
-  });
+  };
+  const int stages = std::min(ceil_div(kBytesAhead, bytes), kMaxStages);
+  within(first, token, [&] { b_.pipelined(spans, stages, one_span); });
 }
 
 void CpuWeight::for_each_lane(Place place, const std::function<void(Place&)>& body) {

@@ -31,16 +31,18 @@ class CpuWeight {
   const int64_t
       run;  ///< The fewest columns that are whole words. Code for that many is written out.
 
-  /// The kernel whose blocks each give `tokens` by `channels` of y. `multiply` adds to those sums,
-  /// for `count` units from `first` on.
+  /// The kernel whose blocks each give `tokens` by up to `channels` of y. `multiply` adds to those
+  /// sums, for `count` units from `first` on.
   using Multiply = std::function<void(const Buffer& sums, const Expr& first, const Expr& count,
                                       const QuantProduct::Rows& rows)>;
   void launch(int64_t tokens, int64_t channels, const Multiply& multiply);
   /// States what the launch guarantees, so that no access needs a guard.
   void within(const Expr& unit, const Expr& token, const Builder::Body& body);
-  /// A loop over one unit's runs and their lanes. It fetches ahead a run at a time, since the
-  /// requests for a whole span would stall the core.
-  void stream(const Expr& unit, const std::function<void(Place&)>& body);
+  /// A loop over the units' runs and their lanes. The units take turns by the span, since a core
+  /// reads several streams faster than one. It fetches ahead a run at a time, since the requests
+  /// for a whole span would stall the core.
+  void stream(const Expr& first, const Expr& count, const Expr& token,
+              const std::function<void(Place&, const Expr& channel)>& body);
   /// The loop over one run's lanes, in which its levels may be read.
   void for_each_lane(Place place, const std::function<void(Place&)>& body);
 

@@ -6,6 +6,7 @@
 #include "cpu/byte_dots.h"
 #include "ops/calls.h"
 #include "ops/operators.h"
+#include "runtime/thread_pool.h"
 
 namespace smalti::ops {
 namespace {
@@ -38,6 +39,15 @@ int64_t float_tokens(const QuantKind& kind, int64_t m) {
   if (m <= 2 * kFewTokens && kind.block == 0)
     return std::min<int64_t>(std::bit_ceil<uint64_t>(m), kFewTokens);
   return m <= 48 ? 24 : 144;
+}
+
+/// With few rows of x, blocks shrink until each thread has as many. A tile of widened weights costs
+/// the same however little of it is used.
+Scalar block_units(const RepackedWeight& weight, int64_t tokens) {
+  const int64_t all = ceil_div(weight.rows, weight.lanes);
+  const int64_t most = cpu_channels(tokens, weight.lanes) / weight.lanes;
+  const int64_t blocks = round_up(ceil_div(all, most), int64_t{thread_count()});
+  return Scalar::from_int(kInt32, tokens <= kFewTokens ? ceil_div(all, blocks) : most);
 }
 
 }  // namespace
@@ -120,6 +130,7 @@ TensorView Operators::quant_matmul(const Context& context, const TensorView& x,
   tensors.emplace_back();
   tensors.insert(tensors.end(), weight.tensors.begin(), weight.tensors.end());
   const CompiledFunction* compiled = nullptr;
+  std::vector<Scalar> scalars;
   if (has_gpu_programs()) {
     const QuantTiles t = given ? *given : tiles_for(weight, each);
     if (t.splits > 1) tensors.push_back(context.allocate({t.splits, m, weight.rows}, kFloat32));
@@ -129,7 +140,8 @@ TensorView Operators::quant_matmul(const Context& context, const TensorView& x,
     compiled = &kernel(key, [&] { return gpu_quant_matmul(kind, t); });
   } else if (multiplies_digits(machine_, kind, each)) {
     const int64_t runs = round_up(weight.columns, kind.cpu_span()) / kCpuUnitColumns;
-    const int64_t tokens = each == 1 ? 1 : 64;
+    const int64_t tokens = each == 1 ? 1 : kDigitTokens;
+    scalars = {block_units(weight, tokens)};
     tensors.push_back(context.allocate({runs, m, digits_of(kind) * kCpuUnitColumns}, kInt8));
     tensors.push_back(context.allocate({runs, m, pieces_of(kind) * 2}, kFloat32));
     compiled = &kernel({"digit_matmul", key_of(kind, {tokens})},
@@ -137,6 +149,7 @@ TensorView Operators::quant_matmul(const Context& context, const TensorView& x,
   } else {
     const int64_t span = kind.cpu_span();
     const int64_t tokens = float_tokens(kind, each);
+    scalars = {block_units(weight, tokens)};
     tensors.push_back(context.allocate({m, ceil_div(weight.columns, span), span}, kFloat32));
     if (cpu_raises_x(kind, tokens))
       tensors.push_back(context.allocate({m, ceil_div(weight.columns, span)}, kFloat32));
@@ -145,7 +158,7 @@ TensorView Operators::quant_matmul(const Context& context, const TensorView& x,
   }
   const TensorView result = context.allocate(shape, x.type);
   tensors[y] = reshaped(result, {m, weight.rows});
-  launch(context, *compiled, tensors);
+  launch(context, *compiled, tensors, scalars);
   return result;
 }
 

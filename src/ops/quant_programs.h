@@ -101,13 +101,20 @@ QuantTiles quant_tiles(const Machine& machine, const QuantKind& kind, int64_t m,
 Function gpu_quant_matmul(const QuantKind& kind, const QuantTiles& tiles);
 
 /// A CPU's products take (x, [x's scales], [rows for each expert], y, the tensors of a CpuWeight,
-/// room for x).
+/// room for x, the units in a block).
 ///
 /// This one widens the weights to float32. Up to kFewTokens of `tokens` use each weight as it is
 /// widened; more share a tile of widened weights. The room is (m, spans, span) of float32, and
 /// [(m, spans) of float32].
 Function cpu_quant_matmul(const QuantKind& kind, int64_t lanes, int64_t tokens);
 inline constexpr int64_t kFewTokens = 4;
+inline constexpr int64_t kCpuStreams =
+    6;  ///< The units that a block with few tokens reads at once.
+inline constexpr int64_t kDigitTokens = 64;
+/// The most rows of the weight in a block.
+inline int64_t cpu_channels(int64_t tokens, int64_t lanes) {
+  return tokens <= kFewTokens ? kCpuStreams * lanes : tokens == kDigitTokens ? 64 : 192;
+}
 /// Whether the weights keep their own bias in bfloat16, and x makes up for that. So that it has the
 /// room to, each span of x is first divided by a power of two.
 inline bool cpu_raises_x(const QuantKind& kind, int64_t tokens) {

@@ -31,7 +31,7 @@ def test_the_largest_codes_and_digits_overflow_no_sum(monkeypatch, path, name):
         x = row.astype(np.float32)
         wanted = w.dequantize().astype(float) @ x
         assert np.abs(quant_matmul(x, w) - wanted).max() <= 1e-6 * np.abs(wanted).max()
-    assert ("sm::byte_dots<" in operators.sources()[0]) == (path != "portable")
+    assert ("sm::byte_dots_at<" in operators.sources()[0]) == (path != "portable")
 
 
 @pytest.mark.parametrize("path", VECTOR_WIDTHS)

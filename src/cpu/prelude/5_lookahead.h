@@ -29,7 +29,7 @@ SM_INLINE void reads_in_place(const void*, i64, i64) {}
 template <int Count, class T>
 SM_INLINE void prefetch(const T* first) {
   SM_UNROLL for (u64 byte = 0; byte < Count * sizeof(T); byte += 64)
-      __builtin_prefetch((const char*)first + byte, 0, 2);
+      __builtin_prefetch((const char*)first + byte);
 }
 
 /// Takes up to `Most` turns, of two lines each.

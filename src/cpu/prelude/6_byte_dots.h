@@ -53,6 +53,25 @@ SM_INLINE V byte_dots(V sum, const Like<u32, V> (&codes)[Count],
   return sum;
 }
 
+/// With signed words that are in memory, and the same for all lanes. AVX-512 broadcasts them as
+/// part of the product, which the compilers do not know.
+template <int Most, i64... Places, class V>
+SM_INLINE V byte_dots_at(V sum, const Like<u32, V> (&codes)[sizeof...(Places)], const u32* words) {
+#if SM_AVX512_VNNI
+  if constexpr (sizeof(V) == 64) {
+    constexpr i64 kPlaces[] = {Places...};
+    __asm__ volatile("" : "+r"(words));  // Else each word's address takes a register of its own.
+    SM_UNROLL for (u64 i = 0; i < sizeof...(Places); ++i) {
+      __asm__("vpdpbusd %2%{1to16%}, %1, %0"
+              : "+v"(sum)
+              : "v"(codes[i] & Most * 0x01010101u), "m"(words[kPlaces[i]]));
+    }
+    return sum;
+  }
+#endif
+  return byte_dots<Most>(sum, codes, {splat<Like<u32, V>>(words[Places])...});
+}
+
 /// Each byte of `indices` is below 16.
 template <class V>
 SM_INLINE V look_up_bytes(const u8* table, V indices) {
