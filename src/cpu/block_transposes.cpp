@@ -127,8 +127,9 @@ class Transposer {
   std::optional<Block> interleave(size_t written, size_t read) const {
     const Expr& slow = loop_.variables[written];
     const Expr& fast = loop_.variables[read];
-    const int64_t width =
-        std::min(Lanes(fast, loop_.body).width(target_), size(read) & -size(read));
+    Block dense = loop_.body;
+    dense.back() = stmt_.with(Store{address(store_.target->buffer, {fast}), store_.value});
+    const int64_t width = std::min(Lanes(fast, dense).width(target_), size(read) & -size(read));
     if (width < kSmallestBlock) return std::nullopt;
     auto [body, block] =
         compute_block(size(written), width, [&](const Expr& row, const Expr& column) {

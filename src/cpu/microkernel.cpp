@@ -208,9 +208,13 @@ class Writer {
     for (const int index : tessellate::schedule(trip_.body, trip_.free_registers)) {
       const tessellate::Operation& operation = trip_.body[index];
       std::vector<std::string> names;
-      for (const int factor : operation.values) {
+      const auto need = [&](int factor) {
         if (!is_loaded[factor]) load(depth, factor);
         is_loaded[factor] = true;
+      };
+      if (on_tiles_) need(operation.values.back());  // That of b comes from further away.
+      for (const int factor : operation.values) {
+        need(factor);
         names.push_back(factors_[factor]);
       }
       const Instruction& instruction = *trip_.instructions[index];

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "cpu/byte_dots.h"
 #include "cpu/lanes.h"
 #include "ir/walk.h"
 #include "passes/access.h"
@@ -55,11 +56,12 @@ std::string obstacle(const Block& body, const Lanes& lanes) {
 }
 
 /// Replaces the largest parts of `expr` that pass `test`, other than where they might not be
-/// evaluated.
+/// evaluated, or where a dot product of bytes takes whole words from memory.
 Expr hoist(const Expr& expr, const std::function<bool(const Expr&)>& test,
            const std::function<Expr(const Expr&)>& bind) {
   if (!expr->reads_memory) return expr;
   if (expr.op() != Op::Address && test(expr)) return bind(expr);
+  if (expr.op() == Op::Add && find_byte_dots(expr)) return expr;
   const bool is_lazy = expr.op() == Op::Select || expr.op() == Op::And || expr.op() == Op::Or;
   std::vector<Expr> args = expr->args;
   for (size_t i = 0; i < (is_lazy ? 1 : args.size()); ++i) args[i] = hoist(args[i], test, bind);
@@ -169,29 +171,40 @@ class Vectoriser {
     const std::optional<int64_t> size = extent.as_int();
     const Block body =
         size ? without_invariant_loads(stmt, counter, out) : stmt.as<Parallel>()->body;
-    const int64_t most_masked = target_.vector_bytes() / 4;
-    int64_t lanes = Lanes(counter, body).width(target_);
     const bool has_branch =
         contains(body, [](const Stmt& inner) { return inner.kind() == StmtKind::If; });
-    while (lanes > most_masked && (has_branch || size.value_or(1) % lanes != 0)) lanes /= 2;
-
-    const Expr count = maximum(extent, 0) / lanes;
-    const Expr step = variable(counter->name, counter.type());
-    const bool is_short = size && *size <= kMostUnrolled * lanes &&
-                          ((body.size() == 1 && body[0].as<Store>() != nullptr) ||
-                           (!has_branch && accumulates(body, counter)));
-    if (count.is_int(1)) {
-      append(out, one_vector(stmt, body, counter, 0, lanes, lanes));
-    } else if (!count.is_int(0)) {
-      out.push_back(
-          stmt.with(For{step, count, one_vector(stmt, body, counter, step * lanes, lanes, lanes),
-                        is_short ? LoopKind::Unrolled : LoopKind::Serial}));
+    const bool may_unroll = (body.size() == 1 && body[0].as<Store>() != nullptr) ||
+                            (!has_branch && accumulates(body, counter));
+    Expr done = 0;
+    Expr rest = maximum(extent, 0);
+    const auto whole_vectors = [&](int64_t lanes) {
+      const Expr count = rest / lanes;
+      const Expr step = variable(counter->name, counter.type());
+      const bool is_short = may_unroll && size && *size <= kMostUnrolled * lanes;
+      if (count.is_int(1)) {
+        append(out, one_vector(stmt, body, counter, done, lanes, lanes));
+      } else if (!count.is_int(0)) {
+        out.push_back(stmt.with(For{
+            step, count,
+            one_vector(stmt, body, counter, cast(step.type(), done) + step * lanes, lanes, lanes),
+            is_short ? LoopKind::Unrolled : LoopKind::Serial}));
+      }
+      done = done + count * lanes;
+      rest = rest % lanes;
+    };
+    // A mask has four bytes for each lane, so narrow elements fill a vector only without one.
+    const int64_t widest = Lanes(counter, body).width(target_);
+    const int64_t lanes = std::min<int64_t>(widest, target_.vector_bytes() / 4);
+    if (widest > lanes && !has_branch) {
+      for (int64_t wide = widest; wide > lanes; wide /= 2) {
+        if (size || wide == widest) whole_vectors(wide);
+      }
     }
-    const Expr rest = maximum(extent, 0) % lanes;
+    whole_vectors(lanes);
     if (rest.is_int(0)) return out;
     const auto last_lanes =
         static_cast<int64_t>(std::bit_ceil<uint64_t>(rest.as_int().value_or(lanes)));
-    append(out, one_vector(stmt, body, counter, count * lanes, last_lanes, cast(kInt32, rest)));
+    append(out, one_vector(stmt, body, counter, done, last_lanes, cast(kInt32, rest)));
     return out;
   }
 

@@ -205,6 +205,9 @@ CpuTiles packed_tiles(const Machine& machine, const CpuProblem& problem, bool fa
   // The hardware follows rows that are read once, and those of a small tensor are at hand.
   tiles.looks_ahead =
       tiles.copies_a || (problem.n > tiles.panel && 2 * problem.m * problem.k * bytes > room);
+  // Storing a tile stalls the unit until its lines have come, which a vector's store does not.
+  const bool stalls = amx && problem.m * problem.n * sum_type(type).bytes() > room;
+  tiles.looks_ahead = tiles.looks_ahead || stalls;
 
   // A tall strip reads b seldom enough for it to be in the third cache.
   if (tiles.strip == kTallStrip && room <= kSmallCache)
@@ -214,7 +217,7 @@ CpuTiles packed_tiles(const Machine& machine, const CpuProblem& problem, bool fa
   // Sums that are visited often are better dense, and a ragged edge of few columns is most of them.
   const bool prefers_tile =
       problem.n >= 4 * tiles.panel ? problem.k * bytes > 4096 : problem.n % lanes != 0;
-  if (prefers_tile || problem.is_turned || problem.kind.result_type() != sum_type(type))
+  if (prefers_tile || stalls || problem.is_turned || problem.kind.result_type() != sum_type(type))
     tiles.sums =
         std::max<int64_t>(room / 2048 / tiles.panel, 1) * ceil_div(kSummedRows, tiles.strip);
   return tiles;

@@ -198,8 +198,8 @@ Function packed_product(const MatmulKind& kind, const CpuTiles& tiles) {
         }
         b.pipelined(panels, stages, [&](const Expr& panel) {
           const Expr side = column + panel * tiles.panel;
-          const Expr place =
-              select(rounds > 1, strip * panels + panel, select(depths > 1, panel, 0));
+          const Expr place = b.let(
+              "place", select(rounds > 1, strip * panels + panel, select(depths > 1, panel, 0)));
           const auto multiply = [&](const Expr& i, int64_t m, int64_t n, const Expr& k,
                                     int64_t size) {
             const Indices of_a = oriented(m, size, kind.transpose_a);

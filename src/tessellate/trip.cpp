@@ -27,7 +27,8 @@ struct Issue {
   Shape point;
 };
 
-/// Row by row, so that a row of b stays in registers.
+/// Vectors go row by row, so that a row of b stays in registers. Tiles go column by column, which
+/// spaces out the loads of b, and gives each of them longer before its register is wanted.
 std::vector<Issue> issues_of(const Patch& patch, int64_t depth) {
   int64_t vector_depth = 1;
   for (const Piece& piece : patch.pieces) {
@@ -43,7 +44,7 @@ std::vector<Issue> issues_of(const Patch& patch, int64_t depth) {
           const int64_t m = piece.origin[kM] + i;
           const int64_t n = piece.origin[kN] + j;
           issues.push_back({file_of(*piece.match.instruction) == kTiles
-                                ? Shape{-1, m, n}
+                                ? Shape{-1, n, m}
                                 : Shape{k / vector_depth, m, step[kK], k, n},
                             &piece,
                             {m, n, k}});

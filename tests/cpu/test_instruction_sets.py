@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import smalti
+import smalti.language as T
 from cpu_cases import PRODUCT_CASES, VECTOR_CASES, Case, products, products_in_place
 from cpu_machines import PATHS, RUNNABLE, VECTOR_WIDTHS, machine, machine_with
 
@@ -122,6 +123,30 @@ def test_approximate_functions_lose_a_bit_and_the_smallest_results(path: str) ->
     options = {smalti.PassConfigKey.TL_ENABLE_FAST_MATH: True}
     smalti.compile(case.program, target=machine(path), pass_configs=options)(*case.inputs, *outputs)
     case.check(outputs)
+
+
+@pytest.mark.parametrize("path", VECTOR_WIDTHS)
+@pytest.mark.parametrize("dtype", ["int8", "float16"])
+def test_narrow_elements_are_copied_in_full_vectors_at_any_length(path, dtype):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(X: T.Tensor((n,), dtype), Y: T.Tensor((n,), dtype), Z: T.Tensor((200,), dtype)):
+        with T.Kernel(1):
+            for i in T.Parallel(n):
+                Y[i] = X[i]
+            for i in T.Parallel(183):
+                Z[i] = X[i]
+
+    kernel = smalti.compile(main, target=machine(path))
+    lanes = {"portable": 16, "avx2": 32, "avx512": 64}[path] // np.dtype(dtype).itemsize
+    assert f"sm::store(&Y_[i_ * {lanes}], sm::load<{lanes}>" in kernel.get_kernel_source()
+    for length in range(1, 200):
+        x = np.arange(1, length + 1).astype(dtype)
+        y, z = np.full((2, 200), 7, dtype)
+        kernel(x, y[:length], z)
+        np.testing.assert_array_equal(y, np.pad(x, (0, 200 - length), constant_values=7))
+        np.testing.assert_array_equal(z, [*np.pad(x, (0, 200))[:183], *[7] * 17])
 
 
 def test_explain_names_what_is_not_vectorised() -> None:

@@ -34,6 +34,16 @@ for m, n, k in (1, 11, 100003), (21, 1001, 2500):
     a, b = (rng.integers(-3, 4, shape).astype(np.float32) for shape in [(m, k), (n, k)])
     np.testing.assert_array_equal(smalti.ops.matmul(a, b.T), a @ b.T)
 
+for rows in 1, 3:
+    for n in 5, 97, 700, 1111:
+        for name in "uint4", "nf4":
+            w = smalti.quant.quantize(rng.standard_normal((n, 300), np.float32), name)
+            x = rng.standard_normal((rows, 300), np.float32)
+            wanted = x @ w.dequantize().astype(float).T
+            np.testing.assert_allclose(smalti.ops.quant_matmul(x, w), wanted, atol=1e-4)
+a, b = (rng.integers(-128, 128, shape, np.int8) for shape in [(1001, 200), (200, 1100)])
+np.testing.assert_array_equal(smalti.ops.matmul(a, b), a.astype(float) @ b)
+
 # Later keys are larger, so that peaks rise by little and by much.
 for queries, keys in (3, 1700), (40, 1700), (700, 500), (500, 700):
     q, k, v = (rng.standard_normal((1, 1, length, 24)) for length in (queries, keys, keys))
