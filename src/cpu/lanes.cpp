@@ -17,6 +17,25 @@ bool moves_halfword_bits(const Expr& expr) {
          std::ranges::find(kMoves, expr.op()) != kMoves.end();
 }
 
+/// A comparison of indices as `slope` × lane + `start` >= 0, for a slope of 1 or -1.
+struct Ramp {
+  int64_t slope = 0;
+  Expr start;
+};
+
+std::optional<Ramp> ramp_of(const Expr& comparison, const Expr& lane, const Lanes& body) {
+  const Op op = comparison.op();
+  if ((op != Op::Lt && op != Op::Le) || !comparison.arg(0).type().is_index()) return std::nullopt;
+  const Linear slack =
+      Linear::of(comparison.arg(1)) - Linear::of(comparison.arg(0)) - Linear(op == Op::Lt ? 1 : 0);
+  const int64_t slope = slack.coefficient(lane);
+  const Linear at_zero = slack - Linear::term(lane, slope);
+  const auto varies = [&](const Term& term) { return body.varies(term.atom); };
+  if (std::abs(slope) != 1 || std::any_of(at_zero.terms().begin(), at_zero.terms().end(), varies))
+    return std::nullopt;
+  return Ramp{slope, at_zero.to_expr(kInt64)};
+}
+
 }  // namespace
 
 Lanes::Lanes(Expr counter, const Block& body) : counter_(std::move(counter)) {
@@ -48,8 +67,33 @@ std::optional<int64_t> Lanes::step(const Expr& element) const {
   return offset.coefficient(counter_);
 }
 
+Expr Lanes::leading_lanes(const Expr& choice) const {
+  if (choice.op() != Op::Select || choice.arg(1).op() != Op::Load || choice.type().is_bool() ||
+      choice.arg(0)->reads_memory || choice.arg(1).arg(0)->reads_memory ||
+      choice.arg(2)->reads_memory || varies(choice.arg(2)) || step(choice.arg(1)) != 1) {
+    return {};
+  }
+  return count_passing(choice.arg(0));
+}
+
+Expr Lanes::count_passing(const Expr& test) const {
+  if (test.op() != Op::And) {
+    const std::optional<Ramp> ramp = ramp_of(test, counter_, *this);
+    return ramp && ramp->slope < 0 ? ramp->start + 1 : Expr();
+  }
+  for (const int side : {0, 1}) {
+    if (varies(test.arg(side))) continue;
+    const Expr count = count_passing(test.arg(1 - side));
+    return count.defined() ? select(test.arg(side), count, 0) : count;
+  }
+  const Expr first = count_passing(test.arg(0));
+  const Expr second = count_passing(test.arg(1));
+  return first.defined() && second.defined() ? minimum(first, second) : Expr();
+}
+
 void Lanes::survey(const Expr& expr) {
   if (expr.op() != Op::Address && !varies(expr)) return;
+  if (leading_lanes(expr).defined()) return survey(expr.arg(1));
   if (expr->buffer) {
     widest_ = std::max(widest_, expr->buffer->type.is_bool() ? 4 : expr->buffer->type.bytes());
     const bool is_whole = step(expr) == (temporaries_.contains(storage_of(expr->buffer)) ? 0 : 1);
@@ -86,17 +130,10 @@ bool needs_library(const Expr& call) {
 }
 
 Expr compare_lanes(const Expr& comparison, const Expr& lane, int64_t lanes, const Lanes& body) {
-  const Op op = comparison.op();
-  if ((op != Op::Lt && op != Op::Le) || comparison.arg(0).type() != kInt64) return {};
-  const Linear slack =
-      Linear::of(comparison.arg(1)) - Linear::of(comparison.arg(0)) - Linear(op == Op::Lt ? 1 : 0);
-  const int64_t slope = slack.coefficient(lane);
-  const Linear at_zero = slack - Linear::term(lane, slope);
-  const auto varies = [&](const Term& term) { return body.varies(term.atom); };
-  if (std::abs(slope) != 1 || std::any_of(at_zero.terms().begin(), at_zero.terms().end(), varies))
-    return {};
-  const Expr near = cast(kInt32, maximum(minimum(at_zero.to_expr(kInt64), lanes), -lanes));
-  return slope < 0 ? cast(kInt32, lane) <= near : -near <= cast(kInt32, lane);
+  const std::optional<Ramp> ramp = ramp_of(comparison, lane, body);
+  if (!ramp || comparison.arg(0).type() != kInt64) return {};
+  const Expr near = cast(kInt32, maximum(minimum(ramp->start, lanes), -lanes));
+  return ramp->slope < 0 ? cast(kInt32, lane) <= near : -near <= cast(kInt32, lane);
 }
 
 }  // namespace smalti::cpu

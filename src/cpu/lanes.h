@@ -16,6 +16,9 @@ class Lanes {
   bool varies(const Expr& expr) const;
   /// The elements from one lane's access to the next one's, if that is a constant.
   std::optional<int64_t> step(const Expr& element) const;
+  /// For a choice between a contiguous load in the first lanes and one value in the rest, the
+  /// number of the former, which may be negative or too many. Else null. It needs no vector mask.
+  Expr leading_lanes(const Expr& choice) const;
   /// How many lanes fill the target's vectors.
   int64_t width(const Target& target) const;
   /// Instructions for each point, roughly, with `lanes` of them in use.
@@ -24,6 +27,7 @@ class Lanes {
   int scattered_accesses() const { return scattered_accesses_; }
 
  private:
+  Expr count_passing(const Expr& test) const;
   void survey(const Expr& expr);
 
   Expr counter_;

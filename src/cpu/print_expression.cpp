@@ -135,6 +135,12 @@ std::string ExpressionPrinter::value(const Expr& expr) {
     case Op::Reinterpret:
       return conversion(expr);
     case Op::Select:
+      if (const Expr count =
+              vector_ && active.empty() ? vector_->lanes.leading_lanes(expr) : Expr();
+          count.defined()) {
+        return fmt::format("sm::load_first<{}>({}, {}, {})", vector_->count,
+                           first_lane(expr.arg(1)), value(count), value(expr.arg(2)));
+      }
       return choice(expr.arg(0), expr.arg(1), expr.arg(2));
     default:
       return operation(expr);

@@ -141,6 +141,7 @@ def test_narrow_elements_are_copied_in_full_vectors_at_any_length(path, dtype):
     kernel = smalti.compile(main, target=machine(path))
     lanes = {"portable": 16, "avx2": 32, "avx512": 64}[path] // np.dtype(dtype).itemsize
     assert f"sm::store(&Y_[i_ * {lanes}], sm::load<{lanes}>" in kernel.get_kernel_source()
+    assert f"sm::load_first<{lanes}>" in kernel.get_kernel_source()
     for length in range(1, 200):
         x = np.arange(1, length + 1).astype(dtype)
         y, z = np.full((2, 200), 7, dtype)

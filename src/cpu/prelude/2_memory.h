@@ -24,6 +24,7 @@ __attribute__((noinline)) static void copy_lanes(T* to, const T* from, u64 bits)
 /// Touches only the memory of the active lanes; the others get zero.
 template <int N, class T>
 SM_INLINE vec<T, N> load(const T* from, vec<i32, N> active) {
+  static_assert(N <= 16);
   const u64 bits = lane_bits(active);
   if (__builtin_expect(bits == ~u64() >> (64 - N), 1)) return load<N>(from);
   using V = vec<T, N>;
@@ -46,8 +47,36 @@ SM_INLINE vec<T, N> load(const T* from, vec<i32, N> active) {
   return load<N>(lanes);
 }
 
+/// Touches only the memory of the first `count` lanes; the others get `rest`.
+template <int N, class T>
+SM_INLINE vec<T, N> load_first(const T* from, i64 count, T rest) {
+  if (__builtin_expect(count >= N, 1)) return load<N>(from);
+  using V = vec<T, N>;
+  V x = splat<V>(rest);
+  if (count <= 0) return x;
+  const u64 bits = (u64(1) << count) - 1;
+#if defined(__AVX512BW__)
+  if constexpr (sizeof(V) >= 16 && sizeof(V) <= 64) {
+    __asm__("vmovdqu%c3 %1, %0%{%2%}"
+            : "+v"(x)
+            : "m"(*(const Bytes<V>*)from), "Yk"(bits), "i"(8 * sizeof(T)));
+    return x;
+  }
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) == 4 && (N == 4 || N == 8)) {
+    const vec<i32, N> active = lane_numbers<vec<i32, N>>() < i32(count);
+    return choose(active, load<N>(from, active), x);
+  }
+#endif
+  T lanes[N];
+  store(lanes, x);
+  copy_lanes(lanes, from, bits);
+  return load<N>(lanes);
+}
+
 template <class V>
 SM_INLINE void store(Element<V>* to, V x, Like<i32, V> active) {
+  static_assert(kLanes<V> <= 16);
   const u64 bits = lane_bits(active);
   if (__builtin_expect(bits == ~u64() >> (64 - kLanes<V>), 1)) return store(to, x);
 #if defined(__AVX512BW__)
