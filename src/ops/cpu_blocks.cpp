@@ -16,7 +16,11 @@ constexpr int64_t kShortStrip = 12;
 int64_t strip_for(const Machine& machine, const CpuProblem& p) {
   if (uses_amx(machine, p.kind.type)) return 32;
   const int64_t for_turning = 48;  // Whole blocks of any width of vector.
-  if (machine.has("avx512")) return p.is_turned ? for_turning : kShortStrip;
+  if (machine.has("avx512")) {
+    if (p.is_turned) return for_turning;
+    // A sliver has too few sums to keep the units busy.
+    return p.m <= 16 && round_up(p.m, int64_t{4}) != kShortStrip ? 8 : kShortStrip;
+  }
   // More rows than the first cache has ways may push each other out of it.
   if (p.n <= lanes_of(machine, p.kind.type)) return 8;
   if (p.m >= kTallStrip && std::min(p.n, p.k) > 64 &&
@@ -29,7 +33,10 @@ int64_t strip_for(const Machine& machine, const CpuProblem& p) {
 /// A copy costs time that no product overlaps. It pays where many panels read it, and the rows of
 /// the tensor itself would share the first cache badly.
 bool copies_a(const Machine& machine, const CpuProblem& p, const CpuTiles& tiles) {
-  if (!is_native(machine, p.kind.type) || p.k % tiles.step != 0) return true;
+  if (!is_native(machine, p.kind.type)) return true;
+  // In place, what is ragged is copied anew for each panel.
+  if (p.m % tiles.sliver != 0 && p.m < 16 * tiles.strip && p.n > tiles.panel) return true;
+  if (p.k % tiles.step != 0 && (p.n >= 4 * tiles.panel || p.k < 4 * tiles.step)) return true;
   const bool amx = uses_amx(machine, p.kind.type);
   if (p.kind.transpose_a)
     return amx || tiles.strip > kShortStrip || (p.a_pitch > 256 && p.n > tiles.panel);
@@ -39,13 +46,19 @@ bool copies_a(const Machine& machine, const CpuProblem& p, const CpuTiles& tiles
   return tiles.may_pair || p.a_pitch >= (machine.has("avx512") ? 2048 : 1024);
 }
 
-/// Short rows of b need no packing if they are panels already, or are used seldom.
+/// b needs no packing if its rows are panels already, or if it is near and is used seldom.
 bool packs_b(const Machine& machine, const CpuProblem& p, const CpuTiles& tiles) {
   const DataType type = p.kind.type;
-  if (type != sum_type(type) || p.kind.transpose_b || tiles.strip > kShortStrip || tiles.may_pair ||
-      p.n % tiles.lanes != 0 || p.b_pitch > 512) {
+  if (type != sum_type(type) || p.kind.transpose_b || tiles.strip > kShortStrip || tiles.may_pair)
     return true;
-  }
+  const bool is_ragged = p.n % tiles.lanes != 0;
+  const int64_t room = machine.memory("l2").bytes;
+  // Rows that straddle cache lines, or share their sets, are slower to read in place.
+  const bool is_awkward = !p.b_is_aligned || p.b_pitch % 8192 == 0;
+  const int64_t seldom = is_awkward ? 32 : p.b_pitch * p.k <= room ? 96 : 48;
+  if (p.m <= seldom && p.b_pitch * p.k <= 2 * room && (!is_ragged || p.n >= 4 * tiles.panel))
+    return false;
+  if (is_ragged || p.b_pitch > 512) return true;
   return p.b_pitch > tiles.panel * type.bytes() && p.m > 3 * tiles.strip &&
          p.b_pitch * p.k > machine.memory("l1").bytes;
 }
@@ -122,7 +135,7 @@ class BlockPlanner {
     constexpr double kRunStart = 256;
     constexpr double kFarRunStart = 1536;
     constexpr double kWaking = 4000;
-    constexpr double kSharedRow = 250;
+    constexpr double kStripe = 250;
     const double rows = real(std::min(blocks.rows, m_));
     const double columns = real(blocks.columns);
     const double depth = real(length(blocks.parts));
@@ -161,12 +174,12 @@ class BlockPlanner {
     const double products = rows * columns * (depth / per_cycle_ + visits * per_visit_);
     const double merging = blocks.parts > 1 ? kWaking + 4 * kAwaited * sum_bytes : 0;
     // Where threads write short parts of one row, their prefetchers take lines from each other.
-    const bool is_striped =
-        blocks.columns < n_ && blocks.columns * kind_.result_type().bytes() < 1024;
-    const double sharing = threads_ > 1 && is_striped ? rows * kSharedRow : 0;
+    const bool is_shared = threads_ > 1 && blocks.columns * kind_.result_type().bytes() < 1024;
+    // Short sums do not hide the wait for the start of each part either.
+    const double striping = blocks.columns < n_ && (is_shared || k_ <= 128) ? rows * kStripe : 0;
     // Among many threads some are slow, and the others wait for their last blocks.
     const double straggling = std::min(real(threads_ - 1) / 32, 0.3);
-    return (waves + straggling) * (products + factors + spills + merging + sharing) +
+    return (waves + straggling) * (products + factors + spills + merging + striping) +
            (count > 1 ? kWaking : 0);
   }
 
@@ -200,6 +213,7 @@ CpuTiles packed_tiles(const Machine& machine, const CpuProblem& problem, bool fa
                  .may_pair = fast_math && !amx && sum_type(type) == kFloat32};
   tiles.copies_a = copies_a(machine, problem, tiles);
   tiles.may_pair = tiles.may_pair && tiles.copies_a;
+  tiles.has_ragged_step = !tiles.copies_a && problem.k % tiles.step != 0;
   tiles.depth = (tiles.copies_a ? 1024 : 4096) / bytes;
   int64_t room = machine.memory("l2").bytes;
   // The hardware follows rows that are read once, and those of a small tensor are at hand.
@@ -207,7 +221,8 @@ CpuTiles packed_tiles(const Machine& machine, const CpuProblem& problem, bool fa
       tiles.copies_a || (problem.n > tiles.panel && 2 * problem.m * problem.k * bytes > room);
   // Storing a tile stalls the unit until its lines have come, which a vector's store does not.
   const bool stalls = amx && problem.m * problem.n * sum_type(type).bytes() > room;
-  tiles.looks_ahead = tiles.looks_ahead || stalls;
+  // A product of a step or two has no time in which to prefetch.
+  tiles.looks_ahead = (tiles.looks_ahead || stalls) && !(amx && problem.k <= 2 * tiles.step);
 
   // A tall strip reads b seldom enough for it to be in the third cache.
   if (tiles.strip == kTallStrip && room <= kSmallCache)
@@ -217,9 +232,16 @@ CpuTiles packed_tiles(const Machine& machine, const CpuProblem& problem, bool fa
   // Sums that are visited often are better dense, and a ragged edge of few columns is most of them.
   const bool prefers_tile =
       problem.n >= 4 * tiles.panel ? problem.k * bytes > 4096 : problem.n % lanes != 0;
-  if (prefers_tile || stalls || problem.is_turned || problem.kind.result_type() != sum_type(type))
+  // A product that leaves one tensor takes none in place.
+  const bool spares_b = tiles.packed == 0 && problem.m % tiles.sliver != 0 && tiles.copies_a;
+  if (prefers_tile || stalls || spares_b || problem.is_turned ||
+      problem.kind.result_type() != sum_type(type))
     tiles.sums =
         std::max<int64_t>(room / 2048 / tiles.panel, 1) * ceil_div(kSummedRows, tiles.strip);
+  // Where little is summed, writing the result is most of the work. Its pieces should not then
+  // share cache lines.
+  tiles.writes_strips = tiles.sums > 0 && !problem.is_turned && problem.k * bytes <= 256 &&
+                        problem.n * problem.kind.result_type().bytes() % 64 != 0;
   return tiles;
 }
 

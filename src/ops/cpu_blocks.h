@@ -14,7 +14,8 @@ struct CpuProblem {
   int64_t a_pitch = 0;        ///< In bytes.
   int64_t b_pitch = 0;        ///< In bytes.
   bool a_is_aligned = false;  ///< Its rows start on cache lines.
-  bool is_turned = false;     ///< It is the transpose of the result that is wanted.
+  bool b_is_aligned = false;
+  bool is_turned = false;  ///< It is the transpose of the result that is wanted.
 };
 
 struct CpuBlocks {

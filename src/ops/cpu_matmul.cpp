@@ -8,19 +8,20 @@
 namespace smalti::ops {
 namespace {
 
-constexpr int64_t kShallowDepth = 8;
 constexpr int64_t kFewColumns = 4;
 
-/// Whether a factor has so few `rows` that the other, of `columns` by k, is best read as it lies.
-/// That pays for more rows where it needs no sums across lanes, and for still more where the other
-/// comes from beyond the second cache.
-bool is_thin(const Machine& machine, DataType type, int64_t rows, int64_t columns, int64_t k,
-             bool lies_along_k) {
-  if (lies_along_k) return rows <= (is_native(machine, type) && columns >= 16 ? 1 : 4);
-  if (uses_amx(machine, type)) return rows <= 4;
-  if (columns <= 128) return rows == 1;
-  const bool is_far = columns * k * type.bytes() > 4 * machine.memory("l2").bytes;
-  return rows <= (is_far && type.is_float() ? kThinRows : 8);
+/// Whether a has so few rows that b is best streamed as it lies. That pays for more rows where it
+/// needs no sums across lanes, and for still more where b comes from beyond the second cache.
+bool is_thin(const Machine& machine, const MatmulKind& kind, int64_t m, int64_t n, int64_t k) {
+  const DataType type = kind.type;
+  if (kind.transpose_b) return m <= (is_native(machine, type) && n >= 16 ? 1 : 4);
+  if (uses_amx(machine, type)) return m <= 4;
+  if (n <= 128) return m == 1;
+  const int64_t bytes = n * k * type.bytes();
+  const int64_t room = machine.memory("l2").bytes;
+  if (bytes <= room) return m <= (type == sum_type(type) && machine.has("avx512") ? 6 : 8);
+  if (!type.is_float() || kind.transpose_a || k < 128) return m <= 8;
+  return m <= (bytes <= 2 * room ? 20 : kThinRows);
 }
 
 }  // namespace
@@ -32,15 +33,16 @@ TensorView Operators::cpu_matmul(const Context& context, const TensorView& a, co
   const int64_t n = b.shape[1];
   const int64_t k = b.shape[0];
   if (m * n == 0) return context.allocate(shape, result_type);
-  if (k > 0 && k <= kShallowDepth && m * n >= 4096 && (n <= kFewColumns || (n >= 128 && m >= 8)))
-    return shallow_matmul(context, a, b, result_type);
-  if (n <= m && is_thin(machine_, a.type, n, m, k, !is_transposed(a)))
+  const bool is_shallow = n <= kFewColumns ? k <= 8 : k <= 6 && n >= 128 && m >= 8;
+  if (k > 0 && m * n >= 4096 && is_shallow) return shallow_matmul(context, a, b, result_type);
+  if (n <= m && is_thin(machine_, {a.type, !is_transposed(b), !is_transposed(a)}, n, m, k))
     return thin_matmul(context, a, b, true, result_type);
-  if (is_thin(machine_, a.type, m, n, k, is_transposed(b)))
+  if (is_thin(machine_, {a.type, is_transposed(a), is_transposed(b)}, m, n, k))
     return thin_matmul(context, a, b, false, result_type);
   // In the transposed product a large factor need not be turned, though the result must.
-  const bool swapped = (is_transposed(b) && m <= 512 && 4 * m * (n + k) < 3 * n * k) ||
-                       (is_transposed(a) && n <= 64 && m > 4 * n && k > n);
+  const int64_t growth = std::max(result_type.bytes() / a.type.bytes(), 1);
+  const bool swapped = (is_transposed(b) && m <= 512 && 4 * m * (growth * n + k) < 3 * n * k) ||
+                       (is_transposed(a) && n <= 64 && m > std::max<int64_t>(4 * n, 128) && k > n);
   return packed_matmul(context, a, b, swapped, result_type);
 }
 
@@ -55,16 +57,19 @@ TensorView Operators::packed_matmul(const Context& context, const TensorView& a,
   const TensorView right = stored(swapped ? a : b);
   MatmulKind kind{a.type, is_transposed(swapped ? b : a) != swapped,
                   is_transposed(swapped ? a : b) != swapped, result_type};
-  const int64_t pitch = left.strides[0] * a.type.bytes();
-  const CpuProblem problem{
-      .kind = kind,
-      .m = flat[swapped ? 1 : 0],
-      .n = flat[swapped ? 0 : 1],
-      .k = b.shape[0],
-      .a_pitch = pitch,
-      .b_pitch = right.strides[0] * a.type.bytes(),
-      .a_is_aligned = (reinterpret_cast<intptr_t>(left.data) | pitch) % 64 == 0,
-      .is_turned = swapped};
+  const auto pitch = [](const TensorView& x) { return x.strides[0] * x.type.bytes(); };
+  const auto is_aligned = [&](const TensorView& x) {
+    return (reinterpret_cast<intptr_t>(x.data) | pitch(x)) % 64 == 0;
+  };
+  const CpuProblem problem{.kind = kind,
+                           .m = flat[swapped ? 1 : 0],
+                           .n = flat[swapped ? 0 : 1],
+                           .k = b.shape[0],
+                           .a_pitch = pitch(left),
+                           .b_pitch = pitch(right),
+                           .a_is_aligned = is_aligned(left),
+                           .b_is_aligned = is_aligned(right),
+                           .is_turned = swapped};
   const CpuTiles tiles = packed_tiles(machine_, problem, options_.fast_math);
   const CpuBlocks blocks = packed_blocks(machine_, problem, tiles);
   if (blocks.parts > 1) kind.result = sum_type(a.type);
@@ -114,18 +119,13 @@ TensorView Operators::thin_matmul(const Context& context, const TensorView& a, c
   const Shape by_parts{blocks.parts, flat[0], flat[1]};
   const TensorView result =
       context.allocate(blocks.parts > 1 ? by_parts : shape, kind.result_type());
-  TensorView c = reshaped(result, by_parts);
-  if (swapped) {
-    std::swap(c.shape[1], c.shape[2]);
-    std::swap(c.strides[1], c.strides[2]);
-  }
-  const bool has_one_row = sizes[0] == 1;
+  const ThinTiles tiles{lanes_of(machine_, a.type), sizes[0] == 1, swapped && sizes[0] > 1};
   const Key key{"thin_matmul",
                 {code_of(a.type), code_of(kind.result_type()), code_of(kind.transpose_b),
-                 code_of(has_one_row)}};
-  launch(context,
-         kernel(key, [&] { return thin_product(kind, lanes_of(machine_, a.type), has_one_row); }),
-         {thin, stored, c}, {Scalar::from_int(kInt32, blocks.columns)});
+                 code_of(tiles.has_one_row), code_of(tiles.turns_result)}};
+  const Shape seen = tiles.has_one_row ? Shape{blocks.parts, 1, sizes[1]} : by_parts;
+  launch(context, kernel(key, [&] { return thin_product(kind, tiles); }),
+         {thin, stored, reshaped(result, seen)}, {Scalar::from_int(kInt32, blocks.columns)});
   return blocks.parts > 1 ? finish(context, {result}, shape, {.result = result_type}, {}) : result;
 }
 

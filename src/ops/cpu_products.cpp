@@ -18,6 +18,10 @@ struct Factors {
         right(strided_tensor(b, "B", kind.type, oriented(k, n, kind.transpose_b))) {}
 };
 
+Indices in_result(const Expr& part, const Expr& i, const Expr& j, bool is_turned) {
+  return is_turned ? Indices{part, j, i} : Indices{part, i, j};
+}
+
 /// b is (n, k): each of a few of its rows meets a row of a, lane by lane.
 void add_dots(Factors& p, const Buffer& sums, const Expr& first, const Expr& columns,
               int64_t lanes) {
@@ -119,7 +123,9 @@ Shape CpuTiles::code() const {
           packed,
           sums,
           code_of(copies_a),
+          code_of(has_ragged_step),
           code_of(looks_ahead),
+          code_of(writes_strips),
           code_of(turns_result)};
 }
 
@@ -131,10 +137,8 @@ Function packed_product(const MatmulKind& kind, const CpuTiles& tiles) {
   Factors p("matmul", kind);
   Builder& b = p.b;
   const Expr parts = variable("parts");
-  const auto in_result = [&](const Expr& part, const Expr& i, const Expr& j) {
-    return tiles.turns_result ? Indices{part, j, i} : Indices{part, i, j};
-  };
-  const Buffer result = b.tensor("C", kind.result_type(), in_result(parts, p.m, p.n));
+  const Buffer result =
+      b.tensor("C", kind.result_type(), in_result(parts, p.m, p.n, tiles.turns_result));
   const Expr height = maximum(b.scalar("height", kInt32), 1);
   const Expr width = maximum(b.scalar("width", kInt32), 1);
   const Expr held_steps = maximum(b.scalar("steps", kInt32), 1);
@@ -191,15 +195,21 @@ Function packed_product(const MatmulKind& kind, const CpuTiles& tiles) {
         const Expr from = first + start + done;
         const Expr steps =
             b.let("steps", minimum(tiles.depth / tiles.step, (packed - done) / tiles.step));
+        const Expr whole_steps =
+            tiles.has_ragged_step
+                ? b.let("whole_steps", minimum(steps, maximum((p.k - from) / tiles.step, 0)))
+                : steps;
         if (left) {
           b.copy(load(p.left, oriented(top, from, kind.transpose_a)),
                  Slice(left, {0, 0},
                        oriented(slivers * tiles.sliver, steps * tiles.step, kind.transpose_a)));
         }
+        const Expr first_place = b.let("first_place", select(rounds > 1, strip * panels, 0));
+        const Expr is_summed = start + done + steps * tiles.step >= length;
         b.pipelined(panels, stages, [&](const Expr& panel) {
           const Expr side = column + panel * tiles.panel;
-          const Expr place = b.let(
-              "place", select(rounds > 1, strip * panels + panel, select(depths > 1, panel, 0)));
+          const Expr is_kept = rounds > 1 || depths > 1 || bool_constant(tiles.writes_strips);
+          const Expr place = b.let("place", select(is_kept, first_place + panel, 0));
           const auto multiply = [&](const Expr& i, int64_t m, int64_t n, const Expr& k,
                                     int64_t size) {
             const Indices of_a = oriented(m, size, kind.transpose_a);
@@ -213,7 +223,9 @@ Function packed_product(const MatmulKind& kind, const CpuTiles& tiles) {
                    {kind.transpose_a, kind.transpose_b, eq(start + done, 0) && eq(k, 0)});
           };
           const auto along_k = [&](const Expr& i, int64_t m, int64_t n) {
-            b.loop(steps, [&](const Expr& k) { multiply(i, m, n, k * tiles.step, tiles.step); });
+            const auto step = [&](const Expr& k) { multiply(i, m, n, k * tiles.step, tiles.step); };
+            b.loop(whole_steps, step);
+            if (tiles.has_ragged_step) b.when(whole_steps < steps, [&] { step(whole_steps); });
           };
           const auto along_rows = [&](int64_t n) {
             const auto whole_strip = [&] {
@@ -234,12 +246,19 @@ Function packed_product(const MatmulKind& kind, const CpuTiles& tiles) {
                 own_columns - panel * tiles.panel > tiles.panel / 2,
                 [&] { along_rows(tiles.panel); }, [&] { along_rows(tiles.panel / 2); });
           }
-          if (!sums) return;
-          b.when(start + done + steps * tiles.step >= length, [&] {
+          if (!sums || tiles.writes_strips) return;
+          b.when(is_summed, [&] {
             b.parallel({valid, tiles.panel}, [&](const Indices& i) {
-              b.store(result, in_result(block[2], top + i[0], side + i[1]),
+              b.store(result, in_result(block[2], top + i[0], side + i[1], tiles.turns_result),
                       load(sums, {place, i[0], i[1]}));
             });
+          });
+        });
+        if (!tiles.writes_strips) return;
+        b.when(is_summed, [&] {
+          b.parallel({valid, own_columns}, [&](const Indices& i) {
+            b.store(result, {block[2], top + i[0], column + i[1]},
+                    load(sums, {first_place + i[1] / tiles.panel, i[0], i[1] % tiles.panel}));
           });
         });
       });
@@ -250,15 +269,13 @@ Function packed_product(const MatmulKind& kind, const CpuTiles& tiles) {
 
 // With so few rows, each element of b is used too seldom to be worth packing: it is read in place,
 // in the order in which it lies.
-Function thin_product(const MatmulKind& kind, int64_t lanes, bool has_one_row) {
-  Factors p("thin_matmul", kind, has_one_row);
+Function thin_product(const MatmulKind& kind, const ThinTiles& tiles) {
+  const int64_t lanes = tiles.lanes;
+  Factors p("thin_matmul", kind, tiles.has_one_row);
   Builder& b = p.b;
   const Expr parts = variable("parts");
-  Indices strides;
-  for (const char* name : {"C_stride0", "C_stride1", "C_stride2"}) {
-    if (!has_one_row) strides.push_back(variable(name, kInt64));
-  }
-  const Buffer result = b.tensor("C", kind.result_type(), {parts, p.m, p.n}, strides);
+  const Buffer result =
+      b.tensor("C", kind.result_type(), in_result(parts, p.m, p.n, tiles.turns_result));
   const Expr width = maximum(b.scalar("width", kInt32), 1);
   b.launch({ceil_div(p.n, width), parts}, 1, [&](const Indices& block) {
     const Buffer sums = b.fragment("c", sum_type(kind.type), {kThinSums});
@@ -269,7 +286,7 @@ Function thin_product(const MatmulKind& kind, int64_t lanes, bool has_one_row) {
     // The sums of a run of columns lie together, row after row.
     const int64_t run = kind.transpose_b ? 1 : 2 * lanes;
     b.parallel({p.m, columns}, [&](const Indices& at) {
-      b.store(result, {block[1], at[0], first + at[1]},
+      b.store(result, in_result(block[1], at[0], first + at[1], tiles.turns_result),
               load(sums, {(at[1] / run * p.m + at[0]) * run + at[1] % run}));
     });
   });

@@ -31,9 +31,11 @@ struct CpuTiles {
   int64_t packed = 0;  ///< The rows of panels that a block holds at once; 0 reads b in place.
   int64_t sums = 0;    ///< The pieces of c that it holds, each strip × panel; 0 sums in place.
   bool copies_a = false;
-  bool looks_ahead = false;   ///< The next strip of a is prefetched, and each piece of c.
-  bool turns_result = false;  ///< c is (parts, n, m).
-  bool may_pair = false;      ///< Paired products need a constant depth.
+  bool has_ragged_step = false;  ///< The last step along k may leave a, which is read in place.
+  bool looks_ahead = false;      ///< The next strip of a is prefetched, and each piece of c.
+  bool writes_strips = false;    ///< Sums go to c a strip at a time, and not piece by piece.
+  bool turns_result = false;     ///< c is (parts, n, m).
+  bool may_pair = false;         ///< Paired products need a constant depth.
 
   Shape code() const;
 };
@@ -44,11 +46,17 @@ struct CpuTiles {
 inline constexpr int64_t kShallowest = 8;  ///< A panel counts as at least so many packed rows.
 Function packed_product(const MatmulKind& kind, const CpuTiles& tiles);
 
+struct ThinTiles {
+  int64_t lanes = 0;
+  bool has_one_row = false;
+  bool turns_result = false;
+};
+
 /// (a, b, c, a block's columns), for an `a` of at most kThinRows that is not transposed. c is as
 /// above, with one part if b is transposed.
 inline constexpr int64_t kThinRows = 32;
 inline constexpr int64_t kThinSums = 65536;  ///< The most in one block.
-Function thin_product(const MatmulKind& kind, int64_t lanes, bool has_one_row);
+Function thin_product(const MatmulKind& kind, const ThinTiles& tiles);
 
 /// (a, b, c, a block's rows), for a `k` so short that a row of a stays in registers. With a fixed
 /// number of `columns`, so does b. Neither is transposed.

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import smalti
 from cpu_cases import sample
@@ -70,6 +71,25 @@ np.testing.assert_array_equal(smalti.ops.layer_norm(level, level[0], level[1]), 
 def test_products_attention_and_rows_on_six_threads():
     environment = {**os.environ, "SMALTI_NUM_THREADS": "6", "SMALTI_TARGET": "cpu"}
     subprocess.run([sys.executable, "-c", SCRIPT], env=environment, check=True)
+
+
+#: One for each way in which a factor or the result is ragged, in place or not.
+RAGGED = [(24, 516, 200), (70, 34, 268), (530, 17, 331), (100, 391, 16), (13, 384, 130)]
+RAGGED += [(7, 200, 77), (50, 256, 90), (3, 1001, 70), (1001, 3, 70), (200, 130, 7)]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+def test_ragged_products_read_nothing_beyond_their_factors(dtype):
+    def factor(rows, columns):
+        whole = torch.full((rows + 40, -(-columns // 64) * 64 + 64), 100).to(getattr(torch, dtype))
+        whole[:rows, :columns] = torch.randint(-2, 3, (rows, columns), generator=generator)
+        return whole[:rows, :columns]
+
+    generator = torch.Generator().manual_seed(0)
+    for m, n, k in RAGGED:
+        a, b = factor(m, k), factor(k, n)
+        found = smalti.ops.matmul(a, b)
+        assert torch.equal(found, (a.double() @ b.double()).to(found.dtype)), (m, n, k)
 
 
 @pytest.mark.parametrize(
