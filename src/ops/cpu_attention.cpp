@@ -36,7 +36,7 @@ CpuAttention::CpuAttention(const Machine& machine, const AttentionKind& kind,
   if (takes_dots_) {
     panel_ = sizes.queries > 2 ? 4 : sizes.queries;
     panels_ = 1;
-    keys_ = 128;
+    keys_ = 256;
   }
 
   // A block pays for its keys as for about this many more queries. Causal blocks differ in length,
@@ -192,16 +192,25 @@ class CpuAttention::ByDots : Frame {
     b_.parallel(tile->shape, [&](const Indices& i) { b_.store(tile, i, value(load(tile, i), i)); });
   }
 
-  /// How many trips, of so many elements each, keep the prefetches a page ahead.
-  int64_t trips_ahead(int64_t elements) const {
-    constexpr int64_t kMostStages = 32;
-    return std::min(ceil_div(int64_t{4096}, elements * kind_.type.bytes()), kMostStages);
+  /// A core reads faster from several parts of a tile at once than from one.
+  static constexpr int kStreams = 4;
+
+  /// `body` gets a key of each stream, which may be just past the `valid` ones.
+  void stream(const Expr& valid, int64_t size, const std::function<void(const Indices&)>& body) {
+    constexpr int64_t kBytesAhead = 1024;
+    const Expr length = b_.let("length", ceil_div(valid, kStreams));
+    const int64_t stages = ceil_div(kBytesAhead, std::max<int64_t>(size * kind_.type.bytes(), 64));
+    b_.pipelined(length, stages, [&](const Expr& step) {
+      Indices keys;
+      for (int i = 0; i < kStreams; ++i) keys.push_back(i * length + step);
+      body(keys);
+    });
   }
 
   void score(const Expr& first, const Expr& valid) {
     std::vector<Buffer> partials(t_.panel_);
     for (Buffer& partial : partials) partial = b_.fragment("partial", sum_, {t_.lanes_});
-    b_.pipelined(valid, trips_ahead(std::max<int64_t>(kind_.key_size, 1)), [&](const Expr& key) {
+    const auto score_one = [&](const Expr& key) {
       b_.parallel({t_.lanes_}, [&](const Indices& lane) {
         Indices sums(partials.size(), float_constant(sum_, 0));
         for (int64_t at = 0; at < kind_.key_size; at += t_.lanes_) {
@@ -215,28 +224,28 @@ class CpuAttention::ByDots : Frame {
       });
       for (int row = 0; row < t_.panel_; ++row)
         b_.reduce(Op::Add, partials[row], Slice(scores_, {row, key}, {1, 1}));
+    };
+    stream(valid, kind_.key_size, [&](const Indices& keys) {
+      b_.loop(kStreams, [&](const Expr& i) { score_one(keys[0] + i * (keys[1] - keys[0])); });
     });
   }
 
   void add_values(const Expr& first, const Expr& valid) {
-    constexpr int64_t kKeys = 4;
-    b_.pipelined(
-        ceil_div(valid, kKeys), trips_ahead(kKeys * kind_.value_size), [&](const Expr& group) {
-          b_.parallel({kind_.value_size}, [&](const Indices& j) {
-            Indices values;
-            for (int key = 0; key < kKeys; ++key) {
-              values.push_back(b_.let(
-                  "value",
-                  cast(sum_, load(all_v_, {item_, key_head_, first + group * kKeys + key, j[0]}))));
-            }
-            for (int row = 0; row < t_.panel_; ++row) {
-              Expr sum = load(out_, {row, j[0]});
-              for (int key = 0; key < kKeys; ++key)
-                sum = multiply_add(load(scores_, {row, group * kKeys + key}), values[key], sum);
-              b_.store(out_, {row, j[0]}, sum);
-            }
-          });
-        });
+    stream(valid, kind_.value_size, [&](const Indices& keys) {
+      b_.parallel({kind_.value_size}, [&](const Indices& j) {
+        Indices values;
+        for (const Expr& key : keys) {
+          values.push_back(
+              b_.let("value", cast(sum_, load(all_v_, {item_, key_head_, first + key, j[0]}))));
+        }
+        for (int row = 0; row < t_.panel_; ++row) {
+          Expr sum = load(out_, {row, j[0]});
+          for (int i = 0; i < kStreams; ++i)
+            sum = multiply_add(load(scores_, {row, keys[i]}), values[i], sum);
+          b_.store(out_, {row, j[0]}, sum);
+        }
+      });
+    });
   }
 
   Buffer q_, scores_, out_;
