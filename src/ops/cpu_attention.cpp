@@ -39,6 +39,8 @@ CpuAttention::CpuAttention(const Machine& machine, const AttentionKind& kind,
     keys_ = 256;
   }
 
+  has_one_tile_ = !takes_dots_ && sizes.keys <= keys_;
+
   // A block pays for its keys as for about this many more queries. Causal blocks differ in length,
   // so there must be several for each thread.
   constexpr int64_t kKeyCost = 12;
@@ -258,35 +260,50 @@ class CpuAttention::ByPanels : Frame {
   Function run() {
     return launch([&](const Expr& rows) {
       const Expr panels = ceil_div(rows, t_.panel_);
+      const auto visit = [&](const Expr& panel, const Expr& first, const Expr& is_first) {
+        const Expr seen = seen_by(top_of(panel + 1) - 1) - first;
+        b_.when(seen > 0, [&] { attend(panel, first, minimum(seen, t_.keys_), is_first); });
+      };
+      const auto write = [&](const Expr& panel) {
+        finish(panel, minimum(t_.panel_, rows - panel * t_.panel_));
+      };
       allocate();
+      if (t_.has_one_tile_) {
+        fetch(0);
+        return b_.pipelined(panels, 2, [&](const Expr& panel) {
+          start(panel);
+          visit(panel, 0, bool_constant(true));
+          write(panel);
+        });
+      }
       b_.loop(panels, [&](const Expr& panel) { start(panel); });
       each_tile(2, [&](const Expr& first, const Expr& is_first) {
         fetch(first);
-        b_.loop(panels, [&](const Expr& panel) {
-          const Expr seen = seen_by(row_ + (panel + 1) * t_.panel_ - 1) - first;
-          b_.when(seen > 0, [&] { attend(panel, first, minimum(seen, t_.keys_), is_first); });
-        });
+        b_.loop(panels, [&](const Expr& panel) { visit(panel, first, is_first); });
       });
-      b_.loop(panels, [&](const Expr& panel) {
-        finish(panel, minimum(t_.panel_, rows - panel * t_.panel_));
-      });
+      b_.loop(panels, write);
     });
   }
 
  private:
+  Expr top_of(const Expr& panel) const { return row_ + panel * t_.panel_; }
+  /// Where the tiles hold a panel.
+  Expr slot_of(const Expr& panel) const { return t_.has_one_tile_ ? 0 : panel; }
+
   /// Queries that are not rounded again are scaled as they are loaded.
   bool scales_queries() const { return t_.operand_ == sum_; }
   Expr in_bits(const Expr& score) const { return scales_queries() ? score : score * scale(); }
 
   void allocate() {
-    q_ = b_.shared("q", t_.operand_, {t_.panels_, t_.depth_, t_.panel_});
+    const int64_t slots = t_.has_one_tile_ ? 1 : t_.panels_;
+    q_ = b_.shared("q", t_.operand_, {slots, t_.depth_, t_.panel_});
     if (t_.copies_keys_) k_ = b_.shared("k", t_.operand_, {t_.keys_, t_.depth_});
     if (t_.copies_values_) v_ = b_.shared("v", t_.operand_, {t_.keys_, t_.width_});
     scores_ = b_.shared("scores", sum_, {t_.keys_, t_.panel_});
     weights_ = b_.shared("weights", t_.operand_, {t_.keys_, t_.panel_});
-    out_ = b_.shared("out", sum_, {t_.panels_, t_.width_, t_.panel_});
-    peak_ = b_.shared("peak", sum_, {t_.panels_, t_.panel_});
-    total_ = b_.shared("total", sum_, {t_.panels_, t_.panel_});
+    out_ = b_.shared("out", sum_, {slots, t_.width_, t_.panel_});
+    peak_ = b_.shared("peak", sum_, {slots, t_.panel_});
+    total_ = b_.shared("total", sum_, {slots, t_.panel_});
   }
 
   void each_query(const std::function<void(const Expr&)>& body) {
@@ -297,12 +314,12 @@ class CpuAttention::ByPanels : Frame {
   void start(const Expr& panel) {
     b_.parallel({t_.panel_, t_.depth_}, [&](const Indices& i) {
       const Expr value =
-          cast(t_.operand_, load(all_q_, {item_, head_, row_ + panel * t_.panel_ + i[0], i[1]}));
-      b_.store(q_, {panel, i[1], i[0]}, scales_queries() ? value * scale() : value);
+          cast(t_.operand_, load(all_q_, {item_, head_, top_of(panel) + i[0], i[1]}));
+      b_.store(q_, {slot_of(panel), i[1], i[0]}, scales_queries() ? value * scale() : value);
     });
     each_query([&](const Expr& i) {
-      b_.store(peak_, {panel, i}, nothing_);
-      b_.store(total_, {panel, i}, 0);
+      b_.store(peak_, {slot_of(panel), i}, nothing_);
+      b_.store(total_, {slot_of(panel), i}, 0);
     });
   }
 
@@ -328,12 +345,12 @@ class CpuAttention::ByPanels : Frame {
     const Expr strips = ceil_div(valid, t_.strip_);
     b_.loop(strips, [&](const Expr& strip) {
       b_.gemm(rows_of(k_, all_k_, first, strip * t_.strip_, t_.strip_),
-              {q_, {panel, 0, 0}, {1, t_.depth_, t_.panel_}},
+              {q_, {slot_of(panel), 0, 0}, {1, t_.depth_, t_.panel_}},
               {scores_, {strip * t_.strip_, 0}, {t_.strip_, t_.panel_}},
               {.clear = bool_constant(true)});
     });
     const Expr rows = strips * t_.strip_;
-    const Expr top = row_ + panel * t_.panel_;
+    const Expr top = top_of(panel);
     const Expr unmasked = maximum(minimum(seen_by(top) - first, valid), 0);
     b_.parallel({rows - unmasked, t_.panel_}, [&](const Indices& i) {
       const Expr key = unmasked + i[0];
@@ -345,7 +362,7 @@ class CpuAttention::ByPanels : Frame {
     b_.loop(ceil_div(valid, t_.step_), [&](const Expr& step) {
       b_.gemm(rows_of(v_, all_v_, first, step * t_.step_, t_.step_),
               {weights_, {step * t_.step_, 0}, {t_.step_, t_.panel_}},
-              {out_, {panel, 0, 0}, {1, t_.width_, t_.panel_}},
+              {out_, {slot_of(panel), 0, 0}, {1, t_.width_, t_.panel_}},
               {.transpose_a = true, .clear = is_first && eq(step, 0)});
     });
   }
@@ -366,7 +383,7 @@ class CpuAttention::ByPanels : Frame {
     const Buffer highest = b_.fragment("highest", sum_, {t_.panel_});
     const Buffer rise = b_.fragment("rise", sum_, {t_.panel_});
     const Buffer most = b_.fragment("most", sum_, {1});
-    each_query([&](const Expr& i) { b_.store(highest, {i}, load(peak_, {panel, i})); });
+    each_query([&](const Expr& i) { b_.store(highest, {i}, load(peak_, {slot_of(panel), i})); });
     sweep(rows, [&](const Expr& row, const Expr& i) {
       // A NaN may hide its neighbours, but it spoils the query's result anyway.
       const auto pair = [&](int at) {
@@ -376,19 +393,20 @@ class CpuAttention::ByPanels : Frame {
       b_.store(highest, {i}, greater(greater(upper, pair(2)), load(highest, {i})));
     });
     each_query([&](const Expr& i) {
-      const Expr old = load(peak_, {panel, i});
+      const Expr old = load(peak_, {slot_of(panel), i});
       b_.store(rise, {i}, select(load(highest, {i}) > old, in_bits(load(highest, {i}) - old), 0));
     });
     b_.reduce(Op::Max, rise, most);
     b_.when(load(most, {0}) > kLag, [&] {
       each_query([&](const Expr& i) {
-        b_.store(peak_, {panel, i}, load(highest, {i}));
+        b_.store(peak_, {slot_of(panel), i}, load(highest, {i}));
         b_.store(rise, {i}, apply(Op::Exp2, {-load(rise, {i})}));
-        b_.store(total_, {panel, i}, load(total_, {panel, i}) * load(rise, {i}));
+        b_.store(total_, {slot_of(panel), i}, load(total_, {slot_of(panel), i}) * load(rise, {i}));
       });
       b_.loop(select(is_first, 0, t_.width_), [&](const Expr& j) {
         each_query([&](const Expr& i) {
-          b_.store(out_, {panel, j, i}, load(out_, {panel, j, i}) * load(rise, {i}));
+          b_.store(out_, {slot_of(panel), j, i},
+                   load(out_, {slot_of(panel), j, i}) * load(rise, {i}));
         });
       });
     });
@@ -398,7 +416,7 @@ class CpuAttention::ByPanels : Frame {
     const Buffer shift = b_.fragment("shift", sum_, {t_.panel_});
     const Buffer added = b_.fragment("added", sum_, {t_.panel_});
     each_query([&](const Expr& i) {
-      b_.store(shift, {i}, shift_for(load(peak_, {panel, i})));
+      b_.store(shift, {i}, shift_for(load(peak_, {slot_of(panel), i})));
       b_.store(added, {i}, 0);
     });
     const Buffer& kept = scales_queries() ? weights_ : scores_;
@@ -411,24 +429,25 @@ class CpuAttention::ByPanels : Frame {
       }
     });
     each_query([&](const Expr& i) {
-      b_.store(total_, {panel, i}, load(total_, {panel, i}) + load(added, {i}));
+      b_.store(total_, {slot_of(panel), i}, load(total_, {slot_of(panel), i}) + load(added, {i}));
     });
     if (kept != weights_)
       b_.copy(load(scores_, {0, 0}), Slice(weights_, {0, 0}, {rows, t_.panel_}));
   }
 
   void finish(const Expr& panel, const Expr& count) {
-    const Expr top = row_ + panel * t_.panel_;
+    const Expr top = top_of(panel);
     const Buffer factor = b_.fragment("factor", sum_, {t_.panel_});
     each_query([&](const Expr& i) {
       b_.store(factor, {i},
-               close(top + i, in_bits(load(peak_, {panel, i})), load(total_, {panel, i})));
+               close(top + i, in_bits(load(peak_, {slot_of(panel), i})),
+                     load(total_, {slot_of(panel), i})));
     });
     b_.parallel({count, kind_.value_size}, [&](const Indices& i) {
       const Expr share = load(factor, {i[0]});
-      const Expr value = b_.let("value", load(out_, {panel, i[1], i[0]}) * share);
+      const Expr value = b_.let("value", load(out_, {slot_of(panel), i[1], i[0]}) * share);
       b_.store(result_, in_result({item_, head_, part_, top + i[0], i[1]}),
-               select(eq(load(total_, {panel, i[0]}), 0), 0, value));
+               select(eq(load(total_, {slot_of(panel), i[0]}), 0), 0, value));
     });
   }
 

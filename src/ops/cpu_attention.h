@@ -22,8 +22,8 @@ class CpuAttention {
   int64_t height() const { return height_; }
   /// With the kind, tells the program from every other.
   int64_t code() const {
-    return panel_ << 3 | code_of(takes_dots_) << 2 | code_of(copies_keys_) << 1 |
-           code_of(copies_values_);
+    return panel_ << 4 | code_of(has_one_tile_) << 3 | code_of(takes_dots_) << 2 |
+           code_of(copies_keys_) << 1 | code_of(copies_values_);
   }
   /// (q, k, v, out, [log-sums], height). `kind` also says how the results are wanted.
   Function program(const AttentionKind& kind) const;
@@ -34,6 +34,8 @@ class CpuAttention {
   class ByDots;
 
   bool takes_dots_ = false;
+  /// Of keys. Each panel of queries is then read, and written, behind the products.
+  bool has_one_tile_ = false;
   DataType operand_;
   int64_t lanes_ = 0;
   int64_t panel_ = 0;   ///< Queries in one product.
