@@ -12,7 +12,8 @@ import smalti
 from small_models import assert_logits_match, random_model
 
 SCRIPT = """
-import os, numpy as np, smalti
+import atexit, os, numpy as np, smalti, torch.distributed
+atexit.register(lambda: print("still running:", torch.distributed.is_initialized()))
 model = smalti.llm.load("model", "uint4", device="cpu", tensor_parallel=True, chunk_tokens=1)
 ids = list(range(9))
 np.savez(
@@ -40,6 +41,7 @@ def test_two_processes_give_what_one_gives(tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stderr
+    assert done.stdout.count("False") == 2, "the group that load started must stop before Python"
     alone = smalti.llm.load(tmp_path / "model", "uint4", device="cpu")
     first, second = (np.load(tmp_path / f"{rank}.npz") for rank in range(2))
     assert_logits_match(first["logits"], alone.logits(list(range(9))), 1e-5)

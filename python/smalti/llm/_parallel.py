@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 from typing import Any
 
@@ -34,6 +35,12 @@ class Team:
         return number
 
 
+def _stop(distributed: Any) -> None:
+    """Gloo's threads abort the process if they let go of a tensor while Python is finalised."""
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
 class Distributed(Team):
     """The default process group, which is started from torchrun's variables if need be."""
 
@@ -47,6 +54,8 @@ class Distributed(Team):
             if device.torch:
                 self._torch.cuda.set_device(device.name)
             distributed.init_process_group("nccl" if device.torch else "gloo")
+            if not device.torch:
+                atexit.register(_stop, distributed)
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
 
     def add_up(self, tensor: Any) -> Any:
