@@ -7,6 +7,7 @@
 #include "cpu/flatten_buffers.h"
 #include "cpu/fuse_rows.h"
 #include "cpu/hoist_indices.h"
+#include "cpu/keep_tiles.h"
 #include "cpu/loop_threads.h"
 #include "cpu/match_loops.h"
 #include "cpu/plan_gemms.h"
@@ -49,6 +50,7 @@ std::vector<Pass> passes(const Target& target) {
       {"plan_gemms", aimed(plan_gemms)},
       {"expand_tile_operations", aimed(expand_tile_operations)},
       {"widen_operands", widen_operands},
+      {"keep_tiles", keep_tiles},
       {"call_microkernels", aimed(call_microkernels)},
       tidy,  // Writes out the indices that are behind variables, for the bounds to be seen.
       {"prefetch_pipelines", prefetch_pipelines},

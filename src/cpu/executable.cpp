@@ -53,7 +53,7 @@ class CpuExecutable final : public Executable {
 
  private:
   using Grid = void(const uint64_t*, int64_t*);
-  using Run = int(void* const*, const uint64_t*, char*, int64_t*, int64_t);
+  using Run = int(void* const*, const uint64_t*, char*, int64_t*, int64_t, bool);
 
   struct Entry {
     Grid* grid;
@@ -62,16 +62,16 @@ class CpuExecutable final : public Executable {
   };
 
   void launch(const Entry& kernel, void* const* tensors, const uint64_t* scalars) const {
-    std::array<int64_t, 3> grid{};
+    std::array<int64_t, 4> grid{};
     kernel.grid(scalars, grid.data());
     int64_t blocks = 0;
     if (__builtin_mul_overflow(grid[0], grid[1], &blocks) ||
         __builtin_mul_overflow(blocks, grid[2], &blocks)) {
       throw CheckError(kernel.location, "the grid has more than 2^63 blocks");
     }
-    const auto run_blocks = [&](int64_t block, int64_t end) {
+    const auto run_blocks = [&](int64_t block, int64_t end, bool resumes) {
       const int failed =
-          kernel.run(tensors, scalars, scratch_memory(source_.scratch_bytes), &block, end);
+          kernel.run(tensors, scalars, scratch_memory(source_.scratch_bytes), &block, end, resumes);
       if (failed == 0) return;
       const Stmt& assertion = source_.assertions[failed - 1];
       const std::string& message = assertion.as<Assert>()->message;
@@ -80,7 +80,7 @@ class CpuExecutable final : public Executable {
                                    block / grid[0] % grid[1], block / grid[0] / grid[1],
                                    message.empty() ? "" : ": ", message));
     };
-    parallel_for(blocks, std::cref(run_blocks));
+    parallel_rows(blocks, grid[3], std::cref(run_blocks));
   }
 
   Source source_;

@@ -50,9 +50,16 @@ std::vector<Access> boxes_of(const Stmt& stmt, Analyzer& analyzer) {
   return boxes;
 }
 
-/// The first element, pitch, columns and rows of a box, if it is rows of a tensor. It is the next
-/// trip's if it is read, and this trip's if it is written.
-std::vector<Expr> box_to_fetch(const Access& access, const For& loop, const ExprSet& inner) {
+/// A trip of a loop, as the values that variables have in it, and whether it comes next.
+struct Trip {
+  ExprMap<Expr> values;
+  Expr is_next;
+};
+
+/// The first element, pitch, columns and rows that a box has in that trip, if it is rows of a
+/// tensor.
+std::vector<Expr> box_to_fetch(const Access& access, const For& loop, const Trip& trip,
+                               const ExprSet& inner) {
   const Buffer& tensor = access.buffer;
   const int last = tensor->rank() - 1;
   const std::vector<Expr> strides = strides_of(tensor);
@@ -62,9 +69,7 @@ std::vector<Expr> box_to_fetch(const Access& access, const For& loop, const Expr
   }
   const Expr here = address(tensor, access.base);
   if (!uses(here, loop.variable) || uses_any(here, inner) || here->reads_memory) return {};
-  const auto later = [&](const Expr& expr) {
-    return access.reads ? substitute(expr, {{loop.variable, loop.variable + 1}}) : expr;
-  };
+  const auto later = [&](const Expr& expr) { return substitute(expr, trip.values); };
   const Expr next = later(here);
   const auto inside = [&](int axis) {
     return minimum(later(access.extents[axis]), tensor->shape[axis] - next.arg(axis));
@@ -164,9 +169,50 @@ std::vector<Access> boxes_in_place(const Block& block) {
   return boxes;
 }
 
+/// Where blocks keep tiles, a thread mostly goes on to the next along x. This knows each loop's
+/// first trip there.
+class NextBlock {
+ public:
+  explicit NextBlock(const Kernel& kernel) : place_(kernel.block[0]) {
+    if (!kernel.launch.continues.defined()) return;
+    find(kernel.body, {{{place_, place_ + 1}}, place_ + 1 < kernel.grid[0]});
+  }
+
+  /// Null if it is unknown, or the box is the same there.
+  const Trip* trip_for(const For& loop, const Access& access) const {
+    const auto found = trips_.find(loop.variable);
+    const bool moves = uses(address(access.buffer, access.base), place_);
+    return found != trips_.end() && moves ? &found->second : nullptr;
+  }
+
+ private:
+  void find(const Block& block, Trip trip) {
+    for (const Stmt& stmt : block) {
+      if (const auto* let = stmt.as<Let>()) {
+        // Nothing may be read for a block that has not begun.
+        if (let->value->reads_memory) return;
+        trip.values[let->variable] = substitute(let->value, trip.values);
+      }
+      const auto* loop = stmt.as<For>();
+      if (loop == nullptr || loop->extent->reads_memory) continue;
+      Trip inside = trip;
+      inside.values[loop->variable] = int_constant(loop->variable.type(), 0);
+      inside.is_next = trip.is_next && loop->variable + 1 >= loop->extent &&
+                       substitute(loop->extent, trip.values) > 0;
+      trips_[loop->variable] = inside;
+      find(loop->body, inside);
+    }
+  }
+
+  Expr place_;
+  ExprMap<Trip> trips_;
+};
+
 /// Asks the loop's microkernels to fetch what they and its Parallel statements read in the next
 /// trip, and what those after them write in this one. `boxes` counts the requests so far.
-Block box_requests(For loop, const Expr& state, Analyzer& analyzer, int& boxes) {
+Block box_requests(For loop, const Kernel& kernel, const NextBlock& next_block, Analyzer& analyzer,
+                   int& boxes) {
+  const Expr state = lookahead_state(loop.body);
   ExprMap<Expr> values;
   for (const Stmt& each : loop.body) {
     const auto* let = each.as<Let>();
@@ -175,26 +221,36 @@ Block box_requests(For loop, const Expr& state, Analyzer& analyzer, int& boxes) 
   }
   loop.body = substitute(loop.body, values);
   const ExprSet inner = variables_defined_in(loop.body);
+  const Trip next{{{loop.variable, loop.variable + 1}}, loop.variable + 1 < loop.extent};
   Block requests;
   const auto request = [&](const Stmt& at, const Access& access, const Expr& is_written) {
-    std::vector<Expr> arguments = box_to_fetch(access, loop, inner);
-    if (arguments.empty()) return;
-    arguments.insert(arguments.begin(), state);
-    const Extern call{fmt::format("sm::look_ahead<{}>", boxes++ % kLookaheadBoxes), arguments};
-    requests.push_back(
-        at.with(If{access.reads ? loop.variable + 1 < loop.extent : is_written, {at.with(call)}}));
+    const Trip present{{}, is_written};
+    const std::string function = fmt::format("sm::look_ahead<{}>", boxes % kLookaheadBoxes);
+    const size_t before = requests.size();
+    for (const Trip* trip : {access.reads ? &next : &present,
+                             access.reads ? next_block.trip_for(loop, access) : nullptr}) {
+      if (trip == nullptr) continue;
+      std::vector<Expr> arguments = box_to_fetch(access, loop, *trip, inner);
+      if (arguments.empty()) continue;
+      arguments.insert(arguments.begin(), state);
+      requests.push_back(at.with(If{trip->is_next, {at.with(Extern{function, arguments})}}));
+    }
+    boxes += requests.size() > before ? 1 : 0;
   };
+  const Expr& continues = kernel.launch.continues;
   bool has_multiplied = false;
   for (const Stmt& each : loop.body) {
     const auto* branch = each.as<If>();
     const bool is_guarded = branch != nullptr && branch->then_body.size() == 1 &&
                             !branch->condition->reads_memory && !uses_any(branch->condition, inner);
+    // A tile that may be kept is loaded in each trip, if there is a next one.
+    const bool is_read = !is_guarded || (continues.defined() && uses(branch->condition, continues));
     const Stmt& mover = is_guarded ? branch->then_body[0] : each;
     has_multiplied = has_multiplied || lookahead_state({each}).defined();
     for (const Access& access : boxes_in_place({each})) request(each, access, {});
     if (mover.kind() != StmtKind::Parallel) continue;
     for (const Access& access : boxes_of(mover, analyzer)) {
-      if (access.reads ? !is_guarded : has_multiplied)
+      if (access.reads ? is_read : has_multiplied)
         request(each, access, is_guarded ? branch->condition : bool_constant(true));
     }
   }
@@ -207,17 +263,17 @@ Function prefetch_pipelines(const Function& function) {
   Function result = function;
   for (Kernel& kernel : result.kernels) {
     Analyzer analyzer(function, kernel);
+    const NextBlock next_block(kernel);
     int boxes = 0;  // Inner loops come first, and so get the numbers that are served first.
     kernel.body = rewrite_in_context(kernel.body, analyzer, [&](const Stmt& stmt, Block& out) {
       const auto* loop = stmt.as<For>();
       if (loop == nullptr || loop->stages == 0 || loop->extent->reads_memory)
         return out.push_back(stmt);
-      const Expr state = lookahead_state(loop->body);
       const Analyzer::Scope scope(analyzer);
       analyzer.enter(stmt);
       For prefetching = *loop;
-      if (state.defined()) {
-        prefetching.body = box_requests(*loop, state, analyzer, boxes);
+      if (lookahead_state(loop->body).defined()) {
+        prefetching.body = box_requests(*loop, kernel, next_block, analyzer, boxes);
         append(prefetching.body, loop->body);
       } else {
         prefetching.body = with_stream_requests(*loop, *loop, analyzer);

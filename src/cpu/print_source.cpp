@@ -15,8 +15,6 @@
 namespace smalti::cpu {
 namespace {
 
-/// Small tiles are plain arrays, which the native compiler may keep in registers.
-constexpr int64_t kLargestArrayBytes = 1024;
 constexpr int64_t kStackBytes = 32 << 10;
 constexpr int64_t kMostScratchBytes = int64_t{1} << 30;
 constexpr int64_t kMostUnrolled = 16;
@@ -104,15 +102,18 @@ class KernelPrinter {
       const Expr extent = select(kernel_.condition, maximum(kernel_.grid[axis], 0), 0);
       line(fmt::format("grid[{}] = {};", axis, text_.value(promote_narrow_types(extent))));
     }
+    const Expr& continues = kernel_.launch.continues;
+    line(fmt::format("grid[3] = {};", continues.defined() ? "grid[0]" : "0"));
     close();
     line("");
     constexpr const char* kParameters =
-        "void* const* tensors, const u64* scalars, char* scratch, i64* block, i64 end";
+        "void* const* tensors, const u64* scalars, char* scratch, i64* block, i64 end, bool "
+        "resumes";
     open(fmt::format("extern \"C\" __attribute__((noinline, visibility(\"hidden\"))) int {}({})",
                      symbol, kParameters));
     declare_scalars();
     declare_buffers();
-    line(fmt::format("i64 grid[3];\n  smalti_grid_{}(scalars, grid);", number));
+    line(fmt::format("i64 grid[4];\n  smalti_grid_{}(scalars, grid);", number));
     open("for (i64 flat = *block; flat < end; ++flat)");
     constexpr std::array kPlaces{"flat % grid[0]", "flat / grid[0] % grid[1]",
                                  "flat / grid[0] / grid[1]"};
@@ -120,13 +121,17 @@ class KernelPrinter {
       text_.counters.insert(kernel_.block[axis]);
       line(fmt::format("const i64 {} = {};", text_.names.of(kernel_.block[axis]), kPlaces[axis]));
     }
+    if (continues.defined()) {
+      line(fmt::format("const bool {} = flat == *block ? resumes : flat % grid[0] != 0;",
+                       text_.names.of(continues)));
+    }
     print(kernel_.body);
     close();
     line("return 0;");
     close();
     line("");
     open(fmt::format("extern \"C\" int smalti_run_{}({})", number, kParameters));
-    line(fmt::format("return {}(tensors, scalars, scratch, block, end);", symbol));
+    line(fmt::format("return {}(tensors, scalars, scratch, block, end, resumes);", symbol));
     close();
     line("");
   }
@@ -179,7 +184,7 @@ class KernelPrinter {
       const int64_t size = product(static_shape(tile));
       const int64_t bytes = round_up(size * tile->type.bytes(), Target::kLineBytes);
       if ((tile->scope != Scope::Shared || !addressed.contains(tile)) &&
-          bytes <= kLargestArrayBytes && stack + bytes <= kStackBytes) {
+          bytes <= Target::kLargestArrayBytes && stack + bytes <= kStackBytes) {
         line(fmt::format("alignas(64) {} {}[{}];", type_name(tile->type), text_.names.of(tile),
                          size));
         stack += bytes;

@@ -11,12 +11,14 @@ namespace smalti::cpu {
 /// The file defines two functions for kernel number K:
 ///
 ///   void smalti_grid_K(const u64* scalars, i64* grid);
-///   int smalti_run_K(void* const* tensors, const u64* scalars, char* scratch, i64* block, i64
-///   end);
+///   int smalti_run_K(void* const* tensors, const u64* scalars, char* scratch, i64* block,
+///                    i64 end, bool resumes);
 ///
-/// The first gives the grid's three extents. The second runs the blocks from `*block` to `end`,
-/// counted with x fastest. It returns 0, or stops at a block and returns the number of the
-/// assertion that failed there, counted from 1. Scalars are as in Scalar::bits.
+/// The first gives the grid's three extents, and then the length of a row of blocks that keep
+/// tiles for each other, or 0. The second runs the blocks from `*block` to `end`, counted with x
+/// fastest. `resumes` says that `scratch` is as a block of the first one's row left it. It returns
+/// 0, or stops at a block and returns the number of the assertion that failed there, counted from
+/// 1. Scalars are as in Scalar::bits.
 struct Source {
   std::string text;
   std::vector<std::string> flags;  ///< What the native compiler must be given.

@@ -11,6 +11,9 @@ struct Target {
   CompileOptions options;
 
   static constexpr int kLineBytes = 64;
+  /// Small tiles are plain arrays, which the native compiler may keep in registers. The others are
+  /// in the thread's scratch memory, which outlasts a block.
+  static constexpr int kLargestArrayBytes = 1024;
 
   int vector_bytes() const {
     if (machine.has("avx512")) return 64;

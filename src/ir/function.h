@@ -26,7 +26,7 @@ struct TensorMap {
   int swizzle_bytes = 0;  ///< 0, 32, 64 or 128.
 };
 
-/// What GPU lowering decides about a launch. The kernel's arguments are `tensors`, then
+/// What lowering decides about a launch. A GPU kernel's arguments are `tensors`, then
 /// `tensor_maps` by value, then `scalars`.
 struct Launch {
   std::vector<Buffer> tensors;
@@ -34,6 +34,8 @@ struct Launch {
   std::vector<Expr> scalars;  ///< Variables: some of Function::scalars(), and `processors`.
   /// If defined, a variable that the launcher sets to the device's number of multiprocessors.
   Expr processors;
+  /// If defined, a variable that says whether a CPU's tiles are as another block along x left them.
+  Expr continues;
   BufferMap<int64_t> shared_offsets;  ///< In bytes. Tiles that are not live together may overlap.
   int64_t shared_bytes = 0;
   int cluster = 1;          ///< Consecutive blocks along x that form a cluster.

@@ -98,6 +98,7 @@ class Verifier {
     for (const Expr& scalar : kernel.launch.scalars) expr(scalar);
     for (const Expr& place : kernel.block) define(place);
     define(kernel.thread);
+    if (kernel.launch.continues.defined()) define(kernel.launch.continues);
     require(kernel.threads > 0, "a kernel has no threads");
     for (const Buffer& tile : kernel.buffers) {
       require(tile->scope != Scope::Global, "a tensor is declared as a tile");

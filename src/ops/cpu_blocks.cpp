@@ -1,6 +1,7 @@
 #include "ops/cpu_blocks.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "runtime/thread_pool.h"
 
@@ -73,9 +74,9 @@ class BlockPlanner {
         k_(std::max<int64_t>(problem.k, 1)),
         threads_(thread_count()),
         second_cache_(real(machine.memory("l2").bytes)),
-        per_cycle_(uses_amx(machine, kind_.type) ? 800.0 / kind_.type.bytes()
-                                                 : real(2 * tiles.lanes)),
-        per_visit_(uses_amx(machine, kind_.type) ? 0.2 : 2 / real(tiles.lanes)) {}
+        on_tiles_(uses_amx(machine, kind_.type)),
+        per_cycle_(on_tiles_ ? 800.0 / kind_.type.bytes() : real(2 * tiles.lanes)),
+        per_visit_(on_tiles_ ? 0.2 : 2 / real(tiles.lanes)) {}
 
   CpuBlocks best() {
     constexpr int64_t kShortestPart = 256;
@@ -92,6 +93,7 @@ class BlockPlanner {
         if (fewest * tiles_.panel >= n_) break;
       }
     }
+    if (least_rounds_ == 1) best_.rows = piece_of(best_);
     return best_;
   }
 
@@ -121,9 +123,21 @@ class BlockPlanner {
         const CpuBlocks blocks{round_up(ceil_div(m_, down), tiles_.sliver), panels * tiles_.panel,
                                held / tiles_.step, parts};
         const double time = cycles(blocks, rounds);
-        if (least_ == 0 || time < least_) std::tie(least_, best_) = std::pair(time, blocks);
+        if (least_ == 0 || time < least_)
+          std::tie(least_, best_, least_rounds_) = std::tuple(time, blocks, rounds);
       }
     }
+  }
+
+  /// Blocks of one round keep their panels, so each can be cut into pieces of a few strips for
+  /// little, and the faster threads take more. Paired products would sum their terms again.
+  int64_t piece_of(const CpuBlocks& blocks) const {
+    const double least_cycles = std::max(64000 / real(threads_), 4000.0);
+    if (threads_ == 1 || tiles_.may_pair || tiles_.packed == 0) return blocks.rows;
+    const double strip = real(tiles_.strip * blocks.columns * length(blocks.parts)) / per_cycle_;
+    const int64_t rows = static_cast<int64_t>(std::ceil(least_cycles / strip)) * tiles_.strip;
+    const bool is_even = blocks.rows % rows == 0 || blocks.rows >= 6 * rows;
+    return is_even ? rows : blocks.rows;
   }
 
   int64_t length(int64_t parts) const { return ceil_div(k_, parts * tiles_.step) * tiles_.step; }
@@ -174,11 +188,16 @@ class BlockPlanner {
     const double products = rows * columns * (depth / per_cycle_ + visits * per_visit_);
     const double merging = blocks.parts > 1 ? kWaking + 4 * kAwaited * sum_bytes : 0;
     // Where threads write short parts of one row, their prefetchers take lines from each other.
-    const bool is_shared = threads_ > 1 && blocks.columns * kind_.result_type().bytes() < 1024;
+    // That stalls a tile's store for longest.
+    const int64_t shortest = on_tiles_ && tiles_.sums == 0 ? 2048 : 1024;
+    const bool is_shared = threads_ > 1 && blocks.columns * kind_.result_type().bytes() < shortest;
     // Short sums do not hide the wait for the start of each part either.
     const double striping = blocks.columns < n_ && (is_shared || k_ <= 128) ? rows * kStripe : 0;
     // Among many threads some are slow, and the others wait for their last blocks.
-    const double straggling = std::min(real(threads_ - 1) / 32, 0.3);
+    // Threads that share a core's tile unit differ most.
+    const double piece = rounds == 1 ? real(piece_of(blocks)) / real(blocks.rows) : 1;
+    const double straggling =
+        piece * std::min(real(threads_ - 1) / 10, 1.0) * (on_tiles_ ? 1 : 0.3);
     return (waves + straggling) * (products + factors + spills + merging + striping) +
            (count > 1 ? kWaking : 0);
   }
@@ -187,10 +206,12 @@ class BlockPlanner {
   const CpuTiles& tiles_;
   int64_t m_, n_, k_, threads_;
   double second_cache_;
+  bool on_tiles_;
   double per_cycle_;  ///< Multiply-adds.
   double per_visit_;  ///< Cycles to take a sum into a register, and to put it back.
   CpuBlocks best_;
   double least_ = 0;
+  int64_t least_rounds_ = 0;
 };
 
 }  // namespace
@@ -255,7 +276,11 @@ CpuBlocks thin_blocks(const CpuProblem& problem) {
   constexpr int64_t kShortestRun = 4096;       // In bytes.
   constexpr int64_t kMultiple = 32;
   const int64_t n = problem.n;
-  const int64_t count = std::clamp<int64_t>(n * problem.k / kSmallestShare, 1, thread_count());
+  const int64_t shares = n * problem.k / kSmallestShare;
+  int64_t count = std::clamp<int64_t>(shares, 1, thread_count());
+  // Among many threads some are slow. Smaller blocks even that out, unless they add many sums.
+  if (count > 2 && (problem.kind.transpose_b || problem.m == 1))
+    count *= std::clamp<int64_t>(shares / count / 4, 1, 4);
   int64_t across = count;
   while (!problem.kind.transpose_b && across > 1 &&
          (count % across != 0 || n * problem.kind.type.bytes() < across * kShortestRun))

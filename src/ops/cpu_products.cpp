@@ -130,7 +130,8 @@ Shape CpuTiles::code() const {
 }
 
 // A block's size is chosen for each call, and only the strips and panels that hold something are
-// computed. So one kernel suits every size and number of threads.
+// computed. So one kernel suits every size and number of threads. Rows go along x, where the blocks
+// of one round can keep their panels for each other.
 Function packed_product(const MatmulKind& kind, const CpuTiles& tiles) {
   constexpr int64_t kSpareRows = 4;  // They keep the panels' starts out of one cache set.
   const int stages = tiles.looks_ahead ? 2 : 0;
@@ -143,7 +144,7 @@ Function packed_product(const MatmulKind& kind, const CpuTiles& tiles) {
   const Expr width = maximum(b.scalar("width", kInt32), 1);
   const Expr held_steps = maximum(b.scalar("steps", kInt32), 1);
   const Expr held = held_steps * tiles.step;
-  b.launch({ceil_div(p.n, width), ceil_div(p.m, height), parts}, 1, [&](const Indices& block) {
+  b.launch({ceil_div(p.m, height), ceil_div(p.n, width), parts}, 1, [&](const Indices& block) {
     Buffer left, right, sums;
     if (tiles.copies_a)
       left = b.shared("a", kind.type, oriented(tiles.strip, tiles.depth, kind.transpose_a));
@@ -154,8 +155,8 @@ Function packed_product(const MatmulKind& kind, const CpuTiles& tiles) {
     }
     if (tiles.sums > 0)
       sums = b.fragment("c", sum_type(kind.type), {tiles.sums, tiles.strip, tiles.panel});
-    const Expr row = block[1] * height;
-    const Expr column = block[0] * width;
+    const Expr row = block[0] * height;
+    const Expr column = block[1] * width;
     const Expr own_rows = minimum(height, p.m - row);
     const Expr own_columns = minimum(width, p.n - column);
     const Expr strips = b.let("strips", ceil_div(own_rows, tiles.strip));

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <charconv>
 #include <chrono>
 #include <climits>
@@ -66,18 +67,46 @@ class alignas(64) Signal {
   std::atomic<int> sleepers_{0};
 };
 
-/// Threads that write to one cache line wait for each other.
-struct alignas(64) Claim {
-  std::atomic<bool> is_made{false};
+/// The pieces that are meant for one thread. It takes them from the front, and helpers from the
+/// back.
+class alignas(64) Share {
+ public:
+  static constexpr int64_t kMostPieces = INT32_MAX;
+
+  struct Taken {
+    int32_t front = 0;
+    int32_t back = 0;
+  };
+
+  Taken taken() const { return taken_; }
+
+  /// Of `size` pieces in all, the first and the end of a few. They are fewer as the share runs out.
+  std::pair<int64_t, int64_t> take(int64_t size, bool is_own) {
+    constexpr int64_t kFraction = 32;
+    for (Taken old = taken_;;) {
+      const int64_t left = size - old.front - old.back;
+      if (left == 0) return {};
+      const auto some = static_cast<int32_t>(std::max<int64_t>(left / kFraction, 1));
+      const Taken next{old.front + (is_own ? some : 0), old.back + (is_own ? 0 : some)};
+      const int64_t first = is_own ? old.front : size - next.back;
+      if (taken_.compare_exchange_weak(old, next)) return {first, first + some};
+    }
+  }
+
+ private:
+  alignas(sizeof(Taken)) std::atomic<Taken> taken_{Taken{0, 0}};
 };
 
 class Job {
  public:
-  Job(int64_t count, const std::function<void(int64_t, int64_t)>& body)
-      : count_(count), body_(body), claims_(count <= 4 * thread_count() ? count : 0) {}
+  Job(int64_t count, int64_t row, const RowWork& body)
+      : count_(count),
+        row_(count <= Share::kMostPieces ? row : 0),
+        body_(body),
+        shares_(row_ > 0 || count <= 4 * thread_count() ? thread_count() : 0) {}
 
   void work(int thread, int threads) {
-    claims_.empty() ? take_ranges() : take_pieces(thread, threads);
+    shares_.empty() ? take_ranges() : take_shares(thread, threads);
   }
 
   void rethrow() const {
@@ -85,15 +114,42 @@ class Job {
   }
 
  private:
-  /// Of a few pieces, a thread first takes those of its own number, whose data its caches may hold
-  /// from the last call. Then it takes what others have not begun.
-  void take_pieces(int thread, int threads) {
-    const auto take = [&](int64_t piece) {
-      std::atomic<bool>& is_made = claims_[piece].is_made;
-      if (!failed_ && !is_made && !is_made.exchange(true)) run(piece, piece + 1);
-    };
-    for (int64_t piece = thread; piece < count_; piece += threads) take(piece);
-    for (int64_t piece = 0; piece < count_; ++piece) take(piece);
+  using Clock = std::chrono::steady_clock;
+
+  /// A thread first takes its own share, whose data its caches may hold from the last call. Then it
+  /// helps the others, the nearest first. Shares of rows are stretches, and others interleave.
+  void take_shares(int thread, int threads) {
+    const auto start_of = [&](int owner) { return (owner * count_ + threads - 1) / threads; };
+    const Clock::time_point start = Clock::now();
+    Clock::duration price{0};  // Of a piece that starts a row.
+    int64_t held_row = -1;
+    for (unsigned distance = 0; distance < std::bit_ceil<unsigned>(threads); ++distance) {
+      const auto owner = static_cast<int>(thread ^ distance);
+      if (owner >= threads) continue;
+      Share& share = shares_[owner];
+      const int64_t size = row_ > 0 ? start_of(owner + 1) - start_of(owner)
+                                    : (count_ - owner + threads - 1) / threads;
+      // An owner that is under way may finish sooner than a helper from another row could.
+      const auto is_worth_helping = [&] {
+        const auto [front, back] = share.taken();
+        const auto left = static_cast<double>(size - front - back);
+        return front == 0 || (start_of(owner) + size - back - 1) / row_ == held_row ||
+               (Clock::now() - start) * (left / front) > price;
+      };
+      while (!failed_ && (row_ == 0 || owner == thread || is_worth_helping())) {
+        const auto [first, end] = share.take(size, owner == thread);
+        if (first == end) break;
+        if (row_ == 0) {
+          for (int64_t i = first; i < end; ++i)
+            run(i * threads + owner, i * threads + owner + 1, false);
+          continue;
+        }
+        const int64_t begin = start_of(owner) + first;
+        run(begin, begin + end - first, begin / row_ == held_row);
+        if (held_row < 0) price = (Clock::now() - start) / (end - first);
+        held_row = (start_of(owner) + end - 1) / row_;
+      }
+    }
   }
 
   /// Ranges shrink as the work runs out, so that threads finish together.
@@ -103,14 +159,14 @@ class Job {
     while (begin < count_) {
       const int64_t end = begin + std::max<int64_t>(1, (count_ - begin) / shares);
       if (!next_.compare_exchange_weak(begin, end)) continue;
-      run(begin, end);
+      run(begin, end, false);
       begin = next_;
     }
   }
 
-  void run(int64_t begin, int64_t end) {
+  void run(int64_t begin, int64_t end, bool resumes) {
     try {
-      body_(begin, end);
+      body_(begin, end, resumes);
     } catch (...) {
       next_ = count_;
       if (!failed_.exchange(true)) failure_ = std::current_exception();
@@ -118,8 +174,9 @@ class Job {
   }
 
   int64_t count_;
-  const std::function<void(int64_t, int64_t)>& body_;
-  std::vector<Claim> claims_;
+  int64_t row_;
+  const RowWork& body_;
+  std::vector<Share> shares_;
   std::atomic<bool> failed_{false};
   alignas(64) std::atomic<int64_t> next_{0};
   std::exception_ptr failure_;
@@ -220,12 +277,16 @@ char* scratch_memory(int64_t bytes) {
 }
 
 void parallel_for(int64_t count, const std::function<void(int64_t, int64_t)>& body) {
+  parallel_rows(count, 0, [&](int64_t begin, int64_t end, bool /*resumes*/) { body(begin, end); });
+}
+
+void parallel_rows(int64_t count, int64_t length, const RowWork& body) {
   if (count <= 0) return;
   if (thread_count() > 1 && count > 1) {
-    Job job(count, body);
+    Job job(count, length, body);
     if (pool().run(job, count)) return job.rethrow();
   }
-  body(0, count);
+  body(0, count, false);
 }
 
 }  // namespace smalti

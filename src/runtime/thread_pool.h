@@ -22,4 +22,13 @@ char* scratch_memory(int64_t bytes);
 /// Works after a fork.
 void parallel_for(int64_t count, const std::function<void(int64_t, int64_t)>& body);
 
+/// Takes `begin`, `end`, and whether the thread's last piece ended in the row where this one
+/// starts.
+using RowWork = std::function<void(int64_t, int64_t, bool)>;
+
+/// The same, where [0, count) is rows of `length`, and starting on another row has a price: each
+/// thread keeps to a stretch of its own until it can help a slower one. No piece may wait for
+/// another. A length of 0 makes it `parallel_for`.
+void parallel_rows(int64_t count, int64_t length, const RowWork& body);
+
 }  // namespace smalti

@@ -21,7 +21,7 @@ DRIVER = """
 #include <stdio.h>
 #include <stdlib.h>
 extern "C" void smalti_grid_0(const unsigned long*, long*);
-extern "C" int smalti_run_0(void* const*, const unsigned long*, char*, long*, long);
+extern "C" int smalti_run_0(void* const*, const unsigned long*, char*, long*, long, bool);
 int main(int count, char** paths) {
   const size_t room = 1 << 24;
   void* tensors[16];
@@ -29,10 +29,11 @@ int main(int count, char** paths) {
   for (int i = 1; i < count; ++i) {
     sizes[i] = fread(tensors[i] = malloc(room), 1, room, fopen(paths[i], "r"));
   }
-  long grid[3], block = 0;
+  long grid[4], block = 0;
   smalti_grid_0(0, grid);
   char* scratch = (char*)aligned_alloc(64, room);
-  const int failed = smalti_run_0(tensors + 1, 0, scratch, &block, grid[0] * grid[1] * grid[2]);
+  const long blocks = grid[0] * grid[1] * grid[2];
+  const int failed = smalti_run_0(tensors + 1, 0, scratch, &block, blocks, false);
   for (int i = 1; i < count; ++i) fwrite(tensors[i], 1, sizes[i], fopen(paths[i], "w"));
   return failed;
 }

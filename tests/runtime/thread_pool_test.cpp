@@ -38,6 +38,36 @@ TEST(ThreadPool, VisitsEachIndexOnceForSeveralCallers) {
   for (std::thread& caller : callers) caller.join();
 }
 
+TEST(ThreadPool, TellsAPieceWhetherItsThreadLastEndedInItsRow) {
+  static thread_local std::pair<int, int64_t> last{0, 0};  // A call, and a row of it.
+  int call = 0;
+  std::atomic<int> resumed{0};
+  for (const int64_t length : {1, 3, 64, 5000}) {
+    for (int64_t rows = 1; rows < 40; ++rows) {
+      ++call;
+      std::vector<int> visits(rows * length);
+      parallel_rows(rows * length, length, [&](int64_t begin, int64_t end, bool resumes) {
+        EXPECT_EQ(resumes, last == std::pair(call, begin / length));
+        last = {call, (end - 1) / length};
+        resumed += resumes ? 1 : 0;
+        for (int64_t i = begin; i < end; ++i) ++visits[i];
+      });
+      ASSERT_EQ(std::ranges::count(visits, 1), rows * length);
+    }
+  }
+  EXPECT_GT(resumed, 0);
+}
+
+TEST(ThreadPool, TakesOverTheRowOfAThreadThatIsHeldUp) {
+  constexpr int64_t kCount = 20;
+  std::atomic<int64_t> done{0};
+  parallel_rows(kCount, kCount, [&](int64_t begin, int64_t end, bool /*resumes*/) {
+    done += end - begin;
+    while (begin == 0 && done < kCount) std::this_thread::yield();
+  });
+  EXPECT_EQ(done, kCount);
+}
+
 TEST(ThreadPool, PassesOnAnExceptionAndKeepsWorking) {
   const auto fail_late = [](int64_t /*begin*/, int64_t end) {
     if (end > 900) throw std::domain_error("late");

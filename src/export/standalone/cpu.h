@@ -50,15 +50,15 @@ inline void run(const Program& program, const CpuCode& code, Call call) {
     workspaces.emplace_back(call.tensors[slot], &std::free);
   }
   for (const CpuKernel& kernel : code.kernels) {
-    std::array<int64_t, 3> grid{};
+    std::array<int64_t, 4> grid{};
     kernel.grid(call.scalars.data(), grid.data());
     int64_t blocks = 1;
-    for (const int64_t extent : grid) {
+    for (const int64_t extent : {grid[0], grid[1], grid[2]}) {
       if (__builtin_mul_overflow(blocks, extent, &blocks)) throw Error("the grid is too large");
     }
-    parallel_for(blocks, [&](int64_t block, int64_t end) {
+    parallel_rows(blocks, grid[3], [&](int64_t block, int64_t end, bool resumes) {
       const int failed = kernel.run(call.tensors.data(), call.scalars.data(),
-                                    scratch_memory(code.scratch_bytes), &block, end);
+                                    scratch_memory(code.scratch_bytes), &block, end, resumes);
       if (failed != 0) throw Error(code.assertions[failed - 1]);
     });
   }

@@ -12,7 +12,7 @@
 namespace smalti::standalone {
 
 /// As `smalti_run_K` in cpu/print_source.h.
-using Run = int(void* const*, const uint64_t*, char*, int64_t*, int64_t);
+using Run = int(void* const*, const uint64_t*, char*, int64_t*, int64_t, bool);
 
 struct Tensor {
   const char* name;
@@ -51,7 +51,7 @@ class Values {
   Values(const Program& program, const Call& call) : values_(program.value_count + 1) {
     void* const results = values_.data();
     int64_t block = 0;
-    program.compute(&results, call.scalars.data(), nullptr, &block, 1);
+    program.compute(&results, call.scalars.data(), nullptr, &block, 1, false);
     for (const char* requirement : program.requirements) {
       if (next() == 0) throw ArgumentError(requirement);
     }
