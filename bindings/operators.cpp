@@ -161,12 +161,12 @@ nb::object layer_norm(ops::Operators& operators, nb::handle x, nb::handle weight
 }
 
 /// `tiles` are the fields of a Config, or none.
-void impose_tiles(const Shape& tiles, bool pairs) {
+void impose_tiles(const Shape& tiles, int paired_axis) {
   OperatorCall::never_repeats = !tiles.empty();
-  if (tiles.empty()) return ops::TileChooser::impose({}, pairs);
+  if (tiles.empty()) return ops::TileChooser::impose({}, paired_axis);
   const auto count = [&](size_t field) { return static_cast<int>(tiles.at(field)); };
   ops::TileChooser::impose(
-      carver::Config{count(0), count(1), count(2), count(3), count(4), count(5)}, pairs);
+      carver::Config{count(0), count(1), count(2), count(3), count(4), count(5)}, paired_axis);
 }
 
 }  // namespace

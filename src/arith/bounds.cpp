@@ -100,6 +100,21 @@ int64_t product_divisor(int64_t a, int64_t b) {
   return reduced(reduced(a) * reduced(b));
 }
 
+/// A divisor of a difference like y + x - x % 8, which rounds x down; else 1.
+int64_t rounded_divisor(const Expr& difference, const Analyzer& analyzer) {
+  constexpr int64_t kLargestStep = 1 << 12;
+  const Expr* remainder = &difference.arg(1);
+  while (remainder->op() == Op::Cast && remainder->arg(0).type().is_index())
+    remainder = &remainder->arg(0);
+  const int64_t step = remainder->op() == Op::Mod ? remainder->arg(1).as_int().value_or(0) : 0;
+  if (step <= 1 || step > kLargestStep) return 1;
+  const Linear rest = Linear::of(difference.arg(0)) - Linear::of(remainder->arg(0));
+  int64_t found = std::gcd(step, rest.constant() % step);
+  for (const auto& [atom, coefficient] : rest.terms())
+    found = std::gcd(found, coefficient % step * (analyzer.divisor(atom) % step));
+  return found;
+}
+
 }  // namespace
 
 Interval Interval::of(DataType type) {
@@ -167,7 +182,9 @@ int64_t Analyzer::divisor(const Expr& expr) const {
     case Op::Abs:
       return of_arg(0);
     case Op::Add:
+      return std::gcd(of_arg(0), of_arg(1));
     case Op::Sub:
+      return std::lcm(std::gcd(of_arg(0), of_arg(1)), rounded_divisor(expr, *this));
     case Op::Mod:
     case Op::Min:
     case Op::Max:

@@ -191,6 +191,8 @@ class Simplifier {
   /// The sum in 32 bits where it fits, since a 64-bit division is slow.
   Expr narrowest(const Linear& sum, DataType type) const {
     constexpr int64_t kSmall = int64_t{1} << 30;
+    const Expr atom = sole_atom(sum);
+    if (atom.defined() && atom.type() == kInt32 && sum.constant() == 0) return atom;
     return sum.to_expr(type == kInt64 && !analyzer_.bounds(sum).within(0, kSmall) ? kInt64
                                                                                   : kInt32);
   }

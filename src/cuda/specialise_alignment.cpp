@@ -68,7 +68,9 @@ Function specialise_alignment(const Function& function) {
   for (const Kernel& kernel : function.kernels) {
     const Expr aligned = aligned_rows(kernel);
     result.kernels.push_back(kernel);
-    if (aligned.is_int(1)) continue;
+    Analyzer analyzer;
+    analyzer.assume(aligned);
+    if (aligned.is_int(1) || analyzer.simplify(kernel.condition).is_int(0)) continue;
     result.kernels.back().condition = kernel.condition && aligned;
     Kernel& general = result.kernels.emplace_back(kernel);
     general.name += "_unaligned";

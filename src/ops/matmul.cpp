@@ -1,5 +1,6 @@
 // Matrix products: their arguments' checks, and the kernels that each call launches.
 #include <algorithm>
+#include <numeric>
 
 #include "ops/calls.h"
 #include "ops/programs.h"
@@ -91,10 +92,12 @@ TensorView Operators::multiply(const Context& context, const TensorView& a,
   tensors.push_back(aligned(context, kind.transpose_a ? transposed(a) : a, 2));
   for (const TensorView& weight : weights)
     tensors.push_back(aligned(context, kind.transpose_b ? transposed(weight) : weight, 2));
-  const bool straddles = std::ranges::any_of(tensors, [](const TensorView& each) {
-    return each.shape[0] > 1 && each.strides[0] * each.type.bytes() % kGpuLineBytes != 0;
-  });
-  const MatmulTiles tiles = tiles_.matmul(kind, flat[0], flat[1], length_of(a), straddles);
+  const auto alignment = [](const TensorView& x) {
+    return std::gcd(x.shape[0] > 1 ? x.strides[0] * x.type.bytes() : 0, kGpuLineBytes);
+  };
+  const MatmulTiles tiles =
+      tiles_.matmul(kind, {flat[0], flat[1], length_of(a), alignment(tensors[0]),
+                           std::min(alignment(tensors[1]), alignment(tensors.back()))});
   const Key key{"matmul",
                 {kind.code(), epilogue.code(), tiles.m, tiles.n, tiles.k, tiles.threads,
                  tiles.stages, code_of(tiles.is_split()), tiles.paired_axis}};

@@ -45,6 +45,13 @@ Scalar rows_of_block(const TensorView& rows) {
   return Scalar::from_int(kInt32, std::max(even, ceil_div(kLeastElements, rows.shape[1])));
 }
 
+/// A norm's shifted weights take a launch, which a small tensor does not repay.
+bool may_shift(const TensorView& rows) {
+  constexpr int64_t kFewestElements = 1 << 22;
+  return rows.strides[0] == rows.shape[1] && rows.shape[0] >= 32 &&
+         rows.shape[0] * rows.shape[1] >= kFewestElements;
+}
+
 /// The first tensors of a program over rows.
 std::vector<TensorView> with_shares(const Context& context, const TensorView& rows,
                                     const RowTiles& tiles) {
@@ -58,8 +65,9 @@ std::vector<TensorView> with_shares(const Context& context, const TensorView& ro
 TensorView Operators::softmax(const Context& context, const TensorView& x) {
   Checks("softmax", target_.device(), {{"x", &x}}).require_float(x);
   if (x.is_empty()) return context.allocate(shape_of(x), x.type);
-  const RowTiles tiles = tiles_.rows(x.type, length_of(x));
-  std::vector tensors = with_shares(context, usable(context, x, 2), tiles);
+  const TensorView rows = usable(context, x, 2);
+  const RowTiles tiles = tiles_.rows(x.type, length_of(x), may_shift(rows));
+  std::vector tensors = with_shares(context, rows, tiles);
   const TensorView result = context.allocate(shape_of(x), x.type);
   tensors.push_back(reshaped(result, shape_of(tensors[0])));
   const CompiledFunction& compiled = kernel({"softmax", {code_of(x.type), tiles.code()}}, [&] {
@@ -96,10 +104,23 @@ TensorView Operators::normalise(const Context& context, const Checks& checks, co
                  "bias must have the type and shape of weight");
   checks.require(epsilon >= 0, "eps must not be negative");
   if (x.is_empty()) return context.allocate(shape_of(x), x.type);
-  const RowTiles tiles = tiles_.rows(x.type, length_of(x));
-  std::vector tensors = with_shares(context, usable(context, x, 2), tiles);
-  tensors.push_back(usable(context, weight, 1));
-  if (centres) tensors.push_back(usable(context, *bias, 1));
+  const TensorView rows = usable(context, x, 2);
+  const RowTiles tiles = tiles_.rows(x.type, length_of(x), may_shift(rows));
+  std::vector tensors = with_shares(context, rows, tiles);
+  std::vector weights{usable(context, weight, 1)};
+  if (centres) weights.push_back(usable(context, *bias, 1));
+  if (tiles.is_shifted) {
+    std::vector<TensorView> pairs;
+    for (TensorView& each : weights) {
+      pairs.push_back(each);
+      each =
+          pairs.emplace_back(context.allocate({kShifts, tiles.parts * tiles.columns}, weight.type));
+    }
+    const auto make = [&] { return shift_weights(weight.type, centres ? 2 : 1); };
+    launch(context, kernel({"shift_weights", {code_of(weight.type), code_of(centres)}}, make),
+           pairs);
+  }
+  tensors.insert(tensors.end(), weights.begin(), weights.end());
   const TensorView result = context.allocate(shape_of(x), x.type);
   tensors.push_back(reshaped(result, shape_of(tensors[0])));
   const bool by_rows = !has_gpu_programs() && !tiles.holds_row;

@@ -11,13 +11,16 @@ std::vector<carver::Config> common_products(const Machine& machine, DataType typ
                                             int weights = 1, bool shortens = false);
 std::vector<carver::Config> common_products(const Machine& machine, const GpuMatmulKind& kind);
 
-/// The tiles and splits that leave the cores least idle at these sizes.
-/// `straddles` says that an operand's rows do not all start on a cache line.
-std::vector<carver::Config> shortlist(const Machine& machine, const GpuMatmulKind& kind, int64_t m,
-                                      int64_t n, int64_t k, bool straddles);
+/// Those, and their splits where the result's tiles leave most cores idle.
+std::vector<carver::Config> shortlist(const Machine& machine, const GpuMatmulKind& kind,
+                                      const GpuProblem& problem);
 
-/// The axis of the grid along which blocks can pair up and share the most, or -1.
-int paired_axis(const carver::Config& tiles, const GpuMatmulKind& kind, int64_t m, int64_t n);
+/// Whether its sums fit its threads' registers.
+bool has_room(const carver::Config& tiles, int weights, bool shortens);
+/// How many fit in `room` bytes, beside a little for the stores.
+int stages_in(int64_t room, const carver::Config& tiles, DataType type, int weights);
+/// Among how many blocks to share each sum, to give every core one.
+int parts_for(int64_t blocks, const Machine& machine, int64_t k);
 
 /// The columns that are multiplied at once. Short sums need registers beside the whole ones.
 constexpr int64_t piece_width(int64_t columns, bool shortens) {

@@ -53,6 +53,10 @@ Function softmax_by_rows(DataType type);
 
 /// (x, weight, [bias], y, epsilon). A layer norm is one that `centres`, and has the bias.
 Function norm_by_tiles(DataType type, DataType weight_type, bool centres, const RowTiles& tiles);
+/// Shifted tiles take each weight as so many rows, of which row i starts with i spare elements.
+inline constexpr int64_t kShifts = 8;
+/// (weight, its shifted rows), `count` times.
+Function shift_weights(DataType type, int count);
 Function rms_norm_by_rows(DataType type, DataType weight_type, const RowTiles& tiles);
 /// Also needs a block's number of rows.
 Function layer_norm_by_rows(DataType type, DataType weight_type);

@@ -30,13 +30,15 @@ struct Rows {
   Buffer kept;    ///< The tile, if it holds the rows.
   Expr row;       ///< The first of the tile.
   Expr part = 0;
+  Expr shift = 0;  ///< How many elements before its row the first part starts.
   bool goes_back = false;
 
   Rows(const char* name, DataType type, const RowTiles& chosen)
       : b(name),
         tiles(chosen),
         sum(sum_type(type)),
-        x(strided_tensor(b, "X", type, {count, length})) {
+        x(tiles.is_shifted ? b.tensor("X", type, {count, length})
+                           : strided_tensor(b, "X", type, {count, length})) {
     if (is_shared()) shares = b.tensor("Shares", sum, {count, tiles.parts, kSharedFigures});
   }
 
@@ -48,7 +50,8 @@ struct Rows {
   /// How many of a row's elements that part has.
   Expr length_of(const Expr& which) const {
     if (!is_shared()) return length;
-    return minimum(maximum(length - which * tiles.columns, 0), tiles.columns);
+    return minimum(maximum(length + shift - which * tiles.columns, 0), tiles.columns) -
+           select(eq(which, 0), shift, 0);
   }
 
   /// A block has one tile of rows, in which `filler` stands for what is past their ends.
@@ -58,10 +61,17 @@ struct Rows {
       b.safe_value(x, filler);
       row = block[0] / tiles.parts * tiles.rows;
       part = block[0] % tiles.parts;
+      if (tiles.is_shifted) {
+        b.kernel().condition = ne(length % kShifts, 0);
+        shift = cast(kInt32, cast(kInt64, row) * length % kShifts);
+      }
       if (tiles.holds_row) {
         kept =
             tiles.is_staged ? b.shared("kept", x->type, {tiles.rows, tiles.columns}) : tile("kept");
-        b.copy(load(x, {row, part * tiles.columns}), kept);
+        // The ends of a shifted row branch off, and a store after each would await its load.
+        const Buffer first = tiles.is_shifted ? b.fragment("first", x->type, kept->shape) : kept;
+        b.copy(load(x, {row, part * tiles.columns - shift}), first);
+        if (tiles.is_shifted) b.copy(first, kept);
       }
       body();
     });
@@ -84,7 +94,7 @@ struct Rows {
   void sweep(const std::function<void(const Point&)>& body) {
     const auto visit = [&](const Expr& step) {
       b.parallel({tiles.rows, tiles.columns}, [&](const Indices& i) {
-        const Indices at{row + i[0], step * tiles.columns + i[1]};
+        const Indices at{row + i[0], step * tiles.columns + i[1] - shift};
         body({i, at, kept ? cast(sum, load(kept, i)) : value(at)});
       });
     };
@@ -193,7 +203,7 @@ std::pair<Buffer, Buffer> moments(Rows& p, bool centres, const Expr& epsilon) {
   }
   const Buffer factors = p.fold("factor", Op::Add, [&](const Point& point) {
     Expr value = b.let("value", centres ? point.value - own(means, point) : point.value);
-    if (centres) value = select(point.in_tensor[1] < p.length, value, 0);
+    if (centres) value = select(point.in_tensor[1] >= 0 && point.in_tensor[1] < p.length, value, 0);
     return value * value;
   });
   if (p.is_shared()) p.share(centres ? means : factors, factors);
@@ -249,8 +259,10 @@ Function softmax_by_tiles(DataType type, const RowTiles& tiles) {
 Function norm_by_tiles(DataType type, DataType weight_type, bool centres, const RowTiles& tiles) {
   Rows p(centres ? "layer_norm" : "rms_norm", type, tiles);
   Builder& b = p.b;
-  const Buffer weight = b.tensor("W", weight_type, {p.length});
-  const Buffer bias = centres ? b.tensor("B", weight_type, {p.length}) : nullptr;
+  const Indices shape =
+      tiles.is_shifted ? Indices{kShifts, tiles.parts * tiles.columns} : Indices{p.length};
+  const Buffer weight = b.tensor("W", weight_type, shape);
+  const Buffer bias = centres ? b.tensor("B", weight_type, shape) : nullptr;
   const Buffer y = b.tensor("Y", type, {p.count, p.length});
   const Expr epsilon = b.scalar("epsilon", p.sum);
   p.launch_tiles(0, [&] {
@@ -258,12 +270,36 @@ Function norm_by_tiles(DataType type, DataType weight_type, bool centres, const 
     std::tie(means, factors) = moments(p, centres, epsilon);
     p.sweep([&](const Point& point) {
       const auto of = [&](const Buffer& row) {
-        return cast(p.sum, load(row, {point.in_tensor[1]}));
+        return cast(p.sum,
+                    load(row, tiles.is_shifted ? Indices{p.shift, point.in_tensor[1] + p.shift}
+                                               : Indices{point.in_tensor[1]}));
       };
       const Expr centred = centres ? point.value - own(means, point) : point.value;
       const Expr scaled = centred * own(factors, point) * of(weight);
       b.store(y, point.in_tensor, centres ? scaled + of(bias) : scaled);
     });
+  });
+  return b.finish();
+}
+
+Function shift_weights(DataType type, int count) {
+  constexpr int kRun = 1024;
+  Builder b("shift_weights");
+  const Expr length = variable("length");
+  const Expr runs = variable("runs");
+  std::vector<std::pair<Buffer, Buffer>> rows;
+  rows.reserve(count);
+  for (int each = 0; each < count; ++each) {
+    const Buffer row = b.tensor(each == 0 ? "W" : "B", type, {length});
+    rows.emplace_back(row, b.tensor(row->name + "Shifted", type, {kShifts, runs * kRun}));
+  }
+  b.launch({runs, kShifts}, 256, [&](const Indices& block) {
+    for (const auto& pair : rows) {
+      b.parallel({kRun}, [&](const Indices& i) {
+        const Expr place = block[0] * kRun + i[0];
+        b.store(pair.second, {block[1], place}, load(pair.first, {place - block[1]}));
+      });
+    }
   });
   return b.finish();
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "cost/pairs.h"
+#include "ops/hopper_tiles.h"
 #include "ops/product_tiles.h"
 #include "ops/programs.h"
 #include "runtime/thread_pool.h"
@@ -17,12 +17,12 @@ using carver::Config;
 constexpr double kWorthwhile = 1.1;
 constexpr double kWorthwhileProduct = 1.03;  ///< The model is closest on plain products.
 
-enum Operator : uint8_t { kMatmul, kAttention, kGradients, kConvolution, kRows };
+enum Operator : uint8_t { kAttention, kGradients, kConvolution, kRows };
 
 int64_t power_above(int64_t value) { return static_cast<int64_t>(std::bit_ceil<uint64_t>(value)); }
 
 thread_local std::optional<Config> imposed;
-thread_local bool may_pair = true;
+thread_local int imposed_axis = -1;
 
 /// Rounds up to one of four sizes in each octave.
 int64_t size_class(int64_t size) {
@@ -97,6 +97,35 @@ RowTiles long_rows(const Machine& machine, DataType type, int64_t length) {
   return {1, columns, threads, true, static_cast<int>(parts), is_staged};
 }
 
+/// For rows of 16-bit elements that do not start on 16 bytes, if the blocks of a cluster hold one.
+std::optional<RowTiles> shifted_rows(const Machine& machine, DataType type, int64_t length) {
+  constexpr int64_t kShortest = 1536;
+  const int64_t window = length + kShifts - 1;
+  const int64_t most_parts = machine.has("sm_90") ? 8 : 1;
+  if (type.bits != 16 || length % kShifts == 0 || length < kShortest ||
+      window > most_parts * 2 * kLongRow)
+    return std::nullopt;
+  const int64_t parts =
+      window <= 2 * kLongRow ? 1 : std::min(ceil_div(window, kLongRow), most_parts);
+  const int64_t share = ceil_div(window, parts);
+  const int threads = share <= 4096 ? 128 : share <= kLongRow ? 256 : 512;
+  return RowTiles{
+      1, round_up(share, kShifts * threads), threads, true, static_cast<int>(parts), true, true};
+}
+
+/// Chooses without the lock, which holds up no other call.
+template <typename Choice, typename Choose>
+Choice look_up(std::mutex& mutex, std::map<Shape, Choice>& known, const Shape& key,
+               const Choose& choose) {
+  {
+    const std::lock_guard lock(mutex);
+    if (const auto found = known.find(key); found != known.end()) return found->second;
+  }
+  const Choice choice = choose();
+  const std::lock_guard lock(mutex);
+  return known.try_emplace(key, choice).first->second;
+}
+
 Machine with_pool(Machine machine) {
   if (machine.kind == MachineKind::Cpu) machine.cores = thread_count();
   return machine;
@@ -108,19 +137,12 @@ TileChooser::TileChooser(const Machine& machine)
     : model_(with_pool(machine), {.approximate_functions = true}) {}
 
 Config TileChooser::remembered(const Shape& key, const std::function<Config()>& choose) {
-  if (imposed) return *imposed;
-  {
-    const std::lock_guard lock(mutex_);
-    if (const auto found = chosen_.find(key); found != chosen_.end()) return found->second;
-  }
-  const Config config = choose();
-  const std::lock_guard lock(mutex_);
-  return chosen_.try_emplace(key, config).first->second;
+  return imposed ? *imposed : look_up(mutex_, chosen_, key, choose);
 }
 
-void TileChooser::impose(const std::optional<Config>& config, bool pairs) {
+void TileChooser::impose(const std::optional<Config>& config, int paired_axis) {
   imposed = config;
-  may_pair = pairs;
+  imposed_axis = paired_axis;
 }
 
 int64_t GpuMatmulKind::code() const {
@@ -128,14 +150,15 @@ int64_t GpuMatmulKind::code() const {
          code_of(transpose_a) << 1 | code_of(transpose_b);
 }
 
-Config TileChooser::best_product(const GpuMatmulKind& kind, int64_t m, int64_t n, int64_t k,
-                                 bool straddles) const {
+Config TileChooser::best_product(const GpuMatmulKind& kind, const GpuProblem& problem) const {
+  const int64_t n = problem.n;
   const auto make = [&](const Config& c) {
     return gpu_matmul(kind, {c.m, c.n, c.k, c.threads, c.stages, c.split});
   };
   std::vector<carver::Hint> hints;
-  for (const Config& c : shortlist(model_.machine(), kind, m, n, k, straddles)) {
-    cost::Sizes sizes{{"m", m}, {"n", n / kind.column_multiple}, {"k", k}, {"parts", c.split}};
+  for (const Config& c : shortlist(model_.machine(), kind, problem)) {
+    cost::Sizes sizes{
+        {"m", problem.m}, {"n", n / kind.column_multiple}, {"k", problem.k}, {"parts", c.split}};
     for (carver::Hint& hint : rank(Listed({c}, sizes, make), model_)) {
       if (c.split > 1) {
         sizes["n"] = n;
@@ -149,20 +172,22 @@ Config TileChooser::best_product(const GpuMatmulKind& kind, int64_t m, int64_t n
   return best_of(hints, common_products(model_.machine(), kind).at(0), kWorthwhileProduct);
 }
 
-MatmulTiles TileChooser::matmul(const GpuMatmulKind& kind, int64_t m, int64_t n, int64_t k,
-                                bool straddles) {
+MatmulTiles TileChooser::matmul(const GpuMatmulKind& kind, const GpuProblem& problem) {
   const Machine& machine = model_.machine();
+  const auto tiles_of = [](const Config& c, int axis) {
+    return MatmulTiles{c.m, c.n, c.k, c.threads, c.stages, c.split, axis};
+  };
+  if (imposed) return tiles_of(*imposed, imposed_axis);
   // Every tile's sides are 8 or multiples of 16, so sizes in one class have the same blocks.
   const auto side_class = [](int64_t size) { return size <= 8 ? 8 : round_up(size, 16); };
-  const Shape key{kMatmul,       kind.code(),   kind.epilogue.code(), side_class(m),
-                  side_class(n), size_class(k), code_of(straddles)};
-  const Config c =
-      remembered(key, [&] { return best_product(kind, key[3], key[4], key[5], straddles); });
-  const int64_t blocks = ceil_div(m, c.m) * ceil_div(n, c.n);
-  const bool pairs =
-      imposed ? may_pair : cost::pairs_pay(!straddles, c.threads, blocks, machine.cores);
-  const int axis = pairs && machine.has("sm_90a") ? paired_axis(c, kind, m, n) : -1;
-  return {c.m, c.n, c.k, c.threads, c.stages, c.split, axis};
+  const GpuProblem like{side_class(problem.m), side_class(problem.n), size_class(problem.k),
+                        problem.a_alignment, problem.b_alignment};
+  const Shape key{kind.code(), kind.epilogue.code(), like.m,          like.n,
+                  like.k,      like.a_alignment,     like.b_alignment};
+  return look_up(mutex_, products_, key, [&] {
+    return machine.has("sm_90a") && kind.type.bits <= 16 ? hopper_tiles(machine, kind, like)
+                                                         : tiles_of(best_product(kind, like), -1);
+  });
 }
 
 Config TileChooser::convolution(const ConvolutionKind& kind, const Shape& shape) {
@@ -232,15 +257,19 @@ Config TileChooser::attention(const AttentionKind& kind, int64_t heads, int64_t 
   });
 }
 
-RowTiles TileChooser::rows(DataType type, int64_t length) {
+RowTiles TileChooser::rows(DataType type, int64_t length, bool may_shift) {
   const Machine& machine = model_.machine();
   const bool on_gpu = machine.kind == MachineKind::Gpu;
   if (!on_gpu && length > 64) return {1, 64};
+  if (on_gpu && !imposed && may_shift) {
+    if (const auto tiles = shifted_rows(machine, type, length)) return *tiles;
+  }
   if (on_gpu && !imposed && length > kLongRow) return long_rows(machine, type, length);
   int64_t held = on_gpu ? std::max<int64_t>(power_above(length), 64) : length > 16 ? 64 : 16;
   if (held >= 1024 && length <= held / 4 * 3) held = held / 4 * 3;
   const auto tiles = [&](const Config& c) {
-    return RowTiles{c.m, c.n, c.threads, c.n * c.split >= length, c.split, c.stages > 0};
+    return RowTiles{c.m,     c.n,          c.threads,   c.n * c.split >= length,
+                    c.split, c.stages > 0, c.stages > 1};
   };
   return tiles(remembered({kRows, code_of(type), held}, [&] {
     std::vector<Config> list;

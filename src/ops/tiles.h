@@ -1,4 +1,4 @@
-// The operators' tile sizes. Carver ranks a short list for each, since every choice costs a
+// The operators' tile sizes. Carver ranks a short list for most, since every choice costs a
 // compile.
 #pragma once
 
@@ -30,6 +30,14 @@ struct GpuMatmulKind : MatmulKind {
   int64_t code() const;
 };
 
+struct GpuProblem {
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  int64_t a_alignment = 128;  ///< The bytes, up to a cache line's, on which all its rows start.
+  int64_t b_alignment = 128;
+};
+
 struct MatmulTiles {
   int64_t m = 0;
   int64_t n = 0;
@@ -51,11 +59,13 @@ struct RowTiles {
   bool holds_row = false;  ///< No row is longer than `parts` × `columns`.
   int parts = 1;           ///< The blocks that share a row. They form a cluster.
   bool is_staged = false;  ///< The row waits in shared memory, where it is not widened.
+  /// Each row's tiles start a little early, on 16 bytes. It needs a dense tensor, and is staged.
+  bool is_shifted = false;
 
   /// Tells it from every other.
   int64_t code() const {
-    return rows << 44 | columns << 24 | parts << 12 | (is_staged ? 1 : 0) << 16 | threads << 1 |
-           (holds_row ? 1 : 0);
+    return rows << 44 | columns << 24 | parts << 12 | (is_staged ? 1 : 0) << 16 |
+           (is_shifted ? 1 : 0) << 17 | threads << 1 | (holds_row ? 1 : 0);
   }
 };
 
@@ -64,28 +74,27 @@ class TileChooser {
  public:
   explicit TileChooser(const Machine& machine);
 
-  /// `straddles` says that an operand's rows do not all start on a cache line.
-  MatmulTiles matmul(const GpuMatmulKind& kind, int64_t m, int64_t n, int64_t k,
-                     bool straddles = false);
+  MatmulTiles matmul(const GpuMatmulKind& kind, const GpuProblem& problem);
   /// `heads` counts those of the whole batch.
   carver::Config attention(const AttentionKind& kind, int64_t heads, int64_t queries, int64_t keys);
   carver::Config attention_gradients(const AttentionKind& kind);
   /// `shape` is the result's.
   carver::Config convolution(const ConvolutionKind& kind, const Shape& shape);
-  RowTiles rows(DataType type, int64_t length);
+  /// `may_shift` says that the tensor is dense, and large enough for `is_shifted` to pay.
+  RowTiles rows(DataType type, int64_t length, bool may_shift = false);
 
   /// From now on this thread gets `config` for every problem, or again the chosen tiles. For
-  /// measuring other tiles than those that would be chosen.
-  static void impose(const std::optional<carver::Config>& config, bool pairs = true);
+  /// measuring other tiles than those that would be chosen. `paired_axis` is as in MatmulTiles.
+  static void impose(const std::optional<carver::Config>& config, int paired_axis);
 
  private:
-  carver::Config best_product(const GpuMatmulKind& kind, int64_t m, int64_t n, int64_t k,
-                              bool straddles) const;
+  carver::Config best_product(const GpuMatmulKind& kind, const GpuProblem& problem) const;
   carver::Config remembered(const Shape& key, const std::function<carver::Config()>& choose);
 
   cost::Model model_;
   std::mutex mutex_;
   std::map<Shape, carver::Config> chosen_;
+  std::map<Shape, MatmulTiles> products_;
 };
 
 }  // namespace smalti::ops

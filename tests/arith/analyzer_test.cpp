@@ -25,7 +25,7 @@ class AnalyzerTest : public ::testing::Test {
     const Expr a = random_index(depth - 1);
     const Expr b = random_index(pick(depth));
     const int step = std::array{2, 3, 4, 6, 8, 32}[pick(6)];
-    switch (pick(11)) {
+    switch (pick(12)) {
       case 0:
         return a + b;
       case 1:
@@ -46,6 +46,8 @@ class AnalyzerTest : public ::testing::Test {
         return pick(2) == 0 ? a ^ b : a & (step - 1);
       case 9:
         return pick(2) == 0 ? a >> pick(4) : cast(kInt32, cast(kInt8, a));
+      case 10:
+        return a + b * pick(9) - a % step;
       default:
         return pick(2) == 0 ? a / (i + 1) : a % (j + 1);
     }
@@ -98,6 +100,11 @@ TEST_F(AnalyzerTest, FreesAGuardFromTheLanesOfAnAlignedVector) {
   EXPECT_TRUE(uses(analyzer.simplify(j * 8 + i < n), i));
   analyzer.assume(eq(n % 8, 0));
   EXPECT_FALSE(uses(analyzer.simplify(j * 8 + i < n), i));
+}
+
+TEST_F(AnalyzerTest, KnowsThatWhatIsRoundedDownIsAligned) {
+  EXPECT_EQ(analyzer.divisor(analyzer.simplify(j * 16 + s * i - s * i % 8)), 8);
+  EXPECT_EQ(analyzer.divisor(analyzer.simplify(j * 2 + s * i - s * i % 8)), 2);
 }
 
 TEST_F(AnalyzerTest, KnowsThatATileStartsInsideADynamicSize) {

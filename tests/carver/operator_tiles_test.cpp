@@ -1,4 +1,4 @@
-// The operators' tiles, as Carver ranks them.
+// The operators' tiles, as they are chosen.
 #include <gtest/gtest.h>
 
 #include "ops/programs.h"
@@ -10,8 +10,8 @@ GpuMatmulKind plain(DataType type) { return {{type}, {type}, 16 / type.bytes()};
 
 TEST(OperatorTiles, ASmallProductGetsBlocksForMostCores) {
   TileChooser chooser(gpu_machine("sm_90a"));
-  const MatmulTiles large = chooser.matmul(plain(kBFloat16), 8192, 8192, 8192);
-  const MatmulTiles small = chooser.matmul(plain(kBFloat16), 1024, 1024, 1024);
+  const MatmulTiles large = chooser.matmul(plain(kBFloat16), {8192, 8192, 8192});
+  const MatmulTiles small = chooser.matmul(plain(kBFloat16), {1024, 1024, 1024});
   EXPECT_EQ(large.m * large.n, 128 * 256);
   EXPECT_GE(1024 / small.m * (1024 / small.n), 100);
 }
@@ -19,13 +19,13 @@ TEST(OperatorTiles, ASmallProductGetsBlocksForMostCores) {
 TEST(OperatorTiles, AProductsTilesFollowItsShape) {
   TileChooser chooser(gpu_machine("sm_90a"));
   const GpuMatmulKind kind{{kBFloat16, false, true}, {kBFloat16}, 8};
-  EXPECT_LE(chooser.matmul(kind, 16, 4096, 4096).m, 16);
-  EXPECT_TRUE(chooser.matmul(kind, 768, 768, 32768).is_split());
+  EXPECT_LE(chooser.matmul(kind, {16, 4096, 4096}).m, 16);
+  EXPECT_TRUE(chooser.matmul(kind, {768, 768, 32768}).is_split());
   // The usual tiles would leave three quarters of a second wave idle.
-  const MatmulTiles odd = chooser.matmul(kind, 2304, 2304, 2304);
+  const MatmulTiles odd = chooser.matmul(kind, {2304, 2304, 2304});
   const int64_t waves = ceil_div(ceil_div(2304, odd.m) * ceil_div(2304, odd.n), int64_t{132});
   EXPECT_LE(waves * odd.m * odd.n, 3 * 128 * 256 / 2);
-  EXPECT_GE(chooser.matmul(kind, 1100, 1100, 1000, true).paired_axis, 0);
+  EXPECT_GE(chooser.matmul(kind, {1100, 1100, 1000, 16, 16}).paired_axis, 0);
 }
 
 TEST(OperatorTiles, ARowIsHeldWholeIfAClusterHasRoom) {
@@ -44,6 +44,17 @@ TEST(OperatorTiles, ARowIsHeldWholeIfAClusterHasRoom) {
   }
 }
 
+TEST(OperatorTiles, AShiftedRowFitsItsTilesFromAnyStart) {
+  TileChooser chooser(gpu_machine("sm_90a"));
+  for (const int64_t end : {2048, 4096, 16384, 32768, 49152, 131072, 262144}) {
+    for (int64_t length = end - 9; length <= end + 1; ++length) {
+      const RowTiles tiles = chooser.rows(kFloat16, length, true);
+      EXPECT_EQ(tiles.is_shifted, length % 8 != 0 && length + 7 <= 262144) << length;
+      EXPECT_TRUE(!tiles.is_shifted || tiles.parts * tiles.columns >= length + 7) << length;
+    }
+  }
+}
+
 TEST(OperatorTiles, EveryChoiceFitsItsGpu) {
   for (const char* architecture : {"sm_80", "sm_86", "sm_89", "sm_90a", "sm_100"}) {
     const Machine machine = gpu_machine(architecture);
@@ -53,7 +64,7 @@ TEST(OperatorTiles, EveryChoiceFitsItsGpu) {
         const carver::Config c = chooser.attention({type, size, size}, 3, size, 1000);
         const int64_t tiles = c.m * c.k + c.stages * c.n * 2 * c.k;
         EXPECT_LE(tiles * type.bytes(), machine.shared_bytes_per_block) << architecture << size;
-        const MatmulTiles t = chooser.matmul(plain(type), size, 100 * size, 0);
+        const MatmulTiles t = chooser.matmul(plain(type), {size, 100 * size, 0});
         EXPECT_LE((t.m + t.n) * t.k * t.stages * type.bytes(), machine.shared_bytes_per_block);
       }
     }

@@ -1,5 +1,6 @@
 import pytest
 
+import smalti
 from operator_bench import Bench
 from targets import Target
 
@@ -8,6 +9,12 @@ from targets import Target
 def bench(target: Target, monkeypatch: pytest.MonkeyPatch) -> Bench:
     monkeypatch.setenv("SMALTI_TARGET", target)
     return Bench(target)
+
+
+@pytest.fixture
+def impose():
+    yield smalti._core.Operators.impose_tiles
+    smalti._core.Operators.impose_tiles([], -1)
 
 
 @pytest.fixture

@@ -127,6 +127,23 @@ def test_rows_may_be_any_view(bench: Bench) -> None:
     check_rows(x.reshape(2, 3, 2, 4, 5).permute(4, 2, 0, 3, 1), weight[:3])
 
 
+@pytest.mark.parametrize(("length", "parts"), [(1015, 1), (1021, 2), (2034, 3)])
+def test_shifted_rows_see_nothing_of_their_neighbours(bench, target, impose, length, parts):
+    if target not in ("emulator:sm_90a", "cuda"):
+        pytest.skip("blocks share a row only on Hopper")
+    impose([1, 1024, 1, 128, 2, parts], -1)
+    x = bench.random(11, length)
+    x[3], x[6] = np.nan, 50 * x[6]
+    check_rows(x, bench.random(length, dtype="float32"))
+
+
+def test_large_tensors_of_rows_that_are_not_aligned(bench: Bench) -> None:
+    if not bench.is_native:
+        pytest.skip("too large to emulate")
+    for shape in (1500, 3001), (90, 50257):
+        check_rows(bench.random(*shape), bench.random(shape[1]))
+
+
 def test_softmax_is_stable_and_keeps_what_is_not_finite(bench: Bench) -> None:
     rows = [[1e30, 1e30, 0], [-1e4, -1e4 - 1, -np.inf], [1, np.nan, 2], [-np.inf] * 3]
     x = torch.tensor(rows, device=bench.device)

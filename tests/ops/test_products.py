@@ -46,12 +46,6 @@ def test_a_long_sum_is_shared_among_blocks(bench: Bench) -> None:
     assert_close(ops.matmul(a, b, bias=bias, activation="relu"), expected.numpy())
 
 
-@pytest.fixture
-def impose():
-    yield smalti._core.Operators.impose_tiles
-    smalti._core.Operators.impose_tiles([], True)
-
-
 @pytest.mark.parametrize(
     ("tiles", "order"),
     [
@@ -67,7 +61,7 @@ def impose():
 def test_the_last_tiles_move_back_over_their_neighbours(bench, target, impose, tiles, order):
     if target not in ("emulator:sm_90a", "cuda"):
         pytest.skip("these are Hopper's tiles")
-    impose(tiles, True)
+    impose(tiles, 1 if tiles[-1] == 1 else -1)
     for m, n, k in [(tiles[0] + 3, tiles[1] + 8, 200), (5, tiles[1] + 13, 72)]:
         a = bench.random(k, m).T if order[0] == "T" else bench.random(m, k)
         b = bench.random(n, k).T if order[1] == "T" else bench.random(k, n)

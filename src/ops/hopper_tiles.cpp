@@ -1,0 +1,236 @@
+#include "ops/hopper_tiles.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cost/pairs.h"
+#include "ops/product_tiles.h"
+#include "ops/programs.h"
+
+namespace smalti::ops {
+namespace {
+
+using carver::Config;
+
+/// Sides in steps of 16, so that some size nearly fills the last wave. Here k counts lines: small
+/// tiles take longer steps. Rows that are no multiple of 64 go in as wgmma's columns.
+std::vector<Config> all_tiles() {
+  std::vector<Config> list{{192, 192, 1, 256}, {192, 224, 1, 256}, {32, 128, 2, 128}};
+  const auto add = [&](const Shape& rows, const Shape& columns, int64_t lines, int threads) {
+    for (const int64_t m : rows) {
+      for (const int64_t n : columns) list.push_back({m, n, lines, threads});
+    }
+  };
+  add({256}, {64, 96, 128, 144, 160}, 1, 256);
+  add({192}, {96, 128, 160, 192}, 1, 384);
+  add({128}, {64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256}, 1, 256);
+  add({64}, {64, 80, 96, 128, 160, 192, 256}, 1, 128);
+  add({64}, {8, 16, 32, 48, 64}, 2, 128);
+  add({80, 96, 112, 160}, {256}, 1, 256);
+  add({112, 144, 160}, {192}, 1, 384);
+  add({32, 48, 80, 96, 112, 144, 160, 176, 208, 224}, {128}, 1, 256);
+  add({80, 96, 112}, {64}, 1, 128);
+  add({8, 16, 32, 48}, {64}, 2, 128);
+  return list;
+}
+
+/// A maximum that is rounded off, since units that are nearly as busy delay each other.
+double longest_of(std::initializer_list<double> times) {
+  double cubes = 0;
+  for (const double time : times) cubes += time * time * time;
+  return std::cbrt(cubes);
+}
+
+/// Times are in cycles, and a line is 128 bytes of one row along k. The constants are a fit of
+/// logarithms, by least squares, to some 30 tiles on each of 1000 random products on an H200.
+class Estimator {
+ public:
+  Estimator(const Machine& machine, const GpuMatmulKind& kind, const GpuProblem& problem)
+      : machine_(machine), kind_(kind), p_(problem), weights_(kind.weights()) {}
+
+  double cycles(const MatmulTiles& t) const {
+    constexpr double kLaunch = 4980;
+    constexpr double kPairing = 340;
+    constexpr double kSecondLaunch = 1500;
+    constexpr double kMergedInCycle = 380;
+    constexpr double kStep = 5;
+    constexpr double kPairedStep = 33;
+    constexpr double kReadAgain = 1.07;
+    const Grid grid = grid_of(t);
+    const double results =
+        real(t.parts) * real(p_.m) * real(p_.n) * real(t.is_split() ? weights_ : 1);
+    const double written = results * result_bytes(t);
+    const double a = real(p_.m) * real(p_.k) * kind_.type.bytes();
+    const double b = real(weights_ * p_.n) * real(p_.k) * kind_.type.bytes();
+    // Both halves of L2 hold what both read.
+    const double held = 0.39 * real(machine_.memory("l2").bytes);
+    const double missed = 1 / (1 + std::pow(held / (a + b + written), 4));
+
+    const bool is_paired = t.paired_axis >= 0;
+    const double step =
+        lines_of(t) * line_cycles(t, grid, missed) + (is_paired ? kPairedStep : kStep);
+    const double steps = real(ceil_div(ceil_div(p_.k, t.k), t.parts));
+    const double read =
+        a * (grid.across > 1 ? kReadAgain : 1) + b * (grid.down > 1 ? kReadAgain : 1);
+    return longest_of({grid.waves * (steps * step + store_cycles(t)),
+                       missed * (read + written) / memory_rate()}) +
+           kLaunch + (is_paired ? kPairing : 0) +
+           (t.is_split() ? kSecondLaunch + results / kMergedInCycle : 0);
+  }
+
+  /// The blocks of one part of the sum.
+  int64_t blocks(const MatmulTiles& t) const {
+    return round_up(ceil_div(p_.n, t.n), sharers(t, 0)) *
+           round_up(ceil_div(p_.m, t.m), sharers(t, 1));
+  }
+
+ private:
+  struct Grid {
+    double across = 0;  ///< Pairs count once.
+    double down = 0;
+    double waves = 0;
+    double busy = 0;  ///< The share of the cores that a wave has.
+  };
+
+  static int64_t sharers(const MatmulTiles& t, int axis) { return t.paired_axis == axis ? 2 : 1; }
+  static bool is_turned(const MatmulTiles& t) { return t.m % 64 != 0; }
+  double lines_of(const MatmulTiles& t) const {
+    return real(t.k * kind_.type.bytes()) / kGpuLineBytes;
+  }
+  int result_bytes(const MatmulTiles& t) const {
+    return (t.is_split() ? sum_type(kind_.type) : kind_.epilogue.result).bytes();
+  }
+
+  /// In bytes a cycle. Where the machine's description is silent, it is an H100's.
+  double memory_rate() const {
+    const double stated = machine_.memory("dram").bytes_per_second;
+    return 0.87 * (stated > 0 && machine_.hertz > 0 ? stated / machine_.hertz : 1900);
+  }
+
+  Grid grid_of(const MatmulTiles& t) const {
+    const int64_t all = blocks(t) * t.parts;
+    const double waves = real(ceil_div(all, machine_.cores));
+    return {real(ceil_div(p_.n, t.n * sharers(t, 0))), real(ceil_div(p_.m, t.m * sharers(t, 1))),
+            waves, real(all) / waves / machine_.cores};
+  }
+
+  double line_cycles(const MatmulTiles& t, const Grid& grid, double missed) const {
+    constexpr double kOperandRow = 0.63;
+    constexpr double kArrivingRow = 0.93;
+    constexpr double kRowPastEnd = 9.75;
+    constexpr double kBox = 74;
+    constexpr double kLatency = 170;
+    constexpr double kMissLatency = 710;
+    const double slabs = real(is_turned(t) ? t.n : t.m) / 64 * real(weights_);
+    const double columns = real(is_turned(t) ? t.m : t.n);
+    const double shortening = !kind_.shortens_sums ? 0 : t.threads > 128 ? 26 : 70;
+    const double of_a = 1 / real(sharers(t, 0));
+    const double of_b = real(weights_) / real(sharers(t, 1));
+    const auto past_end = [](int64_t side, int64_t size) {
+      return real(std::max<int64_t>(side - size, 0));
+    };
+    // Where m or n is the contiguous axis, a tile is several boxes.
+    const auto boxes = [](bool lies_across, int64_t side) {
+      return lies_across ? real(side) / (side % 64 == 0 ? 64 : 32) : 1;
+    };
+    const double requests =
+        kRowPastEnd * (past_end(t.m, p_.m) * of_a + past_end(t.n, p_.n) * of_b) +
+        kBox *
+            (boxes(kind_.transpose_a, t.m) + real(weights_) * boxes(!kind_.transpose_b, t.n) - 1);
+    // L2 is slower with rows that straddle its lines or sectors, and with those that few read.
+    const auto row_in_l2 = [](int64_t alignment, double readers) {
+      return (alignment >= kGpuLineBytes ? 1.11
+              : alignment >= 32          ? 1.79
+                                         : 3.44) +
+             0.53 * std::min(6.8 / readers, 1.0);
+    };
+    const double l2 = real(t.m) * of_a * row_in_l2(p_.a_alignment, grid.across) +
+                      real(t.n) * of_b * row_in_l2(p_.b_alignment, grid.down);
+    return longest_of({2 * slabs * columns + shortening, kOperandRow * slabs * (64 + columns),
+                       kArrivingRow * real(t.m + weights_ * t.n), requests,
+                       l2 * std::pow(grid.busy, 0.64),
+                       (kLatency + kMissLatency * missed) / ((t.stages - 1) * lines_of(t))});
+  }
+
+  /// A warp stores its rows in the widest pieces that divide them.
+  double store_cycles(const MatmulTiles& t) const {
+    constexpr double kTile = 410;
+    constexpr double kByte = 0.0355;
+    const bool splits_columns = t.m / 64 % (t.threads / 128) != 0;
+    const int64_t row = t.n / (splits_columns ? 2 : 1) * result_bytes(t);
+    const double slowdown = is_turned(t) ? 1.5 : row % 128 == 0 ? 1 : row % 64 == 0 ? 1.18 : 1.77;
+    return kTile +
+           kByte * slowdown * real(t.m * t.n * result_bytes(t) * (t.is_split() ? weights_ : 1));
+  }
+
+  const Machine& machine_;
+  const GpuMatmulKind& kind_;
+  const GpuProblem& p_;
+  int64_t weights_;
+};
+
+/// Whether the program can be built on this tile, and its loads and stores keep up.
+bool suits(const Config& c, const GpuMatmulKind& kind) {
+  // Where m or n is the contiguous axis, narrow boxes starve all but the largest tiles.
+  const auto is_fed = [&](int64_t side) {
+    return side == 32 || side % (c.threads > 128 ? 32 : 64) == 0;
+  };
+  // A turned tile's rows are stored in short pieces, which takes TMA.
+  const bool can_turn = kind.type.bits == 16 && (c.m < 64 || kind.column_multiple > 1);
+  return (!kind.transpose_a || is_fed(c.m)) && (kind.transpose_b || is_fed(c.n)) &&
+         (c.m % 64 == 0 || can_turn) && c.stages >= 3 &&
+         has_room(c, kind.weights(), kind.shortens_sums);
+}
+
+/// A stage is given up where that lets the whole result wait in shared memory for its stores.
+int stages_for(const Config& c, const Machine& machine, const GpuMatmulKind& kind) {
+  const int64_t room = machine.shared_bytes_per_block;
+  const int most = stages_in(room, c, kind.type, kind.weights());
+  const int64_t stage = (c.m + kind.weights() * c.n) * c.k * kind.type.bytes();
+  const int64_t beside = (room - 1024 - c.m * c.n * kind.epilogue.result.bytes()) / stage;
+  return beside == most - 1 && beside >= (kind.shortens_sums ? 3 : 4) ? most - 1 : most;
+}
+
+}  // namespace
+
+MatmulTiles hopper_tiles(const Machine& machine, const GpuMatmulKind& kind,
+                         const GpuProblem& problem) {
+  // Another kernel than the usual one costs a compile, and a split is the least sure.
+  constexpr double kUnusual = 1.02;
+  constexpr double kUnsure = 1.03;
+  const Estimator estimator(machine, kind, problem);
+  const Config usual = common_products(machine, kind).at(0);
+  MatmulTiles best;
+  double least = 0;
+  for (Config c : all_tiles()) {
+    c.k *= kGpuLineBytes / kind.type.bytes();
+    c.stages = stages_for(c, machine, kind);
+    if (!suits(c, kind)) continue;
+    for (const int axis : {-1, 1, 0}) {
+      // Each of a pair loads half of what they share.
+      if (axis == 0 ? c.m % 16 != 0 || problem.n <= c.n
+                    : axis == 1 && (c.n % 16 != 0 || problem.m <= c.m))
+        continue;
+      MatmulTiles tiles{c.m, c.n, c.k, c.threads, c.stages, 1, axis};
+      for (const int parts : {1, parts_for(estimator.blocks(tiles), machine, problem.k)}) {
+        tiles.parts = parts;
+        const double time = estimator.cycles(tiles) *
+                            (c.m == usual.m && c.n == usual.n ? 1 : kUnusual) *
+                            (tiles.is_split() ? kUnsure : 1);
+        if (least == 0 || time < least) std::tie(least, best) = std::pair(time, tiles);
+      }
+    }
+  }
+  if (least == 0) throw CompileError({}, "none of the operator's tiles fits this machine");
+  // A long product is bound by power, which the estimate leaves out and pairs save.
+  const int64_t blocks = estimator.blocks(best);
+  if (best.paired_axis < 0 && cost::pairs_pay(true, best.threads, blocks, machine.cores)) {
+    const bool rows_pair = ceil_div(problem.m, best.m) % 2 == 0;
+    const bool columns_pair = ceil_div(problem.n, best.n) % 2 == 0;
+    if (columns_pair) best.paired_axis = 0;
+    if (rows_pair && (!columns_pair || kind.weights() * best.n >= best.m)) best.paired_axis = 1;
+  }
+  return best;
+}
+
+}  // namespace smalti::ops
