@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable
 from functools import partial
+from random import Random
 
 import torch
 from torch.nn import functional
@@ -68,6 +69,22 @@ RESNET_BATCH = 128
 HALF = TOLERANCES["bfloat16"]
 
 random = partial(shared.random, "cuda")
+
+
+def random_products(count: int) -> list[tuple[Shape, str]]:
+    """Shapes and orders. Sizes are spread evenly over the octaves, and a third are off the lines."""
+    generator = Random(0)
+
+    def size(least: int, unit: int) -> int:
+        return math.ceil(least * (16384 / least) ** generator.random() / unit) * unit
+
+    found: list[tuple[Shape, str]] = []
+    while len(found) < count:
+        unit = generator.choice([8, 64, 128])
+        shape = size(16, 8), size(256, unit), size(256, unit)
+        if 4e9 < math.prod(shape) < 2e11:
+            found.append((shape, generator.choice(["NN", "NT", "TN", "TT"])))
+    return found
 
 
 def gemm(dtype: str, shape: Shape, order: str) -> Contest:
@@ -197,6 +214,8 @@ def contests() -> dict[str, Callable[[], Contest]]:
         add(f"GEMM {dtype}", shape, order, gemm, dtype, shape, order)
     for shape in OTHER_GEMM_SHAPES:
         add("GEMM, other shapes", shape, "NT", gemm, "bfloat16", shape, "NT")
+    for shape, order in random_products(40):
+        add("GEMM, random shapes", shape, order, gemm, "bfloat16", shape, order)
     for shape in GEMM_SHAPES[:8]:
         add("GEMM float8", shape, "", float8_gemm, shape, False)
         add("GEMM float8, fast sums", shape, "", float8_gemm, shape, True)

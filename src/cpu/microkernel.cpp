@@ -153,6 +153,24 @@ class Writer {
   std::string b_rows(int64_t count) const { return times(count, kernel_.panel_width, "b_pitch"); }
   std::string trips() const { return times(block_[kK] / trip_.depth, kernel_.repeats, "repeats"); }
 
+  /// More lines of c than a core can wait for at once would stall it, so the loop asks for them.
+  bool spreads_prefetches() const {
+    constexpr int64_t kLinesAtOnce = 12;
+    const int64_t bytes = block_[kM] * block_[kN] * lead_.operands[0].type.bytes();
+    const bool is_short =
+        kernel_.repeats != kPassed && kernel_.repeats * block_[kK] < 64 * trip_.depth;
+    return !on_tiles_ && !is_short && bytes > kLinesAtOnce * Target::kLineBytes;
+  }
+
+  /// `head` is a loop or a branch that defines `row`.
+  void prefetch_row_of_c(int depth, const std::string& head) {
+    line(depth, "{} {{", head);
+    const int64_t step = Target::kLineBytes / lead_.operands[0].type.bytes();
+    for (int64_t column = 0; column < block_[kN]; column += step)
+      line(depth + 1, "__builtin_prefetch(c + row * {} + {});", c_rows(1), column);
+    line(depth, "}}");
+  }
+
   /// Vector sums start without c and meet it at the end, by which time it has been prefetched.
   void start_sums() {
     const int64_t bytes = lanes_ * lead_.operands[0].type.bytes();
@@ -176,7 +194,7 @@ class Writer {
         line(1, R"(register V {} __asm__("{}{}") = {};)", sums_[i],
              bytes == 16 ? "v" : (bytes == 32 ? "ymm" : "zmm"), pinned++, start);
       }
-      if (sum.origin[kN] / lanes_ * bytes % Target::kLineBytes == 0)
+      if (!spreads_prefetches() && sum.origin[kN] / lanes_ * bytes % Target::kLineBytes == 0)
         line(1, "__builtin_prefetch({});", walk_to(sum));
     }
   }
@@ -240,7 +258,16 @@ class Writer {
     const int64_t count = block_[kK] / trip_.depth;
     const int64_t common = std::gcd(is_fixed ? count : 0, kTripsBetweenPrefetches);
     const int64_t run = common >= 8 ? common : count;
-    loop(1, "run", fmt::format("{} / {}", trips(), run));
+    const std::string runs = fmt::format("{} / {}", trips(), run);
+    // Each of the last runs but one asks for a row of c. Those that it has no runs for come first.
+    if (spreads_prefetches()) {
+      line(0, "#pragma GCC unroll 1");
+      prefetch_row_of_c(1, fmt::format("for (i64 row = {}; row >= 0 && row + 1 >= {}; --row)",
+                                       block_[kM] - 1, runs));
+    }
+    loop(1, "run", runs);
+    if (spreads_prefetches())
+      prefetch_row_of_c(2, fmt::format("if (const u64 row = run - 2; row < {})", block_[kM]));
     line(2, "sm::prefetch_some<3>(ahead);");
     // Where two threads share a core, the loop's own instructions take slots from the products.
     const int64_t unrolled =

@@ -17,15 +17,19 @@ CpuAttention::CpuAttention(const Machine& machine, const AttentionKind& kind,
   const DataType sum = sum_type(kind.type);
   const bool amx = uses_amx(machine, kind.type);
   operand_ = amx || (kind.type == kBFloat16 && machine.has("fast_bf16_dot")) ? kind.type : sum;
+  const bool is_wide = std::max(kind.key_size, kind.value_size) > 512;
   lanes_ = lanes_of(machine, kind.type);
   panel_ = sizes.queries > lanes_ ? 2 * lanes_ : lanes_;
+  const bool copying_pays = sizes.queries > 4 * panel_ || is_wide;
+  // With 32 registers, four vectors take fewer loads for each product than two.
+  const bool wastes_little =
+      sizes.queries > 12 * panel_ || ceil_div(sizes.queries, panel_) % 2 == 0;
+  if (machine.has("avx512") && !amx && !is_wide && copying_pays && wastes_little) panel_ *= 2;
   strip_ = amx ? 32 : 12;
   keys_ = amx ? 128 : 192;
   step_ = amx ? 32 : sum.bits / operand_.bits;
   depth_ = round_up(kind.key_size, step_);
   width_ = round_up(kind.value_size, amx ? 16 : 1);
-  const bool is_wide = std::max(kind.key_size, kind.value_size) > 512;
-  const bool copying_pays = sizes.queries > 4 * panel_ || is_wide;
   copies_keys_ = operand_ != kind.type || depth_ != kind.key_size || (copying_pays && !amx);
   copies_values_ = kind.type != sum || copying_pays;
 

@@ -64,6 +64,19 @@ bool packs_b(const Machine& machine, const CpuProblem& p, const CpuTiles& tiles)
          p.b_pitch * p.k > machine.memory("l1").bytes;
 }
 
+/// With 32 registers, a panel of three or four vectors takes fewer loads for each product than one
+/// of two, and the loads bind on some cores. Four take b faster than the third cache gives it.
+void widen_panel(const Machine& machine, const CpuProblem& p, CpuTiles& tiles) {
+  constexpr int64_t kFewRows = 96;
+  if (!machine.has("avx512") || uses_amx(machine, p.kind.type) || tiles.may_pair ||
+      p.m <= kFewRows || p.n < 8 * tiles.lanes || p.k < 64)
+    return;
+  const bool is_near = p.n * p.k * sum_type(p.kind.type).bytes() <= machine.memory("l2").bytes;
+  const bool is_widest = is_near || p.n <= 16 * tiles.lanes;
+  tiles.panel = (is_widest ? 4 : 3) * tiles.lanes;
+  if (!is_widest && !p.is_turned) tiles.strip = 8;
+}
+
 class BlockPlanner {
  public:
   BlockPlanner(const Machine& machine, const CpuProblem& problem, const CpuTiles& tiles)
@@ -232,6 +245,7 @@ CpuTiles packed_tiles(const Machine& machine, const CpuProblem& problem, bool fa
                                                   : 4,
                  .turns_result = problem.is_turned,
                  .may_pair = fast_math && !amx && sum_type(type) == kFloat32};
+  widen_panel(machine, problem, tiles);
   tiles.copies_a = copies_a(machine, problem, tiles);
   tiles.may_pair = tiles.may_pair && tiles.copies_a;
   tiles.has_ragged_step = !tiles.copies_a && problem.k % tiles.step != 0;
@@ -248,11 +262,16 @@ CpuTiles packed_tiles(const Machine& machine, const CpuProblem& problem, bool fa
   // A tall strip reads b seldom enough for it to be in the third cache.
   if (tiles.strip == kTallStrip && room <= kSmallCache)
     room = std::clamp(machine.memory("l3").bytes / thread_count(), room, 8 * room);
+  // Half of the room, or the little more that lets panels of three vectors be a power of two deep.
+  const int64_t sixteenths = tiles.panel == 3 * lanes ? 9 : 8;
   if (packs_b(machine, problem, tiles))
-    tiles.packed = std::max(room / 2 / (tiles.panel * bytes), tiles.depth);
-  // Sums that are visited often are better dense, and a ragged edge of few columns is most of them.
+    tiles.packed = std::max(room * sixteenths / 16 / (tiles.panel * bytes), tiles.depth);
+  // Sums that are visited often are better dense, unless a strip has few enough rows to share the
+  // first cache. A ragged edge of few columns is most of them.
   const bool prefers_tile =
-      problem.n >= 4 * tiles.panel ? problem.k * bytes > 4096 : problem.n % lanes != 0;
+      problem.n >= 4 * tiles.panel
+          ? problem.k * bytes > 4096 && (tiles.strip > 8 || tiles.panel < 3 * lanes)
+          : problem.n % lanes != 0;
   // A product that leaves one tensor takes none in place.
   const bool spares_b = tiles.packed == 0 && problem.m % tiles.sliver != 0 && tiles.copies_a;
   if (prefers_tile || stalls || spares_b || problem.is_turned ||

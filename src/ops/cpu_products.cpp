@@ -240,13 +240,13 @@ Function packed_product(const MatmulKind& kind, const CpuTiles& tiles) {
               b.loop(slivers, [&](const Expr& i) { along_k(i * tiles.sliver, tiles.sliver, n); });
             });
           };
-          if (tiles.panel == tiles.lanes) {
-            along_rows(tiles.panel);
-          } else {
+          const std::function<void(int64_t)> along_columns = [&](int64_t n) {
+            if (n == tiles.lanes) return along_rows(n);
             b.when(
-                own_columns - panel * tiles.panel > tiles.panel / 2,
-                [&] { along_rows(tiles.panel); }, [&] { along_rows(tiles.panel / 2); });
-          }
+                own_columns - panel * tiles.panel > n - tiles.lanes, [&] { along_rows(n); },
+                [&] { along_columns(n - tiles.lanes); });
+          };
+          along_columns(tiles.panel);
           if (!sums || tiles.writes_strips) return;
           b.when(is_summed, [&] {
             b.parallel({valid, tiles.panel}, [&](const Indices& i) {

@@ -20,7 +20,7 @@ inline int64_t lanes_of(const Machine& machine, DataType type) {
 Expr multiply_add(const Expr& a, const Expr& b, const Expr& total);
 
 /// A block is covered with products of strip × panel. At the tensor's ends they have `sliver` rows,
-/// or half a panel.
+/// or fewer vectors.
 struct CpuTiles {
   int64_t strip = 0;
   int64_t sliver = 0;

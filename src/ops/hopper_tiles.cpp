@@ -72,9 +72,8 @@ class Estimator {
     const double steps = real(ceil_div(ceil_div(p_.k, t.k), t.parts));
     const double read =
         a * (grid.across > 1 ? kReadAgain : 1) + b * (grid.down > 1 ? kReadAgain : 1);
-    return longest_of({grid.waves * (steps * step + store_cycles(t)),
-                       missed * (read + written) / memory_rate()}) +
-           kLaunch + (is_paired ? kPairing : 0) +
+    const double work = grid.waves * (steps * step + store_cycles(t)) + (is_paired ? kPairing : 0);
+    return longest_of({work, missed * (read + written) / memory_rate()}) + kLaunch +
            (t.is_split() ? kSecondLaunch + results / kMergedInCycle : 0);
   }
 

@@ -47,11 +47,19 @@ struct Rows {
   Buffer tile(const char* name) { return b.fragment(name, sum, {tiles.rows, tiles.columns}); }
   Buffer per_row(const char* name) { return b.fragment(name, sum, {tiles.rows}); }
   Expr value(const Indices& at) const { return cast(sum, load(x, at)); }
-  /// How many of a row's elements that part has.
+  /// Where a row's elements start and end in that part's tile.
+  Expr start_in(const Expr& which) const { return select(eq(which, 0), shift, 0); }
+  Expr end_in(const Expr& which) const {
+    return minimum(maximum(length + shift - which * tiles.columns, 0), tiles.columns);
+  }
+  /// How many of them it has.
   Expr length_of(const Expr& which) const {
-    if (!is_shared()) return length;
-    return minimum(maximum(length + shift - which * tiles.columns, 0), tiles.columns) -
-           select(eq(which, 0), shift, 0);
+    return is_shared() ? end_in(which) - start_in(which) : length;
+  }
+  /// Shifted, its test shares nothing with the accesses' guards, or registers would hold them all.
+  Expr is_in_row(const Point& point) const {
+    if (!tiles.is_shifted) return point.in_tensor[1] < length;
+    return point.in_tile[1] >= start_in(part) && point.in_tile[1] < end_in(part);
   }
 
   /// A block has one tile of rows, in which `filler` stands for what is past their ends.
@@ -203,7 +211,7 @@ std::pair<Buffer, Buffer> moments(Rows& p, bool centres, const Expr& epsilon) {
   }
   const Buffer factors = p.fold("factor", Op::Add, [&](const Point& point) {
     Expr value = b.let("value", centres ? point.value - own(means, point) : point.value);
-    if (centres) value = select(point.in_tensor[1] >= 0 && point.in_tensor[1] < p.length, value, 0);
+    if (centres) value = select(p.is_in_row(point), value, 0);
     return value * value;
   });
   if (p.is_shared()) p.share(centres ? means : factors, factors);

@@ -46,7 +46,7 @@ a, b = (rng.integers(-128, 128, shape, np.int8) for shape in [(1001, 200), (200,
 np.testing.assert_array_equal(smalti.ops.matmul(a, b), a.astype(float) @ b)
 
 # Later keys are larger, so that peaks rise by little and by much.
-for queries, keys in (3, 1700), (40, 1700), (700, 500), (500, 700):
+for queries, keys in (3, 1700), (40, 1700), (700, 500), (500, 700), (250, 90):
     q, k, v = (rng.standard_normal((1, 1, length, 24)) for length in (queries, keys, keys))
     k *= np.linspace(0.1, 9, keys)[:, None]
     odds = np.tril(np.exp(q[0, 0] @ k[0, 0].T / 24**0.5), keys - queries)
@@ -76,6 +76,7 @@ def test_products_attention_and_rows_on_six_threads():
 #: One for each way in which a factor or the result is ragged, in place or not.
 RAGGED = [(24, 516, 200), (70, 34, 268), (530, 17, 331), (100, 391, 16), (13, 384, 130)]
 RAGGED += [(7, 200, 77), (50, 256, 90), (3, 1001, 70), (1001, 3, 70), (200, 130, 7)]
+RAGGED += [(101, 129, 70), (99, 215, 64), (103, 1010, 700), (97, 1035, 650)]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
