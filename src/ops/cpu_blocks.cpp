@@ -67,12 +67,14 @@ bool packs_b(const Machine& machine, const CpuProblem& p, const CpuTiles& tiles)
 /// With 32 registers, a panel of three or four vectors takes fewer loads for each product than one
 /// of two, and the loads bind on some cores. Four take b faster than the third cache gives it.
 void widen_panel(const Machine& machine, const CpuProblem& p, CpuTiles& tiles) {
-  constexpr int64_t kFewRows = 96;
+  const int64_t bytes = p.n * p.k * sum_type(p.kind.type).bytes();
+  const int64_t room = machine.memory("l2").bytes;
+  const bool is_widest = bytes <= room || p.n <= 16 * tiles.lanes;
+  // A few rows may read b in place, unless it is far.
+  const int64_t few_rows = is_widest || bytes <= 2 * room ? 96 : 32;
   if (!machine.has("avx512") || uses_amx(machine, p.kind.type) || tiles.may_pair ||
-      p.m <= kFewRows || p.n < 8 * tiles.lanes || p.k < 64)
+      p.m <= few_rows || p.n < 8 * tiles.lanes || p.k < 64)
     return;
-  const bool is_near = p.n * p.k * sum_type(p.kind.type).bytes() <= machine.memory("l2").bytes;
-  const bool is_widest = is_near || p.n <= 16 * tiles.lanes;
   tiles.panel = (is_widest ? 4 : 3) * tiles.lanes;
   if (!is_widest && !p.is_turned) tiles.strip = 8;
 }
@@ -192,9 +194,12 @@ class BlockPlanner {
                                   slowdown(columns, n_, kind_.transpose_b);
     if (tiles_.packed == 0) b_byte = kPrefetched / 2;
     if (filling > 0.5) b_byte += kPrefetched / 2;
+    // The next round's rows of b are fetched beside this one's panels, and the sums.
+    const double sum_bytes = rows * columns * sum_type(kind_.type).bytes();
+    if (rounds > 1 && tiles_.packed > 0 && !is_near)
+      b_byte += kAwaited * std::clamp(2 * filling + sum_bytes / second_cache_ - 0.65, 0.0, 1.0);
     const double factors = (rows * a_byte + columns * b_byte) * depth * bytes;
 
-    const double sum_bytes = rows * columns * sum_type(kind_.type).bytes();
     const double spills =
         real(rounds - 1) * sum_bytes * kPrefetched * std::min(sum_bytes / (1 << 20), 1.0);
     const double visits = real(rounds * ceil_div(blocks.steps * tiles_.step, tiles_.depth));
