@@ -37,11 +37,11 @@ bool copies_a(const Machine& machine, const CpuProblem& p, const CpuTiles& tiles
   if (!is_native(machine, p.kind.type)) return true;
   // In place, what is ragged is copied anew for each panel.
   if (p.m % tiles.sliver != 0 && p.m < 16 * tiles.strip && p.n > tiles.panel) return true;
-  if (p.k % tiles.step != 0 && (p.n >= 4 * tiles.panel || p.k < 4 * tiles.step)) return true;
+  if (p.k % tiles.step != 0 && (p.n >= 8 * tiles.lanes || p.k < 4 * tiles.step)) return true;
   const bool amx = uses_amx(machine, p.kind.type);
   if (p.kind.transpose_a)
     return amx || tiles.strip > kShortStrip || (p.a_pitch > 256 && p.n > tiles.panel);
-  if (p.n < 4 * tiles.panel) return false;
+  if (p.n < 8 * tiles.lanes) return false;
   const bool has_wide_blocks = p.n >= 2048 && p.m * p.n / thread_count() >= 1 << 20;
   if (amx) return !p.a_is_aligned || (has_wide_blocks && p.a_pitch >= 2048);
   return tiles.may_pair || p.a_pitch >= (machine.has("avx512") ? 2048 : 1024);
@@ -57,7 +57,7 @@ bool packs_b(const Machine& machine, const CpuProblem& p, const CpuTiles& tiles)
   // Rows that straddle cache lines, or share their sets, are slower to read in place.
   const bool is_awkward = !p.b_is_aligned || p.b_pitch % 8192 == 0;
   const int64_t seldom = is_awkward ? 32 : p.b_pitch * p.k <= room ? 96 : 48;
-  if (p.m <= seldom && p.b_pitch * p.k <= 2 * room && (!is_ragged || p.n >= 4 * tiles.panel))
+  if (p.m <= seldom && p.b_pitch * p.k <= 2 * room && (!is_ragged || p.n >= 8 * tiles.lanes))
     return false;
   if (is_ragged || p.b_pitch > 512) return true;
   return p.b_pitch > tiles.panel * type.bytes() && p.m > 3 * tiles.strip &&
@@ -274,7 +274,7 @@ CpuTiles packed_tiles(const Machine& machine, const CpuProblem& problem, bool fa
   // Sums that are visited often are better dense, unless a strip has few enough rows to share the
   // first cache. A ragged edge of few columns is most of them.
   const bool prefers_tile =
-      problem.n >= 4 * tiles.panel
+      problem.n >= 8 * tiles.lanes
           ? problem.k * bytes > 4096 && (tiles.strip > 8 || tiles.panel < 3 * lanes)
           : problem.n % lanes != 0;
   // A product that leaves one tensor takes none in place.
