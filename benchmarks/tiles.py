@@ -1,10 +1,10 @@
 """Times an operator on a GPU with other tiles than it chooses, to show what its choice loses.
 
-python -m benchmarks.tiles 'GEMM bfloat16: 2048.* NN' 128,128,64,256,6,1 128,256,64,256,4,1,y
+python -m benchmarks.tiles 'GEMM bfloat16: 2048.* NN' 128,128,64,256,6,1 128,256,64,256,4,1,1,2
 
-A configuration is m, n, k, threads, stages and split. With "x" or "y", a product's blocks pair
-up along that axis. Softmax and the norms take rows and columns for m and n, and a cluster's blocks
-for split; with a stage, the row waits in shared memory, and with two it is shifted onto 16 bytes.
+A configuration is m, n, k, threads, stages and split, and for a product perhaps a cluster's blocks
+along x and y. Softmax and the norms take rows and columns for m and n, and a cluster's blocks for
+split; with a stage, the row waits in shared memory, and with two it is shifted onto 16 bytes.
 """
 
 import re
@@ -27,11 +27,11 @@ HEAD_START_CYCLES = 2_000_000
 
 def with_tiles(config: str, work: Work) -> torch.Tensor:
     impose = smalti._core.Operators.impose_tiles
-    impose([int(each) for each in re.findall(r"\d+", config)], "xy".find(config[-1]))
+    impose([int(each) for each in re.findall(r"\d+", config)])
     try:
         return work()
     finally:
-        impose([], -1)
+        impose([])
 
 
 def device_seconds(work: Work) -> float:

@@ -160,13 +160,14 @@ nb::object layer_norm(ops::Operators& operators, nb::handle x, nb::handle weight
   });
 }
 
-/// `tiles` are the fields of a Config, or none.
-void impose_tiles(const Shape& tiles, int paired_axis) {
+/// `tiles` are none, or the fields of a Config and perhaps the two sides of a cluster.
+void impose_tiles(const Shape& tiles) {
   OperatorCall::never_repeats = !tiles.empty();
-  if (tiles.empty()) return ops::TileChooser::impose({}, paired_axis);
+  if (tiles.empty()) return ops::TileChooser::impose({}, {});
   const auto count = [&](size_t field) { return static_cast<int>(tiles.at(field)); };
   ops::TileChooser::impose(
-      carver::Config{count(0), count(1), count(2), count(3), count(4), count(5)}, paired_axis);
+      carver::Config{count(0), count(1), count(2), count(3), count(4), count(5)},
+      tiles.size() > 6 ? std::array{count(6), count(7)} : std::array{1, 1});
 }
 
 }  // namespace

@@ -15,4 +15,11 @@ constexpr bool pairs_pay(bool has_whole_lines, int threads, std::optional<int64_
   return !has_whole_lines || (threads >= 256 && (!blocks || *blocks >= kFewestWaves * cores));
 }
 
+/// A cluster lies within one group of some 16 multiprocessors, and groups differ in size. So only
+/// pairs can use them all: of 132, larger clusters get 120.
+template <typename Count>
+Count cores_for_clusters(const Count& cores, int blocks) {
+  return blocks > 2 ? cores * 10 / 11 : cores;
+}
+
 }  // namespace smalti::cost

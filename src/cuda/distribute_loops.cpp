@@ -129,6 +129,19 @@ class Distributor {
         });
   }
 
+  /// A bit for each block of the cluster that differs from this one on that axis alone.
+  Expr neighbours_along(int axis) const {
+    int bits = 0;
+    for (int i = 0; i < state_.cluster[axis]; ++i) bits |= 1 << (i * state_.cluster_stride(axis));
+    Expr first = 0;
+    for (int other = 0; other < 3; ++other) {
+      if (other == axis || state_.cluster[other] == 1) continue;
+      first =
+          first + state_.kernel.block[other] % state_.cluster[other] * state_.cluster_stride(other);
+    }
+    return apply(Op::ShiftLeft, {bits, first});
+  }
+
   void add_tensor_load(const Stmt& stmt, const Site& site, Block& out) {
     const Copy& copy = *stmt.as<Copy>();
     const SourceLocation& at = stmt.location();
@@ -147,9 +160,9 @@ class Distributor {
       body.push_back(issue(at, "mbarrier.expect", {copy.barrier, bytes}));
     }
     std::vector operands{copy.barrier};
-    if (copy.multicast) operands.emplace_back(0b11);
-    append(body,
-           issue_tensor_copy(state_, *plan, copy.multicast ? "multicast" : "load", operands, at));
+    const bool is_shared = copy.shared_axis >= 0;
+    if (is_shared) operands.push_back(neighbours_along(copy.shared_axis));
+    append(body, issue_tensor_copy(state_, *plan, is_shared ? "multicast" : "load", operands, at));
     out.push_back(stmt.with(If{eq(site.thread, 0), body}));
   }
 

@@ -59,17 +59,22 @@ struct Lowering {
   /// consumers'.
   bool has_producer = false;
   std::vector<Ring> rings;
-  BufferSet staged;                ///< The shared tiles whose first axis is a pipeline's stages.
-  bool persistent = false;         ///< Each block runs the two roles for many points of the grid.
-  int cluster_axis = -1;           ///< The grid axis along which neighbours share loads, if any.
-  int resident_blocks = 1;         ///< On one multiprocessor, as far as they can be foreseen.
-  int64_t fragment_registers = 0;  ///< The most that a thread's fragments take at once.
-  int named_barriers = 1;          ///< The first id that is free.
+  BufferSet staged;         ///< The shared tiles whose first axis is a pipeline's stages.
+  bool persistent = false;  ///< Each block runs the two roles for many points of the grid.
+  std::array<int, 3> cluster{1, 1, 1};  ///< The neighbours that share loads, along each grid axis.
+  int resident_blocks = 1;              ///< On one multiprocessor, as far as they can be foreseen.
+  int64_t fragment_registers = 0;       ///< The most that a thread's fragments take at once.
+  int named_barriers = 1;               ///< The first id that is free.
   /// The thread's warp, as a value that the native compiler knows to be the same across the warp.
   Expr warp = variable("warp");
   /// What the consumers do last.
   Block epilogue;
 
+  int cluster_size() const { return cluster[0] * cluster[1] * cluster[2]; }
+  /// How far apart, in the cluster, neighbours along that axis are.
+  int cluster_stride(int axis) const {
+    return axis == 0 ? 1 : cluster_stride(axis - 1) * cluster[axis - 1];
+  }
   int consumer_threads() const { return kernel.threads - (has_producer ? kWarpgroup : 0); }
   const Layout& layout(const Buffer& buffer) const { return *kernel.layouts.at(buffer); }
   bool has_layout(const Buffer& buffer) const { return kernel.layouts.contains(buffer); }

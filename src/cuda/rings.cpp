@@ -42,7 +42,8 @@ Ring make_ring(Lowering& state, const std::string& name, int stages, bool multic
                                                     .arrivals = std::vector(stages, arrivals)}));
   };
   return {.full = barriers("_full", 1),
-          .empty = barriers("_empty", state.consumer_threads() / kWarp * (multicast ? 2 : 1)),
+          .empty = barriers(
+              "_empty", state.consumer_threads() / kWarp * (multicast ? state.cluster_size() : 1)),
           .acquired = kernel.allocate(name + "_acquired", kUInt32, Scope::Local, {1}),
           .released = kernel.allocate(name + "_released", kUInt32, Scope::Local, {1}),
           .stages = stages,
@@ -79,7 +80,8 @@ Block release_stage(const Lowering& state, const Ring& ring, int held, const Sou
   const Expr barrier = address(ring.empty, {stage_of(ring, ring.released)});
   const Stmt arrive = ring.multicast ? issue(at, "mbarrier.arrive_remote", {barrier, lane})
                                      : issue(at, "mbarrier.arrive", {barrier});
-  Block block{issue(at, "warp.sync"), Stmt(at, If{lane < (ring.multicast ? 2 : 1), {arrive}}),
+  Block block{issue(at, "warp.sync"),
+              Stmt(at, If{lane < (ring.multicast ? state.cluster_size() : 1), {arrive}}),
               advance(ring.released, at)};
   if (held < 0) return block;
   return {Stmt(at, If{count(ring.acquired) - count(ring.released) > held, block})};

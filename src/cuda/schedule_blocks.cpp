@@ -1,10 +1,11 @@
 // Maps the program's grid onto the hardware's blocks, and its ranges of threads onto branches.
 // Where the order of blocks matters, the launch is one-dimensional and each block works out its
-// place: in panels that reuse L2, in pairs that form a cluster, and with the longest first. A
+// place: in panels that reuse L2, in clusters, and with the longest first. A
 // persistent block loops over every so many places, so that the producer loads one while the
 // consumers finish another; uneven places are then taken in pairs of equal work.
 #include <algorithm>
 
+#include "cost/pairs.h"
 #include "cuda/passes.h"
 #include "cuda/rings.h"
 #include "cuda/unevenness.h"
@@ -24,11 +25,11 @@ class BlockScheduler {
         at_(kernel_.location),
         places_(kernel_.block),
         uneven_(find_unevenness(kernel_)),
-        cluster_(state.cluster_axis >= 0 ? 2 : 1) {
+        cluster_(state.cluster_size()) {
     const Analyzer analyzer(state.function, kernel_);
     Expr total = int_constant(kInt64, 1);
     for (int axis = 0; axis < 3; ++axis) {
-      const Expr extent = kernel_.grid[axis] / (axis == state.cluster_axis ? 2 : 1);
+      const Expr extent = kernel_.grid[axis] / state.cluster[axis];
       extents_[axis] = cast(kUInt32, extent);
       total = total * maximum(extent, 0);
       is_flat_ = is_flat_ || (axis > 0 && analyzer.bounds(extent).high > 65535);
@@ -39,7 +40,9 @@ class BlockScheduler {
     Expr launched = total;
     if (state.persistent) {
       kernel_.launch.processors = variable("processors");
-      wave_ = maximum(kernel_.launch.processors * state.resident_blocks / cluster_, 1);
+      wave_ = maximum(cost::cores_for_clusters(kernel_.launch.processors, cluster_) *
+                          state.resident_blocks / cluster_,
+                      1);
       launched = minimum(total, wave_);
       if (uneven_.axis >= 0) {
         folds_ = extents_[uneven_.axis] <= kMostFolded && total >= 4 * wave_;
@@ -122,15 +125,15 @@ class BlockScheduler {
     } else if (kernel_.order.panel > 0) {
       const int across = kernel_.order.columns ? 1 : 0;
       const int down = 1 - across;
-      const int height =
-          std::max(1, std::min(kernel_.order.panel, 256) / (down == state_.cluster_axis ? 2 : 1));
+      const int height = std::max(1, std::min(kernel_.order.panel, 256) / state_.cluster[down]);
       std::tie(place[across], place[down]) =
           in_panels(number % plane, extents_[across], extents_[down], int_constant(kUInt32, height),
                     true, out);
     }
     for (int axis = 0; axis < 3; ++axis) {
       Expr value = cast(kInt32, place[axis]);
-      if (axis == state_.cluster_axis) value = value * 2 + kernel_.block[0] % 2;
+      if (const int size = state_.cluster[axis]; size > 1)
+        value = value * size + kernel_.block[0] / state_.cluster_stride(axis) % size;
       out.emplace_back(at_, Let{places_[axis], cast(places_[axis].type(), value)});
     }
     return out;

@@ -32,8 +32,9 @@ struct Channel {
   Block loads;                      ///< Copies that fill one tile between them.
   const void* first_use = nullptr;  ///< Statements of the load's own block.
   const void* last_use = nullptr;
-  int stages = 0;       ///< Of the pipelined loop around it, if any.
-  bool splits = false;  ///< Whether each half can be loaded on its own.
+  int stages = 0;        ///< Of the pipelined loop around it, if any.
+  int most_parts = 1;    ///< Into how many it can be cut, for as many blocks to load.
+  int shared_axis = -1;  ///< Of the grid, if the blocks along it do.
   size_t ring = 0;
   Buffer staged;
   Expr stage;
@@ -44,9 +45,9 @@ struct Channel {
   int64_t bytes() const { return product(static_shape(tile())) * tile()->type.bytes(); }
 };
 
-Region half_of(const Region& region, const Expr& which) {
+Region part_of(const Region& region, const Expr& which, int parts) {
   const int axis = region.long_axes()[0];
-  return region.slice(axis, which * (region.extents[axis] / 2), region.extents[axis] / 2);
+  return region.slice(axis, which * (region.extents[axis] / parts), region.extents[axis] / parts);
 }
 
 /// What the producer cannot read ahead of the consumers.
@@ -178,14 +179,23 @@ class Specialiser {
       if (stages > 0) state_.note(stmt.location(), "this copy cannot use TMA: " + obstacle);
       return;
     }
-    const auto is_loadable = [&](int half) {
-      return plan_tensor_copy(state_, half_of(copy.source, half), half_of(copy.destination, half),
-                              analyzer_);
-    };
-    channel.splits = count == 1 && copy.source.long_extents()[0] % 16 == 0 &&
-                     copy.source.long_axes().size() > 1 && is_loadable(0) && is_loadable(1);
+    const int wished = std::max(2, std::ranges::max(kernel_.order.cluster));
+    while (count == 1 && channel.most_parts < wished && splits(copy, 2 * channel.most_parts))
+      channel.most_parts *= 2;
     for (const Stmt& load : channel.loads) by_load_[load.identity()] = channels_.size();
     channels_.push_back(std::move(channel));
+  }
+
+  /// Whether each part can be loaded on its own.
+  bool splits(const Copy& copy, int parts) const {
+    bool possible = copy.source.long_axes().size() > 1 &&
+                    copy.source.long_extents()[0] % (int64_t{8} * parts) == 0;
+    for (int part = 0; possible && part < parts; ++part) {
+      possible = plan_tensor_copy(state_, part_of(copy.source, part, parts),
+                                  part_of(copy.destination, part, parts), analyzer_)
+                     .has_value();
+    }
+    return possible;
   }
 
   bool find_uses(const Block& block, size_t position, Channel& channel) const {
@@ -227,6 +237,7 @@ class Specialiser {
   void choose_schedule() {
     state_.persistent = true;
     int64_t most_shared = 0;
+    int paired_axis = -1;
     int sharing_axes = 0;
     bool is_even = true;
     for (int axis = 0; axis < 3; ++axis) {
@@ -241,14 +252,14 @@ class Specialiser {
       }
       int64_t shared = 0;
       for (const Channel& channel : channels_)
-        shared += is_common(channel, variance) ? channel.bytes() : 0;
+        shared += is_common(channel, variance, 2) ? channel.bytes() : 0;
       const auto stays = [&](const Channel& channel) {
         return channel.stages > 0 && !variance.varies(channel.copy().source.origin);
       };
       sharing_axes += axis < 2 && std::ranges::any_of(channels_, stays) ? 1 : 0;
       if (shared > most_shared && analyzer_.divisor(kernel_.grid[axis]) % 2 == 0) {
         most_shared = shared;
-        state_.cluster_axis = axis;
+        paired_axis = axis;
       }
     }
     // Where rows and columns of blocks both share loads, a compact wave of them reuses L2 best.
@@ -256,7 +267,14 @@ class Specialiser {
     // Pairs wait for each other, which only such a product can afford.
     const bool multiplies =
         contains(kernel_.body, [](const Stmt& s) { return as_async_gemm(s) != nullptr; });
-    if (!multiplies || !is_even || sharing_axes < 2 || !pairs_pay()) state_.cluster_axis = -1;
+    if (!multiplies || sharing_axes < 2) return;  // So x and y are even.
+    const std::array<int, 2>& wished = kernel_.order.cluster;
+    if (wished[0] == 0 && paired_axis >= 0 && is_even && pairs_pay())
+      state_.cluster[paired_axis] = 2;
+    for (int axis = 0; axis < 2 && wished[0] > 0; ++axis) {
+      if (analyzer_.divisor(kernel_.grid[axis]) % wished[axis] == 0)
+        state_.cluster[axis] = wished[axis];
+    }
   }
 
   bool pairs_pay() const {
@@ -272,8 +290,8 @@ class Specialiser {
                            state_.consumer_threads(), blocks, state_.machine.cores);
   }
 
-  bool is_common(const Channel& channel, const Variance& variance) const {
-    return channel.stages > 0 && channel.splits && sites_of(channel.tile()) == 1 &&
+  bool is_common(const Channel& channel, const Variance& variance, int blocks) const {
+    return channel.stages > 0 && channel.most_parts >= blocks && sites_of(channel.tile()) == 1 &&
            !variance.varies(channel.copy().source.origin);
   }
 
@@ -288,11 +306,20 @@ class Specialiser {
                                     sites_of(a.tile()) == 1 && sites_of(b.tile()) == 1);
   }
 
+  const char* sharing(const Channel& channel) const {
+    if (channel.shared_axis < 0) return "";
+    return state_.cluster[channel.shared_axis] == 2 ? " for two blocks at once"
+                                                    : " for several blocks at once";
+  }
+
   void make_rings() {
-    std::optional<Variance> neighbours;
-    if (state_.cluster_axis >= 0) neighbours = along(state_.cluster_axis);
-    for (Channel& channel : channels_)
-      channel.splits = neighbours && is_common(channel, *neighbours);
+    for (int axis = 0; axis < 3; ++axis) {
+      if (state_.cluster[axis] == 1) continue;
+      const Variance neighbours = along(axis);
+      for (Channel& channel : channels_) {
+        if (is_common(channel, neighbours, state_.cluster[axis])) channel.shared_axis = axis;
+      }
+    }
     for (Channel& leader : channels_) {
       if (leader.staged) continue;
       std::vector<Channel*> members;
@@ -302,7 +329,7 @@ class Specialiser {
         if (!share_ring(leader, channel)) continue;
         members.push_back(&channel);
         stages = std::max(stages, channel.stages);
-        multicast = multicast || channel.splits;
+        multicast = multicast || channel.shared_axis >= 0;
       }
       Ring ring = make_ring(state_, leader.tile()->name, stages, multicast);
       ring.sites = sites_of(leader.tile());
@@ -315,8 +342,7 @@ class Specialiser {
         state_.note(
             channel->location(),
             fmt::format("a producer warp loads {} by TMA{}, in {} stage{}", channel->tile()->name,
-                        channel->splits ? " for two blocks at once" : "", stages,
-                        stages == 1 ? "" : "s"));
+                        sharing(*channel), stages, stages == 1 ? "" : "s"));
       }
       state_.rings.push_back(std::move(ring));
     }
@@ -344,11 +370,12 @@ class Specialiser {
     Copy copy = *load.as<Copy>();
     copy.path = CopyPath::TensorMap;
     copy.barrier = address(ring.full, {channel.stage});
-    if (channel.splits) {
-      const Expr rank = kernel_.block[state_.cluster_axis] % 2;
-      copy.source = half_of(copy.source, rank);
-      copy.destination = half_of(copy.destination, rank);
-      copy.multicast = true;
+    if (const int axis = channel.shared_axis; axis >= 0) {
+      const int parts = state_.cluster[axis];
+      const Expr own = kernel_.block[axis] % parts;
+      copy.source = part_of(copy.source, own, parts);
+      copy.destination = part_of(copy.destination, own, parts);
+      copy.shared_axis = axis;
     }
     append(block,
            replace_buffer({load.with(copy)}, channel.tile(), channel.staged, {channel.stage}));

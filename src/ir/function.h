@@ -13,6 +13,8 @@ namespace smalti {
 struct BlockOrder {
   int panel = 0;  ///< 0 leaves the order to the compiler.
   bool columns = false;
+  /// How many blocks along x and y should share their loads; zeros leave it to the compiler.
+  std::array<int, 2> cluster{};
 };
 
 /// A TMA descriptor, as the arguments of cuTensorMapEncodeTiled: the innermost axis comes first.

@@ -167,6 +167,8 @@ class Printer {
     if (!k.condition.is_int(1)) header += " if " + expr(k.condition);
     line(header + ":");
     ++depth_;
+    if (k.order.cluster[0] != 0)
+      line(fmt::format("clusters {}", fmt::join(k.order.cluster, " by ")));
     if (k.order.panel != 0) {
       line(fmt::format("panels {}{}", k.order.panel, flag(k.order.columns, "columns")));
     }
@@ -277,7 +279,7 @@ class Printer {
       text += pick(s->path, {"", ", no_tensor_map", ", async", ", tensor_map"});
       if (s->barrier.defined()) text += ", barrier=" + expr(s->barrier);
       if (s->staging.defined()) text += ", staging=" + expr(s->staging);
-      return text + flag(s->multicast, "multicast") + ")";
+      return text + flag(s->shared_axis >= 0, "multicast") + ")";
     }
     if (const auto* s = stmt.as<Fill>()) {
       const std::string destination = region(s->destination);

@@ -260,9 +260,9 @@ struct Copy {
   Region destination;
   std::optional<AtomicOp> combine;  ///< If set, merges into the destination atomically.
   CopyPath path = CopyPath::Any;
-  Expr barrier;            ///< An Address.
-  Expr staging;            ///< An Address.
-  bool multicast = false;  ///< A TensorMap load that the blocks of a cluster share.
+  Expr barrier;          ///< An Address.
+  Expr staging;          ///< An Address.
+  int shared_axis = -1;  ///< A cluster's blocks along this axis of the grid share a TensorMap load.
 };
 
 struct Fill {

@@ -33,12 +33,13 @@ class ProductProgram {
 
   Function build() {
     const auto blocks = [&](const Expr& extent, int64_t side, int axis) {
-      return tiles_.paired_axis == axis ? ceil_div(extent, 2 * side) * 2 : ceil_div(extent, side);
+      return ceil_div(extent, tiles_.cluster[axis] * side) * tiles_.cluster[axis];
     };
     const Indices grid{blocks(n_, tiles_.n, 0), blocks(m_, tiles_.m, 1),
                        tiles_.is_split() ? parts_ : 1};
     b_.launch(grid, tiles_.threads, [&](const Indices& block) {
       b_.kernel().order.panel = static_cast<int>(2048 / tiles_.m);
+      b_.kernel().order.cluster = tiles_.cluster;
       row_ = b_.let("row", start_of(block[1], tiles_.m, m_, kind_.transpose_a ? kPiece : 1));
       column_ = b_.let("column", start_of(block[0], tiles_.n, n_, kPiece));
       Expr first = 0;

@@ -66,7 +66,7 @@ class Estimator {
     const double held = 0.39 * real(machine_.memory("l2").bytes);
     const double missed = 1 / (1 + std::pow(held / (a + b + written), 4));
 
-    const bool is_paired = t.paired_axis >= 0;
+    const bool is_paired = t.cluster != std::array{1, 1};
     const double step =
         lines_of(t) * line_cycles(t, grid, missed) + (is_paired ? kPairedStep : kStep);
     const double steps = real(ceil_div(ceil_div(p_.k, t.k), t.parts));
@@ -91,7 +91,7 @@ class Estimator {
     double busy = 0;  ///< The share of the cores that a wave has.
   };
 
-  static int64_t sharers(const MatmulTiles& t, int axis) { return t.paired_axis == axis ? 2 : 1; }
+  static int64_t sharers(const MatmulTiles& t, int axis) { return t.cluster[axis]; }
   static bool is_turned(const MatmulTiles& t) { return t.m % 64 != 0; }
   double lines_of(const MatmulTiles& t) const {
     return real(t.k * kind_.type.bytes()) / kGpuLineBytes;
@@ -210,7 +210,8 @@ MatmulTiles hopper_tiles(const Machine& machine, const GpuMatmulKind& kind,
       if (axis == 0 ? c.m % 16 != 0 || problem.n <= c.n
                     : axis == 1 && (c.n % 16 != 0 || problem.m <= c.m))
         continue;
-      MatmulTiles tiles{c.m, c.n, c.k, c.threads, c.stages, 1, axis};
+      MatmulTiles tiles{
+          c.m, c.n, c.k, c.threads, c.stages, 1, {axis == 0 ? 2 : 1, axis == 1 ? 2 : 1}};
       for (const int parts : {1, parts_for(estimator.blocks(tiles), machine, problem.k)}) {
         tiles.parts = parts;
         const double time = estimator.cycles(tiles) *
@@ -223,11 +224,12 @@ MatmulTiles hopper_tiles(const Machine& machine, const GpuMatmulKind& kind,
   if (least == 0) throw CompileError({}, "none of the operator's tiles fits this machine");
   // A long product is bound by power, which the estimate leaves out and pairs save.
   const int64_t blocks = estimator.blocks(best);
-  if (best.paired_axis < 0 && cost::pairs_pay(true, best.threads, blocks, machine.cores)) {
+  if (best.cluster == std::array{1, 1} &&
+      cost::pairs_pay(true, best.threads, blocks, machine.cores)) {
     const bool rows_pair = ceil_div(problem.m, best.m) % 2 == 0;
     const bool columns_pair = ceil_div(problem.n, best.n) % 2 == 0;
-    if (columns_pair) best.paired_axis = 0;
-    if (rows_pair && (!columns_pair || kind.weights() * best.n >= best.m)) best.paired_axis = 1;
+    if (columns_pair) best.cluster = {2, 1};
+    if (rows_pair && (!columns_pair || kind.weights() * best.n >= best.m)) best.cluster = {1, 2};
   }
   return best;
 }

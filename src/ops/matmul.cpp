@@ -100,7 +100,7 @@ TensorView Operators::multiply(const Context& context, const TensorView& a,
                            std::min(alignment(tensors[1]), alignment(tensors.back()))});
   const Key key{"matmul",
                 {kind.code(), epilogue.code(), tiles.m, tiles.n, tiles.k, tiles.threads,
-                 tiles.stages, code_of(tiles.is_split()), tiles.paired_axis}};
+                 tiles.stages, code_of(tiles.is_split()), tiles.cluster[0], tiles.cluster[1]}};
   const CompiledFunction& compiled = kernel(key, [&] { return gpu_matmul(kind, tiles); });
 
   if (!tiles.is_split())

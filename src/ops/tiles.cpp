@@ -22,7 +22,7 @@ enum Operator : uint8_t { kAttention, kGradients, kConvolution, kRows };
 int64_t power_above(int64_t value) { return static_cast<int64_t>(std::bit_ceil<uint64_t>(value)); }
 
 thread_local std::optional<Config> imposed;
-thread_local int imposed_axis = -1;
+thread_local std::array<int, 2> imposed_cluster;
 
 /// Rounds up to one of four sizes in each octave.
 int64_t size_class(int64_t size) {
@@ -140,9 +140,9 @@ Config TileChooser::remembered(const Shape& key, const std::function<Config()>& 
   return imposed ? *imposed : look_up(mutex_, chosen_, key, choose);
 }
 
-void TileChooser::impose(const std::optional<Config>& config, int paired_axis) {
+void TileChooser::impose(const std::optional<Config>& config, std::array<int, 2> cluster) {
   imposed = config;
-  imposed_axis = paired_axis;
+  imposed_cluster = cluster;
 }
 
 int64_t GpuMatmulKind::code() const {
@@ -174,10 +174,10 @@ Config TileChooser::best_product(const GpuMatmulKind& kind, const GpuProblem& pr
 
 MatmulTiles TileChooser::matmul(const GpuMatmulKind& kind, const GpuProblem& problem) {
   const Machine& machine = model_.machine();
-  const auto tiles_of = [](const Config& c, int axis) {
-    return MatmulTiles{c.m, c.n, c.k, c.threads, c.stages, c.split, axis};
+  const auto tiles_of = [](const Config& c, std::array<int, 2> cluster) {
+    return MatmulTiles{c.m, c.n, c.k, c.threads, c.stages, c.split, cluster};
   };
-  if (imposed) return tiles_of(*imposed, imposed_axis);
+  if (imposed) return tiles_of(*imposed, imposed_cluster);
   // Every tile's sides are 8 or multiples of 16, so sizes in one class have the same blocks.
   const auto side_class = [](int64_t size) { return size <= 8 ? 8 : round_up(size, 16); };
   const GpuProblem like{side_class(problem.m), side_class(problem.n), size_class(problem.k),
@@ -185,8 +185,9 @@ MatmulTiles TileChooser::matmul(const GpuMatmulKind& kind, const GpuProblem& pro
   const Shape key{kind.code(), kind.epilogue.code(), like.m,          like.n,
                   like.k,      like.a_alignment,     like.b_alignment};
   return look_up(mutex_, products_, key, [&] {
-    return machine.has("sm_90a") && kind.type.bits <= 16 ? hopper_tiles(machine, kind, like)
-                                                         : tiles_of(best_product(kind, like), -1);
+    return machine.has("sm_90a") && kind.type.bits <= 16
+               ? hopper_tiles(machine, kind, like)
+               : tiles_of(best_product(kind, like), {1, 1});
   });
 }
 

@@ -44,8 +44,9 @@ struct MatmulTiles {
   int64_t k = 0;
   int threads = 1;
   int stages = 1;
-  int parts = 1;         ///< The blocks that share the terms of one result.
-  int paired_axis = -1;  ///< Of the grid: it is rounded up to even, so that blocks can pair up.
+  int parts = 1;  ///< The blocks that share the terms of one result.
+  /// The blocks along x and y that share their loads. The grid is rounded up to whole clusters.
+  std::array<int, 2> cluster{1, 1};
 
   bool is_split() const { return parts > 1; }
 };
@@ -84,8 +85,8 @@ class TileChooser {
   RowTiles rows(DataType type, int64_t length, bool may_shift = false);
 
   /// From now on this thread gets `config` for every problem, or again the chosen tiles. For
-  /// measuring other tiles than those that would be chosen. `paired_axis` is as in MatmulTiles.
-  static void impose(const std::optional<carver::Config>& config, int paired_axis);
+  /// measuring other tiles than those that would be chosen. `cluster` is a product's.
+  static void impose(const std::optional<carver::Config>& config, std::array<int, 2> cluster);
 
  private:
   carver::Config best_product(const GpuMatmulKind& kind, const GpuProblem& problem) const;

@@ -14,7 +14,7 @@ def bench(target: Target, monkeypatch: pytest.MonkeyPatch) -> Bench:
 @pytest.fixture
 def impose():
     yield smalti._core.Operators.impose_tiles
-    smalti._core.Operators.impose_tiles([], -1)
+    smalti._core.Operators.impose_tiles([])
 
 
 @pytest.fixture

@@ -131,7 +131,7 @@ def test_rows_may_be_any_view(bench: Bench) -> None:
 def test_shifted_rows_see_nothing_of_their_neighbours(bench, target, impose, length, parts):
     if target not in ("emulator:sm_90a", "cuda"):
         pytest.skip("blocks share a row only on Hopper")
-    impose([1, 1024, 1, 128, 2, parts], -1)
+    impose([1, 1024, 1, 128, 2, parts])
     x = bench.random(11, length)
     x[3], x[6] = np.nan, 50 * x[6]
     check_rows(x, bench.random(length, dtype="float32"))

@@ -49,10 +49,13 @@ def test_a_long_sum_is_shared_among_blocks(bench: Bench) -> None:
 @pytest.mark.parametrize(
     ("tiles", "order"),
     [
-        ((128, 208, 64, 256, 4, 1), "NT"),
+        ((128, 208, 64, 256, 4, 1, 1, 2), "NT"),
         ((192, 160, 64, 384, 4, 2), "TN"),
-        ((160, 256, 64, 256, 4, 1), "NN"),
+        ((160, 256, 64, 256, 4, 1, 2, 1), "NN"),
         ((112, 128, 64, 256, 6, 3), "NT"),
+        ((64, 96, 64, 128, 2, 1, 2, 2), "NT"),
+        ((64, 64, 64, 128, 2, 2, 4, 2), "TN"),
+        ((48, 64, 64, 128, 3, 1, 1, 4), "NT"),
         ((32, 64, 128, 128, 8, 1), "TT"),
         ((8, 64, 128, 128, 8, 11), "NN"),
     ],
@@ -61,7 +64,7 @@ def test_a_long_sum_is_shared_among_blocks(bench: Bench) -> None:
 def test_the_last_tiles_move_back_over_their_neighbours(bench, target, impose, tiles, order):
     if target not in ("emulator:sm_90a", "cuda"):
         pytest.skip("these are Hopper's tiles")
-    impose(tiles, 1 if tiles[-1] == 1 else -1)
+    impose(tiles)
     for m, n, k in [(tiles[0] + 3, tiles[1] + 8, 200), (5, tiles[1] + 13, 72)]:
         a = bench.random(k, m).T if order[0] == "T" else bench.random(m, k)
         b = bench.random(n, k).T if order[1] == "T" else bench.random(k, n)
