@@ -269,15 +269,14 @@ class Specialiser {
         contains(kernel_.body, [](const Stmt& s) { return as_async_gemm(s) != nullptr; });
     if (!multiplies || sharing_axes < 2) return;  // So x and y are even.
     const std::array<int, 2>& wished = kernel_.order.cluster;
-    if (wished[0] == 0 && paired_axis >= 0 && is_even && pairs_pay())
-      state_.cluster[paired_axis] = 2;
+    if (wished[0] == 0 && paired_axis >= 0 && is_even) choose_cluster(paired_axis);
     for (int axis = 0; axis < 2 && wished[0] > 0; ++axis) {
       if (analyzer_.divisor(kernel_.grid[axis]) % wished[axis] == 0)
         state_.cluster[axis] = wished[axis];
     }
   }
 
-  bool pairs_pay() const {
+  void choose_cluster(int paired_axis) {
     const auto has_whole_lines = [&](const Channel& channel) {
       const Buffer& tensor = channel.copy().source.buffer();
       return tensor->rank() < 2 || analyzer_.divisor(strides_of(tensor)[tensor->rank() - 2]) *
@@ -286,8 +285,13 @@ class Specialiser {
     };
     const auto blocks =
         (cast(kInt64, kernel_.grid[0]) * kernel_.grid[1] * kernel_.grid[2]).as_int();
-    return cost::pairs_pay(std::ranges::all_of(channels_, has_whole_lines),
-                           state_.consumer_threads(), blocks, state_.machine.cores);
+    const bool straddles = !std::ranges::all_of(channels_, has_whole_lines);
+    const int cores = state_.machine.cores;
+    if (!cost::pairs_pay(!straddles, state_.consumer_threads(), blocks, cores)) return;
+    state_.cluster[paired_axis] = 2;
+    if (straddles && paired_axis < 2 && analyzer_.divisor(kernel_.grid[1 - paired_axis]) % 2 == 0 &&
+        blocks && cost::squares_fit(*blocks, cores))
+      state_.cluster[1 - paired_axis] = 2;
   }
 
   bool is_common(const Channel& channel, const Variance& variance, int blocks) const {

@@ -11,6 +11,12 @@ namespace smalti::ops {
 namespace {
 
 using carver::Config;
+using Cluster = std::array<int, 2>;
+
+constexpr std::array<Cluster, 8> kClusters{
+    {{1, 1}, {1, 2}, {2, 1}, {2, 2}, {1, 4}, {4, 1}, {2, 4}, {4, 2}}};
+
+int size_of(const Cluster& cluster) { return cluster[0] * cluster[1]; }
 
 /// Sides in steps of 16, so that some size nearly fills the last wave. Here k counts lines: small
 /// tiles take longer steps. Rows that are no multiple of 64 go in as wgmma's columns.
@@ -34,6 +40,10 @@ std::vector<Config> all_tiles() {
   return list;
 }
 
+bool splits_columns(int64_t rows, int threads) {
+  return rows % 64 == 0 && rows / 64 % (threads / 128) != 0;
+}
+
 /// A maximum that is rounded off, since units that are nearly as busy delay each other.
 double longest_of(std::initializer_list<double> times) {
   double cubes = 0;
@@ -42,20 +52,19 @@ double longest_of(std::initializer_list<double> times) {
 }
 
 /// Times are in cycles, and a line is 128 bytes of one row along k. The constants are a fit of
-/// logarithms, by least squares, to some 30 tiles on each of 1000 random products on an H200.
+/// logarithms, by least squares, to some 30 tilings of each of 1500 random products, timed on an
+/// H100 and an H200. Where the two differ, they are the H100's.
 class Estimator {
  public:
   Estimator(const Machine& machine, const GpuMatmulKind& kind, const GpuProblem& problem)
       : machine_(machine), kind_(kind), p_(problem), weights_(kind.weights()) {}
 
   double cycles(const MatmulTiles& t) const {
-    constexpr double kLaunch = 4980;
-    constexpr double kPairing = 340;
-    constexpr double kSecondLaunch = 1500;
-    constexpr double kMergedInCycle = 380;
-    constexpr double kStep = 5;
-    constexpr double kPairedStep = 33;
-    constexpr double kReadAgain = 1.07;
+    constexpr double kLaunch = 5060;
+    constexpr double kSplitCluster = 1180;
+    constexpr double kSecondLaunch = 1270;
+    constexpr double kMergedInCycle = 375;
+    constexpr double kReadAgain = 1.03;
     const Grid grid = grid_of(t);
     const double results =
         real(t.parts) * real(p_.m) * real(p_.n) * real(t.is_split() ? weights_ : 1);
@@ -63,18 +72,27 @@ class Estimator {
     const double a = real(p_.m) * real(p_.k) * kind_.type.bytes();
     const double b = real(weights_ * p_.n) * real(p_.k) * kind_.type.bytes();
     // Both halves of L2 hold what both read.
-    const double held = 0.39 * real(machine_.memory("l2").bytes);
+    const double held = 0.52 * real(machine_.memory("l2").bytes);
     const double missed = 1 / (1 + std::pow(held / (a + b + written), 4));
 
-    const bool is_paired = t.cluster != std::array{1, 1};
-    const double step =
-        lines_of(t) * line_cycles(t, grid, missed) + (is_paired ? kPairedStep : kStep);
+    // The blocks of a cluster wait for each other, at the start and at each step.
+    const int size = size_of(t.cluster);
+    const double step = lines_of(t) * line_cycles(t, grid, missed) + (size == 1   ? 1.5
+                                                                      : size == 4 ? 13
+                                                                                  : 31);
     const double steps = real(ceil_div(ceil_div(p_.k, t.k), t.parts));
     const double read =
         a * (grid.across > 1 ? kReadAgain : 1) + b * (grid.down > 1 ? kReadAgain : 1);
-    const double work = grid.waves * (steps * step + store_cycles(t)) + (is_paired ? kPairing : 0);
+    const double work = grid.waves * (steps * step + store_cycles(t)) + (size == 1   ? 0
+                                                                         : size == 2 ? 410
+                                                                                     : 620);
     return longest_of({work, missed * (read + written) / memory_rate()}) + kLaunch +
-           (t.is_split() ? kSecondLaunch + results / kMergedInCycle : 0);
+           (t.is_split() ? kSecondLaunch + results / kMergedInCycle + (size > 1 ? kSplitCluster : 0)
+                         : 0);
+  }
+
+  int64_t cores_for(const MatmulTiles& t) const {
+    return std::max(cost::cores_for_clusters(machine_.cores, size_of(t.cluster)), 1);
   }
 
   /// The blocks of one part of the sum.
@@ -85,7 +103,7 @@ class Estimator {
 
  private:
   struct Grid {
-    double across = 0;  ///< Pairs count once.
+    double across = 0;  ///< Blocks that share a load count once.
     double down = 0;
     double waves = 0;
     double busy = 0;  ///< The share of the cores that a wave has.
@@ -108,21 +126,21 @@ class Estimator {
 
   Grid grid_of(const MatmulTiles& t) const {
     const int64_t all = blocks(t) * t.parts;
-    const double waves = real(ceil_div(all, machine_.cores));
+    const double waves = real(ceil_div(all, cores_for(t)));
     return {real(ceil_div(p_.n, t.n * sharers(t, 0))), real(ceil_div(p_.m, t.m * sharers(t, 1))),
             waves, real(all) / waves / machine_.cores};
   }
 
   double line_cycles(const MatmulTiles& t, const Grid& grid, double missed) const {
-    constexpr double kOperandRow = 0.63;
-    constexpr double kArrivingRow = 0.93;
-    constexpr double kRowPastEnd = 9.75;
-    constexpr double kBox = 74;
-    constexpr double kLatency = 170;
-    constexpr double kMissLatency = 710;
+    constexpr double kOperandRow = 0.54;
+    constexpr double kArrivingRow = 1.03;
+    constexpr double kRowPastEnd = 10.2;
+    constexpr double kBox = 77;
+    constexpr double kLatency = 215;
+    constexpr double kMissLatency = 625;
     const double slabs = real(is_turned(t) ? t.n : t.m) / 64 * real(weights_);
     const double columns = real(is_turned(t) ? t.m : t.n);
-    const double shortening = !kind_.shortens_sums ? 0 : t.threads > 128 ? 26 : 70;
+    const double shortening = !kind_.shortens_sums ? 0 : t.threads > 128 ? 23 : 65;
     const double of_a = 1 / real(sharers(t, 0));
     const double of_b = real(weights_) / real(sharers(t, 1));
     const auto past_end = [](int64_t side, int64_t size) {
@@ -138,26 +156,25 @@ class Estimator {
             (boxes(kind_.transpose_a, t.m) + real(weights_) * boxes(!kind_.transpose_b, t.n) - 1);
     // L2 is slower with rows that straddle its lines or sectors, and with those that few read.
     const auto row_in_l2 = [](int64_t alignment, double readers) {
-      return (alignment >= kGpuLineBytes ? 1.11
+      return (alignment >= kGpuLineBytes ? 1.09
               : alignment >= 32          ? 1.79
-                                         : 3.44) +
-             0.53 * std::min(6.8 / readers, 1.0);
+                                         : 3.37) +
+             1.3 * std::min(6.1 / readers, 1.0);
     };
     const double l2 = real(t.m) * of_a * row_in_l2(p_.a_alignment, grid.across) +
                       real(t.n) * of_b * row_in_l2(p_.b_alignment, grid.down);
     return longest_of({2 * slabs * columns + shortening, kOperandRow * slabs * (64 + columns),
                        kArrivingRow * real(t.m + weights_ * t.n), requests,
-                       l2 * std::pow(grid.busy, 0.64),
+                       l2 * std::pow(grid.busy, 0.7),
                        (kLatency + kMissLatency * missed) / ((t.stages - 1) * lines_of(t))});
   }
 
   /// A warp stores its rows in the widest pieces that divide them.
   double store_cycles(const MatmulTiles& t) const {
-    constexpr double kTile = 410;
-    constexpr double kByte = 0.0355;
-    const bool splits_columns = t.m / 64 % (t.threads / 128) != 0;
-    const int64_t row = t.n / (splits_columns ? 2 : 1) * result_bytes(t);
-    const double slowdown = is_turned(t) ? 1.5 : row % 128 == 0 ? 1 : row % 64 == 0 ? 1.18 : 1.77;
+    constexpr double kTile = 370;
+    constexpr double kByte = 0.034;
+    const int64_t row = t.n / (splits_columns(t.m, t.threads) ? 2 : 1) * result_bytes(t);
+    const double slowdown = is_turned(t) ? 1.63 : row % 128 == 0 ? 1 : row % 64 == 0 ? 1.3 : 1.86;
     return kTile +
            kByte * slowdown * real(t.m * t.n * result_bytes(t) * (t.is_split() ? weights_ : 1));
   }
@@ -176,9 +193,20 @@ bool suits(const Config& c, const GpuMatmulKind& kind) {
   };
   // A turned tile's rows are stored in short pieces, which takes TMA.
   const bool can_turn = kind.type.bits == 16 && (c.m < 64 || kind.column_multiple > 1);
-  return (!kind.transpose_a || is_fed(c.m)) && (kind.transpose_b || is_fed(c.n)) &&
+  // Where two warpgroups share three slabs of rows, each takes half of the columns.
+  const int64_t columns = splits_columns(c.m, c.threads) ? c.n / 2 : c.n;
+  return (!kind.transpose_a || is_fed(c.m)) && (kind.transpose_b || is_fed(columns)) &&
          (c.m % 64 == 0 || can_turn) && c.stages >= 3 &&
          has_room(c, kind.weights(), kind.shortens_sums);
+}
+
+/// Each block loads eight rows or a multiple of what it shares, and most have work of their own.
+bool can_share(const Config& c, const Cluster& cluster, const GpuMatmulKind& kind,
+               const GpuProblem& p) {
+  const int64_t a_rows = kind.transpose_a ? c.k : c.m;
+  const int64_t b_rows = kind.transpose_b ? c.n : c.k;
+  return a_rows / 8 % cluster[0] == 0 && b_rows / 8 % cluster[1] == 0 &&
+         p.n > cluster[0] / 2 * c.n && p.m > cluster[1] / 2 * c.m;
 }
 
 /// A stage is given up where that lets the whole result wait in shared memory for its stores.
@@ -205,14 +233,11 @@ MatmulTiles hopper_tiles(const Machine& machine, const GpuMatmulKind& kind,
     c.k *= kGpuLineBytes / kind.type.bytes();
     c.stages = stages_for(c, machine, kind);
     if (!suits(c, kind)) continue;
-    for (const int axis : {-1, 1, 0}) {
-      // Each of a pair loads half of what they share.
-      if (axis == 0 ? c.m % 16 != 0 || problem.n <= c.n
-                    : axis == 1 && (c.n % 16 != 0 || problem.m <= c.m))
-        continue;
-      MatmulTiles tiles{
-          c.m, c.n, c.k, c.threads, c.stages, 1, {axis == 0 ? 2 : 1, axis == 1 ? 2 : 1}};
-      for (const int parts : {1, parts_for(estimator.blocks(tiles), machine, problem.k)}) {
+    for (const Cluster& cluster : kClusters) {
+      if (!can_share(c, cluster, kind, problem)) continue;
+      MatmulTiles tiles{c.m, c.n, c.k, c.threads, c.stages, 1, cluster};
+      for (const int parts :
+           {1, parts_for(estimator.blocks(tiles), estimator.cores_for(tiles), problem.k)}) {
         tiles.parts = parts;
         const double time = estimator.cycles(tiles) *
                             (c.m == usual.m && c.n == usual.n ? 1 : kUnusual) *
@@ -224,8 +249,7 @@ MatmulTiles hopper_tiles(const Machine& machine, const GpuMatmulKind& kind,
   if (least == 0) throw CompileError({}, "none of the operator's tiles fits this machine");
   // A long product is bound by power, which the estimate leaves out and pairs save.
   const int64_t blocks = estimator.blocks(best);
-  if (best.cluster == std::array{1, 1} &&
-      cost::pairs_pay(true, best.threads, blocks, machine.cores)) {
+  if (size_of(best.cluster) == 1 && cost::pairs_pay(true, best.threads, blocks, machine.cores)) {
     const bool rows_pair = ceil_div(problem.m, best.m) % 2 == 0;
     const bool columns_pair = ceil_div(problem.n, best.n) % 2 == 0;
     if (columns_pair) best.cluster = {2, 1};

@@ -5,7 +5,7 @@
 
 namespace smalti::ops {
 
-/// For types of 8 and 16 bits. It weighs every tile, split and pairing.
+/// For types of 8 and 16 bits. It weighs every tile, split and cluster.
 MatmulTiles hopper_tiles(const Machine& machine, const GpuMatmulKind& kind,
                          const GpuProblem& problem);
 

@@ -19,11 +19,11 @@ int stages_in(int64_t room, const Config& c, DataType type, int weights) {
   return static_cast<int>(std::min<int64_t>((room - kStagingBytes) / stage, 8));
 }
 
-int parts_for(int64_t blocks, const Machine& machine, int64_t k) {
+int parts_for(int64_t blocks, int64_t cores, int64_t k) {
   constexpr int64_t kShortestPart = 512;
   constexpr int64_t kMostParts = 33;
   return static_cast<int>(
-      std::clamp<int64_t>(std::min(machine.cores / blocks, k / kShortestPart), 1, kMostParts));
+      std::clamp<int64_t>(std::min(cores / blocks, k / kShortestPart), 1, kMostParts));
 }
 
 std::vector<Config> common_products(const Machine& machine, DataType type, int64_t depth,
@@ -55,7 +55,8 @@ std::vector<Config> shortlist(const Machine& machine, const GpuMatmulKind& kind,
                               const GpuProblem& problem) {
   std::vector<Config> list = common_products(machine, kind);
   for (Config c : std::vector(list)) {
-    c.split = parts_for(ceil_div(problem.m, c.m) * ceil_div(problem.n, c.n), machine, problem.k);
+    c.split =
+        parts_for(ceil_div(problem.m, c.m) * ceil_div(problem.n, c.n), machine.cores, problem.k);
     if (c.split > 1) list.push_back(c);
   }
   return list;

@@ -20,7 +20,7 @@ bool has_room(const carver::Config& tiles, int weights, bool shortens);
 /// How many fit in `room` bytes, beside a little for the stores.
 int stages_in(int64_t room, const carver::Config& tiles, DataType type, int weights);
 /// Among how many blocks to share each sum, to give every core one.
-int parts_for(int64_t blocks, const Machine& machine, int64_t k);
+int parts_for(int64_t blocks, int64_t cores, int64_t k);
 
 /// The columns that are multiplied at once. Short sums need registers beside the whole ones.
 constexpr int64_t piece_width(int64_t columns, bool shortens) {

@@ -5,6 +5,7 @@ import pytest
 
 import smalti
 import smalti.language as T
+from examples.gemm import gemm
 
 
 def integers(*shape, dtype=np.float16):
@@ -277,3 +278,12 @@ def test_sums_are_right_where_products_stand_around_a_loop_of_products(target):
     target.run(kernel, a, out)
     whole, first = (each.astype(float) @ each.T for each in (a, a[:, :64]))
     np.testing.assert_array_equal(out, [whole, whole + 5 * first])
+
+
+def test_four_blocks_share_the_loads_of_rows_that_straddle_cache_lines(target):
+    program = gemm(250, 120, 200, 64, 64, 64)
+    a, b, c = integers(250, 200), integers(200, 1, 120)[:, 0], np.zeros((250, 120), np.float16)
+    target.run(program, a, b, c)
+    np.testing.assert_array_equal(c, a.astype(float) @ b)
+    notes = smalti.compile(program, target="emulator:sm_90a").explain()
+    assert notes.count("for two blocks at once") == 2
