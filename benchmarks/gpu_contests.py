@@ -72,7 +72,7 @@ random = partial(shared.random, "cuda")
 
 
 def random_products(count: int) -> list[tuple[Shape, str]]:
-    """Shapes and orders. Sizes are spread evenly over the octaves, and a third are off the lines."""
+    """Shapes and orders. Sizes spread evenly over the octaves; a third straddle cache lines."""
     generator = Random(0)
 
     def size(least: int, unit: int) -> int:
