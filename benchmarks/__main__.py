@@ -67,6 +67,7 @@ def main() -> None:
     import torch
 
     from benchmarks import overheads, summary
+    from benchmarks.comparison import WrongResult
     from benchmarks.quant.gpu import bandwidth
 
     present = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
@@ -83,12 +84,18 @@ def main() -> None:
     if not chosen and not with_memory:
         raise SystemExit(f"No comparison matches '{arguments.only}'.")
     torch.manual_seed(0)
-    report: dict[str, Any] = {"system": describe_system(arguments.threads), "results": []}
+    report: dict[str, Any] = {"system": describe_system(arguments.threads)}
+    report |= {"results": [], "wrong": []}
     report["bandwidth"] = {"cuda": bandwidth()} if "cuda" in devices else {}
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     print(f"{'':70}{'Smalti':>13}{'peer':>13}{'ratio':>7}")
     for number, run in enumerate(chosen, 1):
-        result = run()
+        try:
+            result = run()
+        except WrongResult as error:
+            print(error, flush=True)
+            report["wrong"].append(str(error))
+            continue
         ours, theirs = (1e3 * result.seconds[who] for who in ("smalti", result.peer))
         times = f"{ours:10.4f} ms{theirs:10.4f} ms{result.ratio:6.2f}x"
         progress = f"{number}/{len(chosen)}"
@@ -102,6 +109,8 @@ def main() -> None:
     print(f"Wrote {arguments.json}")
     if arguments.chart:
         summary.draw(report, arguments.chart)
+    if report["wrong"]:
+        raise SystemExit("\n".join(report["wrong"]))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,10 @@ TURN_SECONDS = 0.05
 WAKING_SECONDS = 0.015
 
 
+class WrongResult(SystemExit):
+    """Ends a benchmark with its message, unless the caller goes on to other contests."""
+
+
 @dataclass(frozen=True)
 class Contest:
     """The contenders return the same tensors, to within `tolerance` of each row's largest value.
@@ -30,6 +34,8 @@ class Contest:
     """The fewest that the work must move, where that is what bounds it."""
     alike: bool = True
     """If not, the peers compute something else, and are not checked."""
+    pooled_rows: int = 1
+    """So many neighbours count as one row."""
 
 
 @dataclass(frozen=True)
@@ -46,13 +52,18 @@ class Result:
     bytes: int | None = None
 
 
-def relative_error(result: Any, expected: torch.Tensor | tuple[torch.Tensor, ...]) -> float:
+def relative_error(
+    result: Any, expected: torch.Tensor | tuple[torch.Tensor, ...], pooled_rows: int = 1
+) -> float:
     if isinstance(expected, tuple):
-        errors = [relative_error(*pair) for pair in zip(result, expected, strict=True)]
+        errors = [relative_error(*pair, pooled_rows) for pair in zip(result, expected, strict=True)]
         return float(torch.tensor(errors).max())
+
+    def peaks(values: torch.Tensor) -> torch.Tensor:
+        return values.abs().amax(-1).reshape(-1, pooled_rows).amax(-1)
+
     wanted = expected.double()
-    gap = (torch.as_tensor(result).double() - wanted).abs().amax(-1)
-    largest = wanted.abs().amax(-1)
+    gap, largest = peaks(torch.as_tensor(result).double() - wanted), peaks(wanted)
     return float((gap / largest.clamp(min=largest.mean())).max())
 
 
@@ -93,10 +104,13 @@ def compare(
     """The contenders take turns, so that each meets the same clocks and heat."""
     contenders = {"smalti": contest.smalti, **contest.peers}
     checked = contenders if contest.alike else {"smalti": contest.smalti}
-    errors = {who: relative_error(work(), contest.expected) for who, work in checked.items()}
+    errors = {
+        who: relative_error(work(), contest.expected, contest.pooled_rows)
+        for who, work in checked.items()
+    }
     for who, error in errors.items():
         if not error <= contest.tolerance:
-            raise SystemExit(f"{name}: the result of {who} is wrong, by {error:.3g}")
+            raise WrongResult(f"{name}: the result of {who} is wrong, by {error:.3g}")
     calls = {
         who: max(1, round(turn / seconds_per_call(work, 3 if device == "cuda" else 1, device)))
         for who, work in contenders.items()

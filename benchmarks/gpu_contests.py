@@ -162,8 +162,11 @@ def attention_backward(shape: Shape, causal: bool) -> Contest:
         partial(ops.attention_backward, q, k, v, out, lse, slope, causal),
         {"cuDNN": through(SDPBackend.CUDNN_ATTENTION, q.dtype)},
         through(SDPBackend.EFFICIENT_ATTENTION, torch.float32)(),
-        0.1,  # The first queries' gradients are small differences of rounded terms.
+        0.05,
         (5 if causal else 10) * math.prod(shape) * shape[2],
+        # An early query's gradient is a difference of a few rounded terms. It may be near zero by
+        # chance, while its error is as large as its neighbours'.
+        pooled_rows=8,
     )
 
 

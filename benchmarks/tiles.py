@@ -52,7 +52,7 @@ def sweep(contest: Contest, configs: Sequence[str]) -> dict[str, float]:
 
     def fits(config: str) -> bool:
         try:
-            error = relative_error(works[config](), contest.expected)
+            error = relative_error(works[config](), contest.expected, contest.pooled_rows)
         except smalti.CompileError:
             return False
         if not error <= contest.tolerance:
