@@ -225,6 +225,8 @@ MatmulTiles hopper_tiles(const Machine& machine, const GpuMatmulKind& kind,
   // Another kernel than the usual one costs a compile, and a split is the least sure.
   constexpr double kUnusual = 1.02;
   constexpr double kUnsure = 1.03;
+  // Of two tiles that are estimated alike, the wide one reads less shared memory.
+  constexpr double kNarrow = 1.01;
   const Estimator estimator(machine, kind, problem);
   const Config usual = common_products(machine, kind).at(0);
   MatmulTiles best;
@@ -239,9 +241,9 @@ MatmulTiles hopper_tiles(const Machine& machine, const GpuMatmulKind& kind,
       for (const int parts :
            {1, parts_for(estimator.blocks(tiles), estimator.cores_for(tiles), problem.k)}) {
         tiles.parts = parts;
-        const double time = estimator.cycles(tiles) *
-                            (c.m == usual.m && c.n == usual.n ? 1 : kUnusual) *
-                            (tiles.is_split() ? kUnsure : 1);
+        const double time =
+            estimator.cycles(tiles) * (c.m == usual.m && c.n == usual.n ? 1 : kUnusual) *
+            (tiles.is_split() ? kUnsure : 1) * (c.n == 64 && c.m >= 128 ? kNarrow : 1);
         if (least == 0 || time < least) std::tie(least, best) = std::pair(time, tiles);
       }
     }

@@ -25,6 +25,7 @@ TEST(OperatorTiles, AProductsTilesFollowItsShape) {
   const MatmulTiles odd = chooser.matmul(kind, {2304, 2304, 2304});
   const int64_t waves = ceil_div(ceil_div(2304, odd.m) * ceil_div(2304, odd.n), int64_t{132});
   EXPECT_LE(waves * odd.m * odd.n, 3 * 128 * 256 / 2);
+  EXPECT_EQ(chooser.matmul(plain(kBFloat16), {128, 8192, 8192}).n, 128);
   EXPECT_NE(chooser.matmul(kind, {1100, 1100, 1000, 16, 16}).cluster, (std::array{1, 1}));
 }
 
