@@ -37,6 +37,12 @@ class Contest:
     pooled_rows: int = 1
     """So many neighbours count as one row."""
 
+    def checked_error(self, result: Any, label: str) -> float:
+        error = relative_error(result, self.expected, self.pooled_rows)
+        if not error <= self.tolerance:
+            raise WrongResult(f"{label} is wrong, by {error:.3g}")
+        return error
+
 
 @dataclass(frozen=True)
 class Result:
@@ -105,12 +111,9 @@ def compare(
     contenders = {"smalti": contest.smalti, **contest.peers}
     checked = contenders if contest.alike else {"smalti": contest.smalti}
     errors = {
-        who: relative_error(work(), contest.expected, contest.pooled_rows)
+        who: contest.checked_error(work(), f"{name}: the result of {who}")
         for who, work in checked.items()
     }
-    for who, error in errors.items():
-        if not error <= contest.tolerance:
-            raise WrongResult(f"{name}: the result of {who} is wrong, by {error:.3g}")
     calls = {
         who: max(1, round(turn / seconds_per_call(work, 3 if device == "cuda" else 1, device)))
         for who, work in contenders.items()

@@ -17,7 +17,7 @@ from functools import partial
 import torch
 
 import smalti
-from benchmarks.comparison import Contest, Work, relative_error
+from benchmarks.comparison import Contest, Work
 from benchmarks.gpu_contests import contests
 
 ROUNDS = 3
@@ -52,11 +52,9 @@ def sweep(contest: Contest, configs: Sequence[str]) -> dict[str, float]:
 
     def fits(config: str) -> bool:
         try:
-            error = relative_error(works[config](), contest.expected, contest.pooled_rows)
+            contest.checked_error(works[config](), f"The result with {config}")
         except smalti.CompileError:
             return False
-        if not error <= contest.tolerance:
-            raise SystemExit(f"The result with {config} is wrong, by {error:.3g}")
         return True
 
     works = {each: partial(with_tiles, each, contest.smalti) for each in ["chosen", *configs]}

@@ -75,17 +75,13 @@ class Estimator {
     const double held = 0.52 * real(machine_.memory("l2").bytes);
     const double missed = 1 / (1 + std::pow(held / (a + b + written), 4));
 
-    // The blocks of a cluster wait for each other, at the start and at each step.
     const int size = size_of(t.cluster);
-    const double step = lines_of(t) * line_cycles(t, grid, missed) + (size == 1   ? 1.5
-                                                                      : size == 4 ? 13
-                                                                                  : 31);
+    const Waits waits = waits_of(size);
+    const double step = lines_of(t) * line_cycles(t, grid, missed) + waits.each_step;
     const double steps = real(ceil_div(ceil_div(p_.k, t.k), t.parts));
     const double read =
         a * (grid.across > 1 ? kReadAgain : 1) + b * (grid.down > 1 ? kReadAgain : 1);
-    const double work = grid.waves * (steps * step + store_cycles(t)) + (size == 1   ? 0
-                                                                         : size == 2 ? 410
-                                                                                     : 620);
+    const double work = grid.waves * (steps * step + store_cycles(t)) + waits.at_start;
     return longest_of({work, missed * (read + written) / memory_rate()}) + kLaunch +
            (t.is_split() ? kSecondLaunch + results / kMergedInCycle + (size > 1 ? kSplitCluster : 0)
                          : 0);
@@ -97,8 +93,8 @@ class Estimator {
 
   /// The blocks of one part of the sum.
   int64_t blocks(const MatmulTiles& t) const {
-    return round_up(ceil_div(p_.n, t.n), sharers(t, 0)) *
-           round_up(ceil_div(p_.m, t.m), sharers(t, 1));
+    return round_up(ceil_div(p_.n, t.n), int64_t{t.cluster[0]}) *
+           round_up(ceil_div(p_.m, t.m), int64_t{t.cluster[1]});
   }
 
  private:
@@ -109,7 +105,17 @@ class Estimator {
     double busy = 0;  ///< The share of the cores that a wave has.
   };
 
-  static int64_t sharers(const MatmulTiles& t, int axis) { return t.cluster[axis]; }
+  /// The blocks of a cluster wait for each other.
+  struct Waits {
+    double at_start = 0;
+    double each_step = 0;
+  };
+
+  static Waits waits_of(int blocks) {
+    if (blocks == 1) return {0, 1.5};
+    if (blocks == 2) return {410, 31};
+    return {620, blocks == 4 ? 13.0 : 31.0};
+  }
   static bool is_turned(const MatmulTiles& t) { return t.m % 64 != 0; }
   double lines_of(const MatmulTiles& t) const {
     return real(t.k * kind_.type.bytes()) / kGpuLineBytes;
@@ -127,7 +133,7 @@ class Estimator {
   Grid grid_of(const MatmulTiles& t) const {
     const int64_t all = blocks(t) * t.parts;
     const double waves = real(ceil_div(all, cores_for(t)));
-    return {real(ceil_div(p_.n, t.n * sharers(t, 0))), real(ceil_div(p_.m, t.m * sharers(t, 1))),
+    return {real(ceil_div(p_.n, t.n * t.cluster[0])), real(ceil_div(p_.m, t.m * t.cluster[1])),
             waves, real(all) / waves / machine_.cores};
   }
 
@@ -141,8 +147,8 @@ class Estimator {
     const double slabs = real(is_turned(t) ? t.n : t.m) / 64 * real(weights_);
     const double columns = real(is_turned(t) ? t.m : t.n);
     const double shortening = !kind_.shortens_sums ? 0 : t.threads > 128 ? 23 : 65;
-    const double of_a = 1 / real(sharers(t, 0));
-    const double of_b = real(weights_) / real(sharers(t, 1));
+    const double of_a = 1 / real(t.cluster[0]);
+    const double of_b = real(weights_) / real(t.cluster[1]);
     const auto past_end = [](int64_t side, int64_t size) {
       return real(std::max<int64_t>(side - size, 0));
     };
