@@ -61,7 +61,9 @@ void flatten_buffers(Lowering& state) {
     if (!node->buffer) return node;
     return with_buffer(node, flattener.flat(node->buffer), {memory_offset(state, node)});
   });
-  for (Ring& ring : state.rings) ring.acquired = flattener.flat(ring.acquired);
+  for (Ring& ring : state.rings) {
+    for (Buffer* local : {&ring.next, &ring.phase}) *local = flattener.flat(*local);
+  }
   BufferMap<int64_t> offsets;
   for (const auto& [tile, offset] : kernel.launch.shared_offsets)
     offsets[flattener.flat(tile)] = offset;

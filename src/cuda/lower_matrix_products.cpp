@@ -98,17 +98,23 @@ class ProductLowerer {
     const uint64_t mode = width == 128 ? 1 : (width == 64 ? 2 : 3);
     Descriptor descriptor{origin, variable(origin->buffer->name + "_descriptor", kUInt32),
                           (8 * width / 16) | (mode << 30)};
-    out.emplace_back(at_,
-                     Let{descriptor.low, ((origin & 0x3ffff) >> 4) | ((leading & 0x3fff) << 16)});
+    // What depends on the stage comes last, since it delays the step's first product.
+    const Expr start = address(origin->buffer, std::vector<Expr>(origin->args.size(), 0));
+    const Expr fixed = ((start & 0x3ffff) >> 4) | ((leading & 0x3fff) << 16);
+    out.emplace_back(at_, Let{descriptor.low, fixed + pieces_between(start, origin)});
     return descriptor;
   }
 
-  Expr moved(const Descriptor& descriptor, const Expr& element) const {
-    // Swizzling is the hardware's to do, so distances are those of the plain layout.
+  /// Swizzling is the hardware's to do, so distances are those of the plain layout.
+  Expr pieces_between(const Expr& origin, const Expr& element) const {
     const Layout& swizzled = state_.layout(element->buffer);
     const Layout plain(swizzled.shape(), {}, swizzled.slots());
-    const Expr distance = plain.slot(element->args) - plain.slot(descriptor.origin->args);
-    const Expr low = descriptor.low + cast(kUInt32, distance / (128 / element->buffer->type.bits));
+    const Expr distance = plain.slot(element->args) - plain.slot(origin->args);
+    return cast(kUInt32, distance / (128 / element->buffer->type.bits));
+  }
+
+  Expr moved(const Descriptor& descriptor, const Expr& element) const {
+    const Expr low = descriptor.low + pieces_between(descriptor.origin, element);
     return constant({kUInt64, descriptor.high << 32}) | cast(kUInt64, low);
   }
 

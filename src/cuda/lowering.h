@@ -23,10 +23,12 @@ inline constexpr int kWorkingRegisters = 24;
 
 /// Stages of shared tiles that the producer fills by TMA and the consumers hand back.
 struct Ring {
-  Buffer full;      ///< An mbarrier for each stage: its tiles have arrived.
-  Buffer empty;     ///< An mbarrier for each stage: every consumer warp is done with it.
-  Buffer acquired;  ///< A Local: the stages that this thread has waited for.
-  Buffer released;  ///< A Local: the stages that this thread has handed back.
+  Buffer full;   ///< An mbarrier for each stage: its tiles have arrived.
+  Buffer empty;  ///< An mbarrier for each stage: every consumer warp is done with it.
+  // Each thread's Locals.
+  Buffer next;    ///< The stage that it waits for next.
+  Buffer phase;   ///< Of that stage's barriers.
+  Buffer oldest;  ///< The stage that it hands back next.
   BufferSet tiles;
   int stages = 1;
   int sites = 0;  ///< The places in the program that fill it.

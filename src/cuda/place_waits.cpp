@@ -7,6 +7,8 @@
 //                                        wait(0); release
 #include <algorithm>
 #include <deque>
+#include <map>
+#include <utility>
 
 #include "cuda/matrix_registers.h"
 #include "cuda/passes.h"
@@ -21,7 +23,7 @@ struct InFlight {
   Stmt product;
   Effects effects;
   std::vector<const Ring*> releases;
-  bool may_not_have_run = false;
+  Expr has_run = bool_constant(true);
 };
 
 using Queue = std::deque<InFlight>;
@@ -62,9 +64,8 @@ class WaitPlacer {
     for (; count > 0; --count, queue.pop_front()) {
       const InFlight& done = queue.front();
       append(out, pin_registers(state_, done.product.as<Gemm>()->c.buffer(), at));
-      for (const Ring* ring : done.releases) {
-        append(out, release_stage(state_, *ring, done.may_not_have_run ? 0 : -1, at));
-      }
+      for (const Ring* ring : done.releases)
+        append(out, release_stage(state_, *ring, done.has_run, at));
     }
   }
 
@@ -168,7 +169,7 @@ class WaitPlacer {
                                  [&](const Buffer& tile) { return each.effects.touches(tile); });
     });
     if (reader == queue.rend())
-      return append(out, release_stage(state_, ring, -1, stmt.location()));
+      return append(out, release_stage(state_, ring, bool_constant(true), stmt.location()));
     reader->releases.push_back(&ring);
   }
 
@@ -208,17 +209,28 @@ class WaitPlacer {
       if (stmt.kind() == StmtKind::Threads) self_timed_.clear();
       return;
     }
-    For streaming = *loop;
-    streaming.body.clear();
-    for (const Stmt& each : loop->body) add(each, queue, streaming.body);
-    streaming.body.push_back(
-        issue(stmt.location(), "wgmma.wait", {static_cast<int>(queue.size())}));
-    for (InFlight& each : queue) {
-      each.may_not_have_run = true;
-      for (const Ring* ring : each.releases)
-        append(streaming.body, release_stage(state_, *ring, 1, stmt.location()));
+    add_streaming(stmt, queue, out);
+  }
+
+  void add_streaming(const Stmt& stmt, Queue& queue, Block& out) {
+    const SourceLocation& at = stmt.location();
+    For loop = *stmt.as<For>();
+    if (loop.extent->reads_memory) {
+      const Expr steps = variable("steps", loop.extent.type());
+      out.emplace_back(at, Let{steps, std::exchange(loop.extent, steps)});
     }
-    out.push_back(stmt.with(streaming));
+    std::map<const Ring*, Expr> stages;
+    for (const Stmt& each : std::exchange(loop.body, {})) {
+      if (const Ring* ring = acquired_ring(state_, each)) stages[ring] = acquired_stage(each);
+      add(each, queue, loop.body);
+    }
+    loop.body.push_back(issue(at, "wgmma.wait", {static_cast<int>(queue.size())}));
+    for (InFlight& each : queue) {
+      each.has_run = loop.extent > 0;
+      for (const Ring* ring : each.releases)
+        append(loop.body, release_stage(state_, *ring, loop.variable > 0, at, stages[ring]));
+    }
+    out.push_back(stmt.with(loop));
     // A later marker must not mistake this loop's products for its own reader.
     drain(queue, queue.size(), out);
   }

@@ -3,23 +3,29 @@
 namespace smalti::cuda {
 namespace {
 
-Expr count(const Buffer& counter) { return load(counter, {0}); }
+Expr value_of(const Buffer& local) { return load(local, {0}); }
 
-Stmt advance(const Buffer& counter, const SourceLocation& at) {
-  return {at, Store{address(counter, {0}), count(counter) + 1}};
+Stmt set(const Buffer& local, const Expr& value, const SourceLocation& at) {
+  return {at, Store{address(local, {0}), cast(local->type, value)}};
 }
 
-Expr stage_of(const Ring& ring, const Buffer& counter) {
-  return cast(kInt32, count(counter) % ring.stages);
+Expr stage_in(const Ring& ring, const Buffer& local) {
+  return ring.stages == 1 ? 0 : cast(kInt32, value_of(local));
 }
 
-/// Waits for the barrier's phase that lies `lag` rounds behind this thread's count.
+/// Without a division, which the tensor cores would wait for between two steps.
+Expr following(const Ring& ring, const Expr& stage) {
+  return select(eq(stage, ring.stages - 1), 0, stage + 1);
+}
+
+/// Waits for the barrier's phase that lies `lag` rounds behind this thread's.
 Block wait_for(const Ring& ring, const Buffer& barriers, const Expr& stage, int lag,
                const SourceLocation& at) {
-  const Expr parity = (count(ring.acquired) / ring.stages + lag) & 1;
-  return {Stmt(at, Let{stage, stage_of(ring, ring.acquired)}),
-          issue(at, "mbarrier.wait", {address(barriers, {stage}), parity}),
-          advance(ring.acquired, at)};
+  const Expr phase = value_of(ring.phase);
+  return {Stmt(at, Let{stage, stage_in(ring, ring.next)}),
+          issue(at, "mbarrier.wait", {address(barriers, {stage}), phase ^ lag}),
+          set(ring.phase, phase ^ cast(kUInt32, eq(stage, ring.stages - 1)), at),
+          set(ring.next, following(ring, stage), at)};
 }
 
 const Ring* ring_of(const Lowering& state, const Issue* op, Buffer Ring::*barriers) {
@@ -44,16 +50,15 @@ Ring make_ring(Lowering& state, const std::string& name, int stages, bool multic
   return {.full = barriers("_full", 1),
           .empty = barriers(
               "_empty", state.consumer_threads() / kWarp * (multicast ? state.cluster_size() : 1)),
-          .acquired = kernel.allocate(name + "_acquired", kUInt32, Scope::Local, {1}),
-          .released = kernel.allocate(name + "_released", kUInt32, Scope::Local, {1}),
+          .next = kernel.allocate(name + "_next", kUInt32, Scope::Local, {1}),
+          .phase = kernel.allocate(name + "_phase", kUInt32, Scope::Local, {1}),
+          .oldest = kernel.allocate(name + "_oldest", kUInt32, Scope::Local, {1}),
           .stages = stages,
           .multicast = multicast};
 }
 
 Block start_ring(const Ring& ring) {
-  const Expr zero = int_constant(kUInt32, 0);
-  return {Stmt({}, Store{address(ring.acquired, {0}), zero}),
-          Stmt({}, Store{address(ring.released, {0}), zero})};
+  return {set(ring.next, 0, {}), set(ring.phase, 0, {}), set(ring.oldest, 0, {})};
 }
 
 Block reserve_stage(const Ring& ring, const Expr& stage, int64_t bytes, const SourceLocation& at) {
@@ -75,17 +80,20 @@ Stmt release_marker(const Ring& ring, const SourceLocation& at) {
   return issue(at, "mbarrier.arrive", {address(ring.empty, {0})});
 }
 
-Block release_stage(const Lowering& state, const Ring& ring, int held, const SourceLocation& at) {
+Block release_stage(const Lowering& state, const Ring& ring, const Expr& is_held,
+                    const SourceLocation& at, const Expr& kept) {
   const Expr lane = state.kernel.thread % kWarp;
-  const Expr barrier = address(ring.empty, {stage_of(ring, ring.released)});
+  const Expr stage = stage_in(ring, ring.oldest);
+  const Expr barrier = address(ring.empty, {stage});
   const Stmt arrive = ring.multicast ? issue(at, "mbarrier.arrive_remote", {barrier, lane})
                                      : issue(at, "mbarrier.arrive", {barrier});
-  Block block{issue(at, "warp.sync"),
-              Stmt(at, If{lane < (ring.multicast ? state.cluster_size() : 1), {arrive}}),
-              advance(ring.released, at)};
-  if (held < 0) return block;
-  return {Stmt(at, If{count(ring.acquired) - count(ring.released) > held, block})};
+  const Expr oldest = kept.defined() ? kept : select(is_held, following(ring, stage), stage);
+  return {issue(at, "warp.sync"),
+          Stmt(at, If{is_held && lane < (ring.multicast ? state.cluster_size() : 1), {arrive}}),
+          set(ring.oldest, oldest, at)};
 }
+
+Expr acquired_stage(const Stmt& wait) { return wait.as<Issue>()->operands[0].arg(0); }
 
 const Ring* acquired_ring(const Lowering& state, const Stmt& stmt) {
   return ring_of(state, as_issue(stmt, Meaning::MbarrierWait), &Ring::full);

@@ -31,8 +31,9 @@ std::optional<Parts> split(const Lowering& state, const Block& body) {
   head_end = std::find_if_not(head_end + 1, body.end(), is_release);
   auto tail = std::find_if_not(body.rbegin(), body.rend(), is_release).base() - 1;
   if (!is_product(*tail)) return std::nullopt;
-  // An acquisition is three statements, with the wait in the middle.
-  while (tail - head_end >= 3 && acquired_ring(state, tail[-2]) != nullptr) tail -= 3;
+  while (tail - head_end >= kAcquiringStatements &&
+         acquired_ring(state, tail[1 - kAcquiringStatements]) != nullptr)
+    tail -= kAcquiringStatements;
   if (tail <= head_end) return std::nullopt;
   return Parts{{body.begin(), head_end}, {head_end, tail}, {tail, body.end()}};
 }

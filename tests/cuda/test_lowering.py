@@ -287,3 +287,27 @@ def test_four_blocks_share_the_loads_of_rows_that_straddle_cache_lines(target):
     np.testing.assert_array_equal(c, a.astype(float) @ b)
     notes = smalti.compile(program, target="emulator:sm_90a").explain()
     assert notes.count("for two blocks at once") == 2
+
+
+@pytest.mark.parametrize("stages", [2, 3, 5])
+def test_stages_go_round_through_loops_whose_lengths_are_read(target, stages):
+    steps = np.array([3, 0, 7, 1, 0, 6], np.int32)
+
+    @T.prim_func
+    def kernel(
+        A: T.Tensor((64, 448), T.float16),
+        Steps: T.Tensor((6,), T.int32),
+        Out: T.Tensor((6, 64, 64), T.float32),
+    ):
+        with T.Kernel(1):
+            a, c = T.alloc_shared((64, 64), T.float16), T.alloc_fragment((64, 64), T.float32)
+            for turn in T.serial(6):
+                T.clear(c)
+                for k in T.Pipelined(Steps[turn], num_stages=stages):
+                    T.copy(A[0, k * 64], a)
+                    T.gemm(a, a, c, transpose_B=True)
+                T.copy(c, Out[turn, :, :])
+
+    a, out = integers(64, 448), np.ones((6, 64, 64), np.float32)
+    target.run(kernel, a, steps, out)
+    np.testing.assert_array_equal(out, [a[:, :k].astype(float) @ a[:, :k].T for k in 64 * steps])
