@@ -213,7 +213,9 @@ void add_tensor_copies(Table& table) {
             "prefetch.tensormap [$map];");
   table.add("launch.release", Meaning::LaunchOrder, "sm_90", {},
             "griddepcontrol.launch_dependents;");
-  table.add("launch.wait", Meaning::LaunchOrder, "sm_90", {}, "griddepcontrol.wait;");
+  // Only a condition makes ptxas work `after` out first, while the wait hides what that costs.
+  table.add("launch.wait", Meaning::LaunchOrder, "sm_90", {value("after")},
+            "{ .reg .pred p; setp.ge.s32 p, $after, 0; @p griddepcontrol.wait; }");
   table.add("fence.proxy", Meaning::ProxyFence, "sm_90", {}, "fence.proxy.async.shared::cta;");
 }
 

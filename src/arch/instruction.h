@@ -61,7 +61,8 @@ enum class Meaning : uint8_t {
   Elect,          ///< (chosen): by a whole warp; 1 in one lane, and 0 in the others.
   ClusterSync,    ///< (): every thread of the cluster that has not exited.
 
-  /// (): lets the stream's next kernel start, or waits until its previous one has ended.
+  /// (): lets the stream's next kernel start. (after): waits until its previous one has ended.
+  /// `after` is any value that is not negative.
   LaunchOrder,
 
   MbarrierInit,          ///< (barrier, arrivals)

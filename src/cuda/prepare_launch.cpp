@@ -54,13 +54,6 @@ void prepare_launch(Lowering& state) {
     }
   });
   Block body = prologue(state);
-  // Where a multiprocessor could take two blocks, early ones would crowd onto the first free ones.
-  launch.starts_early =
-      (launch.starts_early || (state.has_producer && state.resident_blocks == 1)) &&
-      state.machine.has("sm_90");
-  if (launch.starts_early) {
-    append(body, {issue(kernel.location, "launch.wait"), issue(kernel.location, "launch.release")});
-  }
   append(body, kernel.body);
   kernel.body = body;
 

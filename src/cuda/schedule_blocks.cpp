@@ -10,6 +10,7 @@
 #include "cuda/rings.h"
 #include "cuda/unevenness.h"
 #include "ir/walk.h"
+#include "passes/access.h"
 
 namespace smalti::cuda {
 namespace {
@@ -54,8 +55,9 @@ class BlockScheduler {
     kernel_.launch.cluster = cluster_;
   }
 
-  /// `body`, for each place in the grid that this block serves.
-  Block serve(const Block& body) const {
+  /// `work`, for each place in the grid that this block serves.
+  Block serve(const Block& work) const {
+    const Block body = after_previous_kernel(work);
     if (!is_flat_) return body;
     const Expr first = cast(kUInt32, kernel_.block[0] / cluster_);
     const Expr turn = variable("turn");
@@ -69,6 +71,22 @@ class BlockScheduler {
   }
 
  private:
+  /// `body`, once the block knows its place and the stream's previous kernel has ended.
+  Block after_previous_kernel(const Block& body) const {
+    if (!kernel_.launch.starts_early) return body;
+    ExprSet used;
+    visit_exprs(body, [&](const Expr& node) {
+      if (node.op() == Op::Variable) used.insert(node);
+    });
+    Expr known = 0;
+    for (const Expr& place : places_) {
+      if (used.contains(place)) known = known | cast(kInt32, place);
+    }
+    Block block{issue(at_, "launch.wait", {known}), issue(at_, "launch.release")};
+    append(block, body);
+    return block;
+  }
+
   /// A block takes a long place and then the short one that makes up for it, again and again. Where
   /// the launch has a block for every place, each takes its own.
   Block serve_in_folds(const Block& body, const Expr& first, const Expr& turn) const {
@@ -99,6 +117,15 @@ class BlockScheduler {
             panel * height + within % tall};
   }
 
+  /// In clusters. Where a wave is larger than a panel, rows in order are as compact, and only one
+  /// of them is split between two waves, which both read its tiles.
+  Expr panel_height(int across, int down) const {
+    const int usual = std::max(1, std::min(kernel_.order.panel, 256) / state_.cluster[down]);
+    const int widest = state_.machine.cores * state_.resident_blocks / (cluster_ * usual);
+    const Expr is_narrow = extents_[across] <= widest && extents_[down] > usual;
+    return cast(kUInt32, kernel_.order.is_rough ? select(is_narrow, 1, usual) : usual);
+  }
+
   Block decode(const Expr& position) const {
     Block out;
     const Expr number = bind("place", position, out);
@@ -125,10 +152,8 @@ class BlockScheduler {
     } else if (kernel_.order.panel > 0) {
       const int across = kernel_.order.columns ? 1 : 0;
       const int down = 1 - across;
-      const int height = std::max(1, std::min(kernel_.order.panel, 256) / state_.cluster[down]);
-      std::tie(place[across], place[down]) =
-          in_panels(number % plane, extents_[across], extents_[down], int_constant(kUInt32, height),
-                    true, out);
+      std::tie(place[across], place[down]) = in_panels(
+          number % plane, extents_[across], extents_[down], panel_height(across, down), true, out);
     }
     for (int axis = 0; axis < 3; ++axis) {
       Expr value = cast(kInt32, place[axis]);
@@ -162,6 +187,13 @@ Block as_branches(const Block& block, const Expr& thread) {
   });
 }
 
+bool touches_tensors(const Stmt& stmt) {
+  Effects effects = effects_of(stmt);
+  effects.reads.merge(effects.writes);
+  return std::ranges::any_of(effects.reads,
+                             [](const Buffer& each) { return each->scope == Scope::Global; });
+}
+
 /// The producer gives its registers to the consumers.
 Block as_roles(Lowering& state, const BlockScheduler& scheduler) {
   Kernel& kernel = state.kernel;
@@ -181,6 +213,7 @@ Block as_roles(Lowering& state, const BlockScheduler& scheduler) {
   for (const Stmt& stmt : kernel.body) {
     const auto* role = stmt.as<Threads>();
     if (role == nullptr) {
+      if (touches_tensors(stmt)) internal_error("a tensor is used outside the roles", at);
       common.push_back(stmt);
     } else if (role->range.first == 0) {
       append(consumer, scheduler.serve(role->body));
@@ -208,6 +241,10 @@ Block as_roles(Lowering& state, const BlockScheduler& scheduler) {
 void schedule_blocks(Lowering& state) {
   const BlockScheduler scheduler(state);
   Kernel& kernel = state.kernel;
+  // Where a multiprocessor could take two blocks, early ones would crowd onto the first free ones.
+  kernel.launch.starts_early =
+      (kernel.launch.starts_early || (state.has_producer && state.resident_blocks == 1)) &&
+      state.machine.has("sm_90");
   if (state.has_producer) {
     kernel.body = as_roles(state, scheduler);
   } else {

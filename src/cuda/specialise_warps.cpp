@@ -263,7 +263,10 @@ class Specialiser {
       }
     }
     // Where rows and columns of blocks both share loads, a compact wave of them reuses L2 best.
-    if (sharing_axes == 2 && kernel_.order.panel == 0) kernel_.order.panel = 16;
+    if (sharing_axes == 2 && kernel_.order.panel == 0) {
+      kernel_.order.panel = 16;
+      kernel_.order.is_rough = true;
+    }
     // Pairs wait for each other, which only such a product can afford.
     const bool multiplies =
         contains(kernel_.body, [](const Stmt& s) { return as_async_gemm(s) != nullptr; });

@@ -13,6 +13,7 @@ namespace smalti {
 struct BlockOrder {
   int panel = 0;  ///< 0 leaves the order to the compiler.
   bool columns = false;
+  bool is_rough = false;  ///< A narrow grid may go row by row instead.
   /// How many blocks along x and y should share their loads; zeros leave it to the compiler.
   std::array<int, 2> cluster{};
 };

@@ -1,5 +1,7 @@
 """Plain programs reach the instructions that make a GPU fast. No GPU is needed."""
 
+import re
+
 import pytest
 
 import smalti
@@ -21,6 +23,20 @@ def test_a_pipelined_product_takes_the_hopper_path():
     assert '"+f"' not in source  # The sums are parked, which NVRTC compiles far sooner.
     assert "spills" not in notes
     assert "serial" not in notes
+
+
+def test_a_step_finds_its_stage_without_a_division():
+    source, _ = compiled(gemm.gemm(512, 512, 512, 128, 128, 64, stages=5), "sm_90a")
+    assert "mbarrier.try_wait" in source
+    assert not re.search(r"[%/] 5u?\b", source)
+
+
+def test_each_role_of_an_early_kernel_waits_before_it_touches_a_tensor():
+    source, _ = compiled(gemm.gemm(4096, 4096, 512, **gemm.GPU_TILES), "sm_90a")
+    _, *roles = source.split("setmaxnreg")
+    assert len(roles) == 2
+    for role in roles:
+        assert role.index("griddepcontrol.wait") < role.index("cp.async.bulk.tensor")
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_89"])

@@ -340,7 +340,7 @@ std::unique_ptr<Case> word_arithmetic(const Instruction& entry) {
 
 std::unique_ptr<Case> launch_order(const Instruction& entry) {
   auto k = std::make_unique<Case>(entry.name, 32);
-  k->add(entry.name);
+  k->add(entry.name, std::vector<Expr>(entry.operands.size(), 0));
   k->save_registers(k->random_registers(kInt32, 1));
   return k;
 }

@@ -72,6 +72,15 @@ def test_the_last_tiles_move_back_over_their_neighbours(bench, target, impose, t
         assert_close(ops.matmul(a, b, bias=bias), (exact(a) @ exact(b) + exact(bias)).numpy())
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(9, 2), (11, 40)])
+def test_each_tile_is_computed_in_a_narrow_grid_and_in_panels(bench, target, impose, rows, columns):
+    if target not in ("emulator:sm_90a", "cuda"):
+        pytest.skip("these are Hopper's tiles")
+    impose((256, 8, 16, 256, 2, 1))
+    a, b = bench.random(256 * rows, 16), bench.random(8 * columns, 16).T
+    assert_close(ops.matmul(a, b), (exact(a) @ exact(b)).numpy())
+
+
 def test_long_rows_that_are_not_aligned_are_copied_each_time(bench: Bench) -> None:
     b = bench.random(8, 264)[:, 7:].T
     for _ in range(2):

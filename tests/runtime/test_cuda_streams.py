@@ -1,5 +1,6 @@
 """A launch joins the caller's stream, and so a CUDA graph. These need a GPU."""
 
+import pytest
 import torch
 
 import smalti
@@ -41,3 +42,16 @@ def test_a_first_launch_can_be_captured_and_replayed(gpu_target):
             operand.random_(-2, 3)
         graph.replay()
         check(result)
+
+
+@pytest.mark.parametrize("shape", [(256, 256), (3000, 2048), (16, 4096)])
+def test_a_kernel_that_starts_early_waits_for_the_one_before_it(gpu_target, monkeypatch, shape):
+    """Each product reads the last one's result, and overwrites the memory that that one read."""
+    monkeypatch.setenv("SMALTI_TARGET", gpu_target)
+    start = torch.randint(-99, 99, shape, device="cuda").half()
+    turn = torch.eye(shape[1], device="cuda").half().roll(1, 1)
+    x = smalti.ops.matmul(start, turn)
+    torch.cuda._sleep(20_000_000)
+    for _ in range(199):
+        x = smalti.ops.matmul(x, turn)
+    assert torch.equal(x, start.roll(200, 1))
