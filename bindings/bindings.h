@@ -35,6 +35,7 @@ void bind_builder(nb::module_& module);
 void bind_kernels(nb::module_& module);
 void bind_quant(nb::module_& module);
 void bind_operators(nb::module_& module);
+void bind_hopper(nb::module_& module);
 void bind_carver(nb::module_& module);
 void bind_mesh(nb::module_& module);
 void bind_listings(nb::module_& module);

@@ -7,9 +7,9 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from benchmarks.carver.times import Swept, read
+from benchmarks.constants import constants_in, rewrite_constants
 
 HEADER = Path(__file__).parents[2] / "src/cost/coefficients.h"
-FIELD = re.compile(r"(?<=  double )(\w+) =\s+([\d.e+-]+)(?=;)")
 #: The weight of a problem's common error, which changes no ranking, beside each kernel's own.
 LEVEL = 0.35
 #: How strongly a coefficient that the sweep says little about is held where it is.
@@ -63,14 +63,11 @@ def fit_device(
 
 def fit(path: Path, only: str) -> None:
     text, problems = HEADER.read_text(), read(path)
-    names, values = zip(*FIELD.findall(text), strict=True)
+    names, values = zip(*constants_in(text), strict=True)
     values = np.array(values, float)
-    first = len(FIELD.findall(text[: text.index("struct CpuCoefficients")]))
+    first = len(constants_in(text[: text.index("struct CpuCoefficients")]))
     for device, chosen in {"cuda": slice(first), "cpu": slice(first, None)}.items():
         own = [each for each in problems if each.problem.device == device]
         if own and re.search(only, device):
             values[chosen] = fit_device(own, values, chosen, names)
-    numbers = iter(values)
-    HEADER.write_text(
-        FIELD.sub(lambda found: f"{found[1]} = {float(f'{next(numbers):.3g}'):g}", text)
-    )
+    rewrite_constants(HEADER, values)

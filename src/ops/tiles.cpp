@@ -100,15 +100,21 @@ RowTiles long_rows(const Machine& machine, DataType type, int64_t length) {
 /// For rows of 16-bit elements that do not start on 16 bytes, if the blocks of a cluster hold one.
 std::optional<RowTiles> shifted_rows(const Machine& machine, DataType type, int64_t length) {
   constexpr int64_t kShortest = 1536;
+  constexpr int64_t kEachThread = 80;
   const int64_t window = length + kShifts - 1;
   const int64_t most_parts = machine.has("sm_90") ? 8 : 1;
   if (type.bits != 16 || length % kShifts == 0 || length < kShortest ||
       window > most_parts * 2 * kLongRow)
     return std::nullopt;
-  const int64_t parts =
-      window <= 2 * kLongRow ? 1 : std::min(ceil_div(window, kLongRow), most_parts);
+  int64_t parts = 1;
+  int threads = window <= 4096 ? 128 : window <= kLongRow ? 256 : 512;
+  if (window > 2 * kLongRow) {
+    // Every thread pays for the exchange between parts, so there each takes more elements.
+    threads = 128;
+    while (threads < 512 && window > most_parts * threads * (kEachThread + kShifts)) threads *= 2;
+    parts = std::min(ceil_div(window, threads * kEachThread), most_parts);
+  }
   const int64_t share = ceil_div(window, parts);
-  const int threads = share <= 4096 ? 128 : share <= kLongRow ? 256 : 512;
   return RowTiles{
       1, round_up(share, kShifts * threads), threads, true, static_cast<int>(parts), true, true};
 }
@@ -132,6 +138,13 @@ Machine with_pool(Machine machine) {
 }
 
 }  // namespace
+
+GpuProblem class_of(const GpuProblem& problem) {
+  // Every tile's sides are 8 or multiples of 16, so sizes in one class have the same blocks.
+  const auto side_class = [](int64_t size) { return size <= 8 ? 8 : round_up(size, 16); };
+  return {side_class(problem.m), side_class(problem.n), size_class(problem.k), problem.a_alignment,
+          problem.b_alignment};
+}
 
 TileChooser::TileChooser(const Machine& machine)
     : model_(with_pool(machine), {.approximate_functions = true}) {}
@@ -178,10 +191,7 @@ MatmulTiles TileChooser::matmul(const GpuMatmulKind& kind, const GpuProblem& pro
     return MatmulTiles{c.m, c.n, c.k, c.threads, c.stages, c.split, cluster};
   };
   if (imposed) return tiles_of(*imposed, imposed_cluster);
-  // Every tile's sides are 8 or multiples of 16, so sizes in one class have the same blocks.
-  const auto side_class = [](int64_t size) { return size <= 8 ? 8 : round_up(size, 16); };
-  const GpuProblem like{side_class(problem.m), side_class(problem.n), size_class(problem.k),
-                        problem.a_alignment, problem.b_alignment};
+  const GpuProblem like = class_of(problem);
   const Shape key{kind.code(), kind.epilogue.code(), like.m,          like.n,
                   like.k,      like.a_alignment,     like.b_alignment};
   return look_up(mutex_, products_, key, [&] {

@@ -38,6 +38,9 @@ struct GpuProblem {
   int64_t b_alignment = 128;
 };
 
+/// The problem that stands for all those that get the same tiles.
+GpuProblem class_of(const GpuProblem& problem);
+
 struct MatmulTiles {
   int64_t m = 0;
   int64_t n = 0;
@@ -49,6 +52,7 @@ struct MatmulTiles {
   std::array<int, 2> cluster{1, 1};
 
   bool is_split() const { return parts > 1; }
+  int cluster_size() const { return cluster[0] * cluster[1]; }
 };
 
 using carver::AttentionKind;

@@ -1,7 +1,6 @@
 """Devices, templates and hints as users see them. No test depends on how long anything takes."""
 
 import math
-import re
 import statistics
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import torch
 import smalti
 import smalti.language as T
 from benchmarks.carver import report, times
+from benchmarks.constants import constants_in
 from examples.gemm import gemm
 from smalti import carver
 from smalti.carver import arch, te
@@ -318,11 +318,9 @@ def test_an_eager_function_is_ranked_at_its_tensors_sizes_and_keeps_its_options(
 
 
 def test_the_fit_reads_each_coefficient_of_the_model():
-    fit = (ROOT / "benchmarks/carver/fit.py").read_text()
-    pattern = re.search(r'FIELD = re.compile\(r"(.*)"\)', fit)[1]
-    found = re.findall(pattern, (ROOT / "src/cost/coefficients.h").read_text())
+    found = constants_in((ROOT / "src/cost/coefficients.h").read_text())
     swept = times.read(ROOT / "benchmarks/carver/times/held_out.jsonl")[0]
-    assert [float(value) for _, value in found] == swept.model().coefficients
+    assert [value for _, value in found] == swept.model().coefficients
 
 
 @pytest.mark.parametrize("device", ["cuda", "cpu"])

@@ -140,7 +140,7 @@ def test_shifted_rows_see_nothing_of_their_neighbours(bench, target, impose, len
 def test_large_tensors_of_rows_that_are_not_aligned(bench: Bench) -> None:
     if not bench.is_native:
         pytest.skip("too large to emulate")
-    for shape in (1500, 3001), (90, 50257):
+    for shape in (1500, 3001), (90, 50257), (43, 100_001), (33, 200_001):
         check_rows(bench.random(*shape), bench.random(shape[1]))
 
 

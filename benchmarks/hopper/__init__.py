@@ -1,0 +1,1 @@
+"""Measures and fits the estimate by which `ops.matmul` chooses its tiles on Hopper."""
