@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 from smalti import _core
 
 _FORMAT = 1
+#: The release that brought this format. A key names it, so that later ones find the record too.
+FIRST_RELEASE = "0.1.0"
 
 
 class Record(NamedTuple):

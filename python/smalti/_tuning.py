@@ -217,7 +217,7 @@ class Tuning:
         keywords = {name: _outline(value) for name, value in sorted(self._kwargs.items())}
         settings = self._space, self._function._settings, method.topk, method.backend
         return {
-            "version": _core.version,
+            "version": _records.FIRST_RELEASE,
             "function": f"{func.__module__}.{getattr(func, '__qualname__', func.__name__)}",
             "arguments": repr([*map(_outline, given), keywords]),
             "target": resolve_target(self._function._target).name,

@@ -203,6 +203,16 @@ def test_a_winner_is_recalled_until_the_program_or_the_machine_changes(blocks_ar
     assert [measured(2), measured(2), measured(2, target="emulator")] == [2, 0, 2]
 
 
+def test_a_later_release_recalls_a_winner(blocks_are_times, records, monkeypatch):
+    tune({"block": [8, 4]}, lambda block: adder(1, block))
+    (path,) = records.iterdir()
+    assert json.loads(path.read_text())["version"] == "0.1.0"
+    blocks_are_times.clear()
+    monkeypatch.setattr(smalti._core, "version", "7.0.0")
+    assert tune({"block": [8, 4]}, lambda block: adder(1, block)).config == {"block": 4}
+    assert not blocks_are_times
+
+
 def test_records_name_the_host_without_its_measured_units():
     name = smalti._core.machine_facts(smalti._core.Target.host().machine)["fingerprint"]
     assert " fma*2" in name and " add*" not in name
