@@ -34,17 +34,18 @@ def with_tiles(config: str, work: Work) -> torch.Tensor:
         impose([])
 
 
-def device_seconds(work: Work) -> float:
-    """The calls queue up behind a pause, so that their launches cost nothing."""
+def device_seconds(work: Work, calls: int = CALLS, is_queued: bool = True) -> float:
+    """Queued calls wait behind a pause, so that their launches cost nothing."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda._sleep(HEAD_START_CYCLES)
+    if is_queued:
+        torch.cuda._sleep(HEAD_START_CYCLES)
     work()
     start.record()
-    for _ in range(CALLS):
+    for _ in range(calls):
         work()
     end.record()
     end.synchronize()
-    return start.elapsed_time(end) / 1e3 / CALLS
+    return start.elapsed_time(end) / 1e3 / calls
 
 
 def sweep(contest: Contest, configs: Sequence[str]) -> dict[str, float]:

@@ -9,19 +9,16 @@ from functools import partial
 from pathlib import Path
 from random import Random
 
-import torch
-
 from benchmarks import gpu_contests
-from benchmarks.comparison import Contest, Work
+from benchmarks.comparison import Contest
 from benchmarks.hopper.products import Product, Tiling, candidates
-from benchmarks.tiles import with_tiles
+from benchmarks.tiles import device_seconds, with_tiles
 from smalti import ops
 
 ROUNDS = 3
 #: Calls that are shorter than their launch queue up behind a pause.
 LAUNCH_SECONDS = 45e-6
 QUEUED_CALLS = 24
-PAUSE_CYCLES = 1_500_000
 
 
 def contest_of(product: Product) -> Contest:
@@ -50,19 +47,6 @@ def compile_all(planned: dict[Product, list[Tiling]]) -> None:
         list(pool.map(lambda kernel: compile_one(*kernel), kernels))
 
 
-def seconds_of(work: Work, calls: int, is_queued: bool) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    if is_queued:
-        torch.cuda._sleep(PAUSE_CYCLES)
-    work()
-    start.record()
-    for _ in range(calls):
-        work()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1e3 / calls
-
-
 def microseconds(product: Product, tilings: Sequence[Tiling], turn: float) -> list[float]:
     """cuBLAS's, then each tiling's. They take turns without a rest, so the power limit binds."""
     contest = contest_of(product)
@@ -70,14 +54,14 @@ def microseconds(product: Product, tilings: Sequence[Tiling], turn: float) -> li
     for tiling, work in zip(tilings, works, strict=True):
         contest.checked_error(work(), f"{product} with {tiling}")
     works.insert(0, contest.peers["cuBLAS"])
-    rough = seconds_of(works[1], 4, is_queued=True)
+    rough = device_seconds(works[1], 4, is_queued=True)
     is_queued = rough < LAUNCH_SECONDS
     calls = QUEUED_CALLS if is_queued else max(round(turn / rough), 2)
     turns: list[list[float]] = [[] for _ in works]
     for seed in range(ROUNDS):
         # A turn inherits the clock that the one before it left.
         for each in Random(seed).sample(range(len(works)), len(works)):
-            turns[each].append(seconds_of(works[each], calls, is_queued))
+            turns[each].append(device_seconds(works[each], calls, is_queued))
     return [float(f"{1e6 * statistics.median(each):.4g}") for each in turns]
 
 
