@@ -182,12 +182,9 @@ class WaitPlacer {
         if (gemm->a.scope() == Scope::Fragment) return false;
         products.push_back(&stmt);
       } else if (ring == nullptr && released_ring(state_, stmt) == nullptr) {
-        Effects effects = effects_of(stmt);
-        effects.reads.merge(effects.writes);
-        const auto is_tile = [](const Buffer& b) {
-          return b->scope == Scope::Shared || b->scope == Scope::Fragment;
-        };
-        if (stmt.kind() > StmtKind::Store || std::ranges::any_of(effects.reads, is_tile))
+        const Effects effects = effects_of(stmt);
+        if (stmt.kind() > StmtKind::Store || effects.touches(Scope::Shared) ||
+            effects.touches(Scope::Fragment))
           return false;
       }
     }

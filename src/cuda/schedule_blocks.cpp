@@ -187,13 +187,6 @@ Block as_branches(const Block& block, const Expr& thread) {
   });
 }
 
-bool touches_tensors(const Stmt& stmt) {
-  Effects effects = effects_of(stmt);
-  effects.reads.merge(effects.writes);
-  return std::ranges::any_of(effects.reads,
-                             [](const Buffer& each) { return each->scope == Scope::Global; });
-}
-
 /// The producer gives its registers to the consumers.
 Block as_roles(Lowering& state, const BlockScheduler& scheduler) {
   Kernel& kernel = state.kernel;
@@ -213,7 +206,8 @@ Block as_roles(Lowering& state, const BlockScheduler& scheduler) {
   for (const Stmt& stmt : kernel.body) {
     const auto* role = stmt.as<Threads>();
     if (role == nullptr) {
-      if (touches_tensors(stmt)) internal_error("a tensor is used outside the roles", at);
+      if (effects_of(stmt).touches(Scope::Global))
+        internal_error("a tensor is used outside the roles", at);
       common.push_back(stmt);
     } else if (role->range.first == 0) {
       append(consumer, scheduler.serve(role->body));

@@ -359,11 +359,7 @@ const void* final_store(const Lowering& state) {
   const Block& root = state.kernel.body;
   const Block& body = state.has_producer ? root.back().as<Threads>()->body : root;
   for (auto stmt = body.rbegin(); stmt != body.rend(); ++stmt) {
-    Effects effects = effects_of(*stmt);
-    effects.reads.merge(effects.writes);
-    if (std::ranges::any_of(effects.reads,
-                            [](const Buffer& b) { return b->scope == Scope::Shared; }))
-      break;
+    if (effects_of(*stmt).touches(Scope::Shared)) break;
     const auto* loop = stmt->as<Parallel>();
     if (loop != nullptr && as_box_store(*loop, state.kernel.thread)) return stmt->identity();
   }

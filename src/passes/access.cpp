@@ -192,6 +192,11 @@ bool Effects::touches(const Buffer& buffer) const {
   return reads.contains(storage_of(buffer)) || writes.contains(storage_of(buffer));
 }
 
+bool Effects::touches(Scope scope) const {
+  const auto is_there = [&](const Buffer& buffer) { return buffer->scope == scope; };
+  return std::ranges::any_of(reads, is_there) || std::ranges::any_of(writes, is_there);
+}
+
 bool Effects::conflicts_with(const Effects& other) const {
   const auto disturbs = [](const Effects& writer, const Effects& victim) {
     return std::any_of(writer.writes.begin(), writer.writes.end(),

@@ -15,6 +15,7 @@ struct Effects {
   BufferSet writes;
 
   bool touches(const Buffer& buffer) const;
+  bool touches(Scope scope) const;
   /// Whether one writes what the other touches.
   bool conflicts_with(const Effects& other) const;
 };
