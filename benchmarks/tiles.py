@@ -25,9 +25,9 @@ CALLS = 8
 HEAD_START_CYCLES = 2_000_000
 
 
-def with_tiles(config: str, work: Work) -> torch.Tensor:
+def with_tiles(tiles: Sequence[int], work: Work) -> torch.Tensor:
     impose = smalti._core.Operators.impose_tiles
-    impose([int(each) for each in re.findall(r"\d+", config)])
+    impose(tiles)
     try:
         return work()
     finally:
@@ -58,7 +58,10 @@ def sweep(contest: Contest, configs: Sequence[str]) -> dict[str, float]:
             return False
         return True
 
-    works = {each: partial(with_tiles, each, contest.smalti) for each in ["chosen", *configs]}
+    works = {
+        config: partial(with_tiles, [*map(int, re.findall(r"\d+", config))], contest.smalti)
+        for config in ["chosen", *configs]
+    }
     with ThreadPoolExecutor() as pool:
         valid = list(pool.map(fits, works))
     entrants = contest.peers | {who: works[who] for who, ok in zip(works, valid, strict=True) if ok}

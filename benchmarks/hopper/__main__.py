@@ -18,7 +18,7 @@ from benchmarks.hopper.times import Swept, read
 def report(products: list[Swept]) -> None:
     losses, ratios = [], []
     for each in products:
-        time = each.times[np.argmin(each.product.model().cycles(each.tilings))]
+        time = each.time_of_first()
         losses.append(time / each.times.min())
         ratios.append(each.peer / time)
     print(f"{f'{len(products)} products':24}geometric mean  worst of 95%")

@@ -35,7 +35,7 @@ def compile_all(planned: dict[Product, list[Tiling]]) -> None:
         square = gpu_contests.random(dtype, 256, 256)
         factors = (square.T if side == "T" else square for side in order)
         scale = 1.0 if dtype.startswith("float8") else None
-        with_tiles(str(tiling), partial(ops.matmul, *factors, scale=scale))
+        with_tiles(tiling, partial(ops.matmul, *factors, scale=scale))
 
     kernels = {
         (product.dtype, product.order, (*tiling[:5], min(tiling[5], 2), *tiling[6:]))
@@ -50,7 +50,7 @@ def compile_all(planned: dict[Product, list[Tiling]]) -> None:
 def microseconds(product: Product, tilings: Sequence[Tiling], turn: float) -> list[float]:
     """cuBLAS's, then each tiling's. They take turns without a rest, so the power limit binds."""
     contest = contest_of(product)
-    works = [partial(with_tiles, str(each), contest.smalti) for each in tilings]
+    works = [partial(with_tiles, each, contest.smalti) for each in tilings]
     for tiling, work in zip(tilings, works, strict=True):
         contest.checked_error(work(), f"{product} with {tiling}")
     works.insert(0, contest.peers["cuBLAS"])

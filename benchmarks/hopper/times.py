@@ -17,6 +17,10 @@ class Swept:
     tilings: list[Tiling]
     times: np.ndarray
 
+    def time_of_first(self) -> float:
+        """Of the tiling that the estimate puts first."""
+        return float(self.times[np.argmin(self.product.model().cycles(self.tilings))])
+
 
 def read(path: Path) -> list[Swept]:
     found = []

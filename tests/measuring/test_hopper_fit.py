@@ -1,5 +1,6 @@
 """The fit of Hopper's estimate stays in step with the estimate, and with its stored times."""
 
+import dataclasses
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ def test_the_fit_finds_the_constants_that_made_the_times():
         cycles = each.product.model().cycles(each.tilings)
         assert cycles == each.product.model().cycles(each.tilings, true)
         times = np.array(cycles) / fit.CYCLES_IN_MICROSECOND
-        made.append(type(each)(each.product, each.peer, each.tilings, times))
+        made.append(dataclasses.replace(each, times=times))
     wrong = names.index("product_slowdown")
     start = np.array(true)
     start[wrong] *= 1.3
@@ -29,10 +30,7 @@ def test_the_fit_finds_the_constants_that_made_the_times():
 
 
 def test_the_estimate_ranks_the_stored_times():
-    losses = [
-        each.times[np.argmin(each.product.model().cycles(each.tilings))] / each.times.min()
-        for each in SWEPT
-    ]
+    losses = [each.time_of_first() / each.times.min() for each in SWEPT]
     assert np.mean(losses) < 1.04
 
 
