@@ -5,7 +5,9 @@
 #include <algorithm>
 
 #include "bindings.h"
+#include "quant/scale_search.h"
 #include "quant/weight.h"
+#include "runtime/thread_pool.h"
 
 namespace smalti::python {
 namespace {
@@ -23,6 +25,18 @@ std::span<T> span_of(const Array<T>& array, int64_t size) {
 template <typename T>
 nb::ndarray<nb::numpy, T> contents(std::vector<T>& values, int64_t rows) {
   return {values.data(), {static_cast<size_t>(rows), values.size() / rows}};
+}
+
+void list_trials(const quant::ScaleSearch& search, int round, const Array<const float>& scales,
+                 const Array<const float>& extremes, const Array<float>& trials) {
+  constexpr int kTrials = quant::ScaleSearch::kTrials;
+  const auto count = static_cast<int64_t>(scales.size());
+  const std::span furthest = span_of(extremes, count);
+  const std::span found = span_of(trials, count * kTrials);
+  parallel_for(count, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i)
+      std::ranges::copy(search.trials(round, scales.data()[i], furthest[i]), &found[i * kTrials]);
+  });
 }
 
 }  // namespace
@@ -53,9 +67,9 @@ void bind_quant(nb::module_& module) {
       .def("check", &Weight::check, released)
       .def(
           "quantize",
-          [](Weight& w, const Array<const float>& values, double limit) {
+          [](Weight& w, const Array<const float>& values, double limit, bool searches) {
             const quant::Loss loss =
-                quant::quantize(span_of(values, w.all_rows() * w.columns), w, limit);
+                quant::quantize(span_of(values, w.all_rows() * w.columns), w, limit, searches);
             return std::pair(loss.relative, loss.largest);
           },
           released)
@@ -72,6 +86,20 @@ void bind_quant(nb::module_& module) {
             w.dequantize(span_of(values, w.all_rows() * w.columns));
           },
           released);
+
+  using quant::ScaleSearch;
+  nb::class_<ScaleSearch>(module, "ScaleSearch")
+      .def(nb::init<const Weight&, double>())
+      .def_ro_static("trial_count", &ScaleSearch::kTrials)
+      .def_prop_ro("rounds", &ScaleSearch::rounds)
+      .def_prop_ro("origin", &ScaleSearch::origin)
+      .def_prop_ro("resolution", &ScaleSearch::resolution)
+      .def_prop_ro("table",
+                   [](const ScaleSearch& search) {
+                     return nb::ndarray<nb::numpy, const int32_t>(search.table().data(),
+                                                                  {search.table().size()});
+                   })
+      .def("list_trials", list_trials, released);
 
   module.def("code_values", [](const std::string& name) {
     const DataType type = type_named(name);

@@ -1,13 +1,16 @@
-// Chooses each group's scale and zero point from its least and greatest values, and rounds.
+// Chooses each group's scale and zero point from its least and greatest values, searches for a
+// better scale, and rounds.
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <functional>
 #include <numeric>
 #include <utility>
 
 #include "ir/error.h"
+#include "quant/scale_search.h"
 #include "quant/weight.h"
 #include "runtime/thread_pool.h"
 
@@ -25,6 +28,7 @@ struct Extremes {
       high = std::max(high, value);
     }
   }
+  float furthest() const { return high >= -low ? high : low; }
 };
 
 /// The two largest of four values, as ascending positions.
@@ -48,8 +52,13 @@ class Quantiser {
         errors_(weight.all_rows()),
         largest_(weight.all_rows()) {}
 
-  Loss run() {
-    choose_scales(for_each_scale(find_extremes()));
+  Loss run(bool searches) {
+    const std::vector<Extremes> ranges = for_each_scale(find_extremes());
+    choose_scales(ranges);
+    if (searches) {
+      const ScaleSearch search(weight_, limit_);
+      format_.group == kPerTensor ? search_tensors(search, ranges) : search_groups(search, ranges);
+    }
     parallel_for(weight_.all_rows(), [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) round_row(row);
     });
@@ -176,6 +185,55 @@ class Quantiser {
     });
   }
 
+  /// The level of each group's zero point.
+  std::vector<double> zeros_of(int64_t row) const {
+    std::vector<uint8_t> codes(weight_.zeros.columns);
+    weight_.zeros.read_row(weight_.scale_row(row), codes);
+    std::vector<double> zeros(weight_.groups());
+    std::ranges::transform(codes, zeros.begin(), [&](uint8_t code) { return levels_[code]; });
+    return zeros;
+  }
+
+  void search_groups(const ScaleSearch& search, const std::vector<Extremes>& ranges) {
+    const int64_t groups = weight_.groups();
+    parallel_for(weight_.all_rows(), [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        const Row stored = stored_row(row);
+        const std::vector<double> zeros = zeros_of(row);
+        for (int64_t group = 0; group < groups; ++group) {
+          float& scale = weight_.scales[row * groups + group];
+          for (int round = 0; round < search.rounds(); ++round) {
+            const auto trials =
+                search.trials(round, scale, ranges[row * groups + group].furthest());
+            ScaleSearch::Errors errors{};
+            search.add_errors(group_of(stored, group), zeros[group], trials, errors);
+            scale = ScaleSearch::winner(trials, errors, scale);
+          }
+        }
+      }
+    });
+  }
+
+  void search_tensors(const ScaleSearch& search, const std::vector<Extremes>& ranges) {
+    for (int64_t expert = 0; expert < weight_.experts; ++expert) {
+      const int64_t first = expert * weight_.rows;
+      const double zero = zeros_of(first)[0];
+      float& scale = weight_.scales[expert];
+      for (int round = 0; round < search.rounds(); ++round) {
+        const auto trials = search.trials(round, scale, ranges[expert].furthest());
+        std::vector<ScaleSearch::Errors> by_row(weight_.rows);
+        parallel_for(weight_.rows, [&](int64_t begin, int64_t end) {
+          for (int64_t row = begin; row < end; ++row)
+            search.add_errors(stored_row(first + row).values, zero, trials, by_row[row]);
+        });
+        ScaleSearch::Errors errors{};
+        for (const auto& own : by_row)
+          std::ranges::transform(errors, own, errors.begin(), std::plus());
+        scale = ScaleSearch::winner(trials, errors, scale);
+      }
+    }
+  }
+
   /// The code that is nearest to `steps`, among those whose values do not overflow.
   uint8_t code_within(double steps, double zero, double scale) const {
     const auto distance = [&](float level) {
@@ -187,8 +245,7 @@ class Quantiser {
 
   void round_row(int64_t row) {
     const Row stored = stored_row(row);
-    std::vector<uint8_t> zeros(weight_.zeros.columns);
-    weight_.zeros.read_row(weight_.scale_row(row), zeros);
+    const std::vector<double> zeros = zeros_of(row);
     std::vector<uint8_t> codes(stored.values.size());
     double squares = 0;
     double errors = 0;
@@ -207,9 +264,9 @@ class Quantiser {
       const double scale =
           double{weight_.scales[weight_.scale_row(row) * weight_.groups() + group]} *
           weight_.factor;
-      const double zero = format_.has_zeros ? levels_[zeros[group]] : 0;
+      const double zero = zeros[group];
       for (const float value : group_of(stored, group)) {
-        const double steps = scale > 0 ? value / scale : 0;
+        const double steps = scale != 0 ? value / scale : 0;
         // Adding and taking away 1.5 × 2^52 rounds to nearest even, without a call.
         const double whole = std::clamp(steps, -512.0, 512.0) + 0x1.8p52 - 0x1.8p52;
         const auto above = static_cast<int>(std::clamp(whole + zero, lowest, highest) - lowest);
@@ -268,9 +325,9 @@ uint8_t Rounder::operator()(double value) const {
   return codes_[below + (goes_up ? 1 : 0)];
 }
 
-Loss quantize(std::span<const float> values, Weight& weight, double limit) {
+Loss quantize(std::span<const float> values, Weight& weight, double limit, bool searches) {
   weight.check_order();
-  return Quantiser(values, weight, limit).run();
+  return Quantiser(values, weight, limit).run(searches);
 }
 
 void choose_scales(std::span<const float> extremes, Weight& weight, double limit) {

@@ -89,10 +89,11 @@ struct Loss {
 };
 
 /// Fills `weight`, whose `order` is already set. A value that is not finite is an ArgumentError.
-/// No code stands for more than `limit`, the largest finite value of the source's type.
-Loss quantize(std::span<const float> values, Weight& weight, double limit);
-/// The first step of that alone, for a caller that rounds the values where they are. `extremes` has
-/// the least and the greatest stored value of each group of each row.
+/// No code stands for more than `limit`, the largest finite value of the source's type. Unless
+/// it `searches`, each scale is the least at which its group fits.
+Loss quantize(std::span<const float> values, Weight& weight, double limit, bool searches);
+/// The first step of that alone, for a caller that searches and rounds where the values are.
+/// `extremes` has the least and the greatest stored value of each group of each row.
 void choose_scales(std::span<const float> extremes, Weight& weight, double limit);
 
 /// The code whose level is nearest: on a tie the even code, and outside the range the last.

@@ -16,6 +16,8 @@ FORMATS = [
     {"dtype": "uint5", "group_size": "tensor", "zero_point": False},
     {"dtype": "uint4", "group_size": 16, "sparsity": "2:4", "scale_dtype": "float8_e8m0fnu"},
     {"dtype": "float6_e3m2", "group_size": "channel", "sparsity": "2:4"},
+    {"dtype": "int3", "group_size": 32, "scale_dtype": "float16"},
+    {"dtype": "int4", "group_size": 16, "search": False},
     {"dtype": "uint2", "table": [1.0, -1.0, 1.0, 0.25]},
     *({"dtype": name} for name in ("nf4", "mxfp4", "mxfp8_e5m2", "nvfp4", "float8_e4m3fn")),
 ]

@@ -36,13 +36,13 @@ def test_a_signed_weight_is_its_nearest_level_times_a_scale(name):
     steps[:, 0] = top
     scales = 2.0 ** np.arange(-2, 2)[:, None]
     wanted = values_of(name)[nearest_codes(name, steps)] * scales
-    assert_array_equal(quantize(steps * scales, name, 32).dequantize(), wanted)
+    assert_array_equal(quantize(steps * scales, name, 32, search=False).dequantize(), wanted)
 
 
 @pytest.mark.parametrize("bits", range(1, 9))
 def test_an_unsigned_weight_is_within_half_a_step_and_reports_its_error(bits):
     w = normal(8, 192) + 0.3
-    made = quantize(w, f"uint{bits}", 64)
+    made = quantize(w, f"uint{bits}", 64, search=False)
     error = made.dequantize() - w
     step = np.ptp(w.reshape(8, 3, 64), axis=-1) / (2**bits - 1)
     assert (np.abs(error).reshape(8, 3, 64).max(-1) <= 0.505 * step).all()
@@ -61,7 +61,8 @@ def test_microscaling_follows_the_ocp_rule(name, element):
     top = float(ml_dtypes.finfo(kind).max)
     scale = 2 ** (np.floor(np.log2(np.abs(blocks).max(-1, keepdims=True))) - np.floor(np.log2(top)))
     wanted = np.clip(blocks / scale, -top, top).astype(kind).astype(np.float64) * scale
-    assert_array_equal(quantize(blocks.reshape(6, 128), name).dequantize(), wanted.reshape(6, 128))
+    found = quantize(blocks.reshape(6, 128), name, search=False).dequantize()
+    assert_array_equal(found, wanted.reshape(6, 128))
 
 
 def test_nvfp4_has_a_scale_for_the_tensor_and_one_of_8_bits_for_each_block():
@@ -70,9 +71,8 @@ def test_nvfp4_has_a_scale_for_the_tensor_and_one_of_8_bits_for_each_block():
     scale = np.abs(blocks).max(-1, keepdims=True) / 6 / factor
     scale = scale.astype(ml_dtypes.float8_e4m3fn).astype(np.float32) * factor
     wanted = (blocks / scale).astype(ml_dtypes.float4_e2m1fn).astype(np.float32) * scale
-    assert_allclose(
-        quantize(blocks.reshape(6, 64), "nvfp4").dequantize().ravel(), wanted.ravel(), 1e-6
-    )
+    found = quantize(blocks.reshape(6, 64), "nvfp4", search=False).dequantize()
+    assert_allclose(found.ravel(), wanted.ravel(), 1e-6)
 
 
 def test_nf4_has_the_quantiles_of_the_normal_distribution():

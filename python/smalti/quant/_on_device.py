@@ -1,10 +1,11 @@
 """Quantises a tensor on its own device, to the very codes that src/quant gives on the host.
 
-Only each group's extremes go to the host, which chooses the scales, and only the codes follow.
+Each group's extremes go to the host, which says what scales to try. Only the codes follow.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -53,8 +54,8 @@ class _Quantiser:
     def _moved(self, array: Any) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
-    def _stored(self, first: int) -> _Stored:
-        rows = self.rows[first : first + self.step].float()
+    def _stored(self, first: int, stop: int | None = None) -> _Stored:
+        rows = self.rows[first:stop][: self.step].float()
         rows = rows if self.order is None else rows[:, self.order]
         positions, dropped = None, rows[:, :0]
         if self.format.sparse:
@@ -74,6 +75,40 @@ class _Quantiser:
             raise ArgumentError(f"the weight holds {kind} in row {first + row}, column {column}")
         return torch.stack(self._stored(first).values.aminmax(dim=2), 2).cpu()
 
+    def _errors(self, rows: range, table: Tensor, multipliers: Tensor, middles: Tensor) -> Tensor:
+        """Of each trial of those rows' scales, as src/quant/scale_search.h defines them."""
+        errors = torch.zeros_like(multipliers, dtype=torch.int64)
+        for first in rows[:: self.step]:
+            values = self._stored(first, rows.stop).values.unflatten(0, (len(errors), -1))
+            for i in range(errors.shape[2]):
+                entries = (values * multipliers[:, None, :, i, None]).int()
+                entries += middles[:, None, :, None]
+                found = table.index_select(0, entries.flatten()).view(entries.shape)
+                found.flatten(2)[..., self.kept :] = 0
+                errors[..., i] += found.sum((1, 3))
+        return errors
+
+    def _search(self, extremes: Tensor, zeros: Tensor) -> None:
+        weight, search = self.weight, _core.ScaleSearch(self.weight, self.limit)
+        table = self._moved(search.table.copy())
+        middles = (zeros * search.resolution).int() + search.origin
+        extremes = extremes.unflatten(0, (len(zeros), -1))
+        low, high, sharing = extremes[..., 0].amin(1), extremes[..., 1].amax(1), extremes.shape[1]
+        furthest = torch.where(high >= -low, high, low).numpy()
+        count = max(self.step // sharing, 1)
+        for first, turn in itertools.product(range(0, len(zeros), count), range(search.rounds)):
+            own = slice(first, first + count)
+            best = weight.scales[own]
+            listed = np.empty((*best.shape, search.trial_count), np.float32)
+            search.list_trials(turn, best, furthest[own], listed)
+            trials = self._moved(listed).double()
+            multipliers = torch.where(trials != 0, search.resolution / (trials * weight.factor), 0)
+            rows = range(first * sharing, (first + len(best)) * sharing)
+            errors = self._errors(rows, table, multipliers.float(), middles[own])
+            costs = torch.where(trials != 0, errors * trials.square(), math.inf)
+            winners = trials.gather(2, costs.argmin(2, keepdim=True))[..., 0].numpy(force=True)
+            best[...] = np.where(winners != 0, winners, best)
+
     def _nearest(self, steps: Tensor, zeros: Tensor) -> Tensor:
         """On a tie the even code, and outside the range the last."""
         levels = self.levels[self.ascending]
@@ -91,7 +126,7 @@ class _Quantiser:
         """Gives the sums of the squares of the values and of the errors, and the largest error."""
         stored = self._stored(first)
         values = stored.values.double()
-        steps = torch.where(scales > 0, values / scales, 0.0)
+        steps = torch.where(scales != 0, values / scales, 0.0)
         codes = self._nearest(steps, zeros)
         overflows = ((self.levels[codes] - zeros) * scales).abs() > self.limit
         if overflows.any():
@@ -109,14 +144,17 @@ class _Quantiser:
         squares = values.square().sum() + stored.dropped.square().sum()
         return [each.item() for each in (squares, errors.square().sum(), errors.abs().max())]
 
-    def run(self) -> tuple[float, float]:
+    def run(self, searches: bool) -> tuple[float, float]:
         weight, firsts = self.weight, range(0, len(self.rows), self.step)
-        weight.choose_scales(torch.cat([*map(self._extremes, firsts)]).numpy(), self.limit)
-        scales = self._moved(weight.scales).double() * weight.factor
-        zeros = torch.zeros_like(scales)
+        extremes = torch.cat([*map(self._extremes, firsts)])
+        weight.choose_scales(extremes.numpy(), self.limit)
+        zeros = self.levels.new_zeros(weight.scales.shape)
         if self.format.zero_point:
-            points = unpack_rows(weight.zeros, self.bits, scales.shape[1])
+            points = unpack_rows(weight.zeros, self.bits, zeros.shape[1])
             zeros = self.levels[self._moved(points).long()]
+        if searches:
+            self._search(extremes, zeros)
+        scales = self._moved(weight.scales).double() * weight.factor
         owners = torch.arange(len(self.rows), device=self.device) // (len(self.rows) // len(scales))
         losses = []
         for first in firsts:
@@ -126,9 +164,11 @@ class _Quantiser:
         return math.sqrt(sum(errors) / sum(squares)) if sum(squares) else 0.0, max(largest)
 
 
-def quantize(source: Tensor, stated: Format, weight: _core.Weight, limit: float) -> Any:
+def quantize(
+    source: Tensor, stated: Format, weight: _core.Weight, limit: float, searches: bool
+) -> Any:
     """As `weight.quantize` does with the host's values."""
     if source.is_complex():
         raise ArgumentError("a tensor of real numbers is needed, not a complex one")
     weight.check_order()
-    return _Quantiser(source, stated, weight, limit).run()
+    return _Quantiser(source, stated, weight, limit).run(searches)

@@ -113,6 +113,7 @@ def quantize(
     table: Sequence[float] | None = None,
     sparsity: str | None = None,
     order: Any = None,
+    search: bool = True,
 ) -> QuantizedWeight:
     """Packs a weight of (out, in) or (experts, out, in). docs/quant.md gives the formats."""
     stated = format_of(dtype, group_size, scale_dtype, zero_point, sparsity, table)
@@ -126,12 +127,13 @@ def quantize(
         weight.order = np.clip(columns.astype(np.int64), -1, len(columns)).tolist()
     source = str(getattr(w, "dtype", "")).removeprefix("torch.")
     source = source if source in _WIDE_FLOATS else "float32"
+    options = largest_of(source), bool(search)
     if stays:
         from smalti.quant import _on_device  # It needs PyTorch.
 
-        error, max_error = _on_device.quantize(values, stated, weight, largest_of(source))
+        error, max_error = _on_device.quantize(values, stated, weight, *options)
     else:
-        error, max_error = weight.quantize(values, largest_of(source))
+        error, max_error = weight.quantize(values, *options)
     header = _files.Header(stated, tuple(values.shape), source, error, max_error)
     return QuantizedWeight(header, weight, w.new_empty(0) if is_torch_tensor(w) else None)
 
