@@ -3,7 +3,7 @@
 
 #include <bit>
 
-#include "ops/operators.h"
+#include "ops/calls.h"
 #include "tensors.h"
 
 namespace smalti::python {
@@ -27,10 +27,23 @@ class OperatorCall {
     return view;
   }
 
+  /// Null for None. Which arguments were given is a part of a call's key.
+  const TensorView* read_optional(const char* argument, nb::handle tensor) {
+    given_ = given_ << 1 | (tensor.is_none() ? 0 : 1);
+    return tensor.is_none() ? nullptr : &read(argument, tensor);
+  }
+
+  /// A scale may have no axes.
+  const TensorView* read_scale(const char* argument, nb::handle tensor) {
+    const TensorView* view = read_optional(argument, tensor);
+    if (view != nullptr && view->rank == 0) inputs_[count_ - 1] = ops::reshaped(*view, {1});
+    return view;
+  }
+
   ops::ProductOptions product_options(nb::handle bias,
                                       const std::optional<std::string>& activation) {
     ops::ProductOptions options;
-    if (!bias.is_none()) options.bias = &read("bias", bias);
+    options.bias = read_optional("bias", bias);
     if (activation) options.activation = ops::activation_named(*activation);
     return options;
   }
@@ -64,6 +77,7 @@ class OperatorCall {
     static Shape& key = *new Shape;
     key.clear();
     key.push_back(std::bit_cast<int64_t>(name_));
+    key.push_back(given_);
     key.insert(key.end(), options);
     ops::Recording::describe(inputs, key);
     if (const auto recorded = operators.recordings().find(key)) return repeat(*recorded);
@@ -78,7 +92,7 @@ class OperatorCall {
   nb::object result(size_t earlier) const { return held_[held_.size() - 1 - earlier]; }
 
  private:
-  static constexpr size_t kMostInputs = 6;
+  static constexpr size_t kMostInputs = 8;
 
   bool is_on_gpu() const { return inputs_[0].device.kind == DeviceKind::Cuda; }
   void* stream() const { return queue_ ? queue_->stream() : nullptr; }
@@ -125,6 +139,7 @@ class OperatorCall {
   const char* name_;
   std::array<TensorView, kMostInputs> inputs_;
   size_t count_ = 0;
+  int64_t given_ = 0;
   std::array<nb::handle, kMostInputs> tensors_;
   std::optional<Queue> queue_;
   std::array<nb::object, kMostInputs> owners_;

@@ -2,13 +2,13 @@
 #include "ops/operators.h"
 
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
 
 #include <cstring>
 
 #include "bindings.h"
 #include "operator_call.h"
 #include "ops/calls.h"
-#include "programs/paged_attention.h"
 #include "runtime/thread_pool.h"
 #include "tensors.h"
 
@@ -119,20 +119,27 @@ int64_t bits_of(double value) { return std::bit_cast<int64_t>(value); }
 using Name = std::optional<std::string>;
 using Pair = std::pair<int64_t, int64_t>;
 
+/// With `counts`, it is grouped_matmul.
 nb::object matmul(ops::Operators& operators, nb::handle a, nb::handle b, nb::handle bias,
                   const Name& activation, std::optional<double> scale, const Name& result,
-                  bool fast_sums) {
-  OperatorCall call("matmul");
+                  bool fast_sums, nb::handle a_scale, nb::handle b_scale, nb::handle counts) {
+  OperatorCall call(counts.is_none() ? "matmul" : "grouped_matmul");
   const std::array views{call.read("a", a), call.read("b", b)};
   ops::ProductOptions options = call.product_options(bias, activation);
   options.scale = scale;
   if (result) options.result = type_named(*result);
   options.fast_sums = fast_sums;
+  options.a_scale = call.read_scale("a_scale", a_scale);
+  options.b_scale = call.read_scale("b_scale", b_scale);
+  const TensorView* rows = call.read_optional("counts", counts);
   return call.run_or_repeat(
       operators,
       {static_cast<int>(options.activation), scale.has_value(), bits_of(scale.value_or(0)),
        options.result ? ops::code_of(*options.result) : 0, fast_sums},
-      [&](const ops::Context& context) { operators.matmul(context, views[0], views[1], options); });
+      [&](const ops::Context& context) {
+        rows == nullptr ? operators.matmul(context, views[0], views[1], options)
+                        : operators.grouped_matmul(context, views[0], views[1], *rows, options);
+      });
 }
 
 nb::object gated_matmul(ops::Operators& operators, nb::handle x, nb::handle gate, nb::handle up,
@@ -162,30 +169,67 @@ nb::object conv2d(ops::Operators& operators, nb::handle x, nb::handle w, Pair st
                             });
 }
 
-nb::object attention(ops::Operators& operators, nb::handle q, nb::handle k, nb::handle v,
-                     bool causal, bool with_log_sums) {
-  OperatorCall call("attention");
-  const std::array views{call.read("q", q), call.read("k", k), call.read("v", v)};
+/// Causal, the scale, the window's two sides, and the cap.
+using Scoring = std::tuple<bool, std::optional<double>, int64_t, int64_t, double>;
+
+/// `attend` gets the context, the options, and where any log-sums go.
+template <typename Attend>
+nb::object run_attention(ops::Operators& operators, OperatorCall& call, nb::handle sinks,
+                         const Scoring& scoring, bool with_log_sums, const Attend& attend) {
+  const auto& [causal, scale, left, right, softcap] = scoring;
+  const ops::AttentionOptions options{
+      causal, scale, {left, right}, softcap, call.read_optional("sinks", sinks)};
   const nb::object out =
-      call.run_or_repeat(operators, {causal, with_log_sums}, [&](const ops::Context& context) {
-        TensorView logs;
-        operators.attention(context, views[0], views[1], views[2], causal,
-                            with_log_sums ? &logs : nullptr);
-      });
+      call.run_or_repeat(operators,
+                         {causal, scale.has_value(), bits_of(scale.value_or(0)), left, right,
+                          bits_of(softcap), with_log_sums},
+                         [&](const ops::Context& context) {
+                           TensorView logs;
+                           attend(context, options, with_log_sums ? &logs : nullptr);
+                         });
   return with_log_sums ? nb::make_tuple(out, call.result(1)) : out;
 }
 
+nb::object attention(ops::Operators& operators, nb::handle q, nb::handle k, nb::handle v,
+                     nb::handle sinks, const Scoring& scoring, bool with_log_sums) {
+  OperatorCall call("attention");
+  const std::array views{call.read("q", q), call.read("k", k), call.read("v", v)};
+  return run_attention(operators, call, sinks, scoring, with_log_sums,
+                       [&](const auto& context, const auto& options, TensorView* logs) {
+                         operators.attention(context, views[0], views[1], views[2], options, logs);
+                       });
+}
+
+nb::object paged_attention(ops::Operators& operators, nb::handle q, nb::handle k, nb::handle v,
+                           nb::handle table, nb::handle starts, nb::handle lengths,
+                           nb::handle sinks, const Scoring& scoring, bool with_log_sums) {
+  OperatorCall call("paged_attention");
+  const TensorView& queries = call.read("q", q);
+  const ops::PagedCache cache{call.read("k_pages", k), call.read("v_pages", v),
+                              call.read("page_table", table), call.read("query_starts", starts),
+                              call.read("lengths", lengths)};
+  return run_attention(operators, call, sinks, scoring, with_log_sums,
+                       [&](const auto& context, const auto& options, TensorView* logs) {
+                         operators.paged_attention(context, queries, cache, options, logs);
+                       });
+}
+
 nb::object attention_backward(ops::Operators& operators, nb::handle q, nb::handle k, nb::handle v,
-                              nb::handle out, nb::handle logs, nb::handle gradient, bool causal) {
+                              nb::handle out, nb::handle logs, nb::handle gradient,
+                              nb::handle logs_gradient, nb::handle sinks, const Scoring& scoring) {
   OperatorCall call("attention_backward");
-  const std::array views{call.read("q", q),      call.read("k", k),
-                         call.read("v", v),      call.read("out", out),
-                         call.read("lse", logs), call.read("grad_out", gradient)};
-  const nb::object dv = call.run_or_repeat(operators, {causal}, [&](const ops::Context& context) {
-    operators.attention_backward(context, views[0], views[1], views[2], views[3], views[4],
-                                 views[5], causal);
-  });
-  return nb::make_tuple(call.result(2), call.result(1), dv);
+  const std::array views{call.read("q", q), call.read("k", k), call.read("v", v)};
+  const ops::AttentionResults results{call.read("out", out), call.read("lse", logs),
+                                      call.read("grad_out", gradient),
+                                      call.read_optional("grad_lse", logs_gradient)};
+  run_attention(operators, call, sinks, scoring, false,
+                [&](const auto& context, const auto& options, TensorView*) {
+                  operators.attention_backward(context, views[0], views[1], views[2], results,
+                                               options);
+                });
+  nb::list found;
+  for (size_t left = sinks.is_none() ? 3 : 4; left > 0; --left) found.append(call.result(left - 1));
+  return nb::tuple(found);
 }
 
 nb::object layer_norm(ops::Operators& operators, nb::handle x, nb::handle weight, nb::handle bias,
@@ -194,18 +238,6 @@ nb::object layer_norm(ops::Operators& operators, nb::handle x, nb::handle weight
   const std::array views{call.read("x", x), call.read("weight", weight), call.read("bias", bias)};
   return call.run_or_repeat(operators, {bits_of(epsilon)}, [&](const ops::Context& context) {
     operators.layer_norm(context, views[0], views[1], views[2], epsilon);
-  });
-}
-
-/// The language models compile it themselves, and call it as any kernel.
-Function paged_attention(const std::string& type, int64_t key_heads, int64_t group, int64_t size,
-                         double scale, double softcap, bool keys_are_transposed, bool is_decoding,
-                         int64_t most_splits, int64_t rows, int64_t page, int threads, int stages) {
-  const programs::Scoring scoring{outer_type(type_named(type)), size, scale, softcap,
-                                  keys_are_transposed};
-  return function_of([&] {
-    return programs::paged_attention({scoring, key_heads, group, is_decoding, most_splits},
-                                     {rows, page, size, size, threads, stages, is_decoding});
   });
 }
 
@@ -240,10 +272,6 @@ void bind_operators(nb::module_& module) {
         return HeldWeight{held.weight, {}};
       });
   module.def("gpu_code_places", gpu_code_places);
-  module.def("paged_attention", paged_attention, nb::arg("dtype"), nb::arg("key_heads"),
-             nb::arg("group"), nb::arg("size"), nb::arg("scale"), nb::arg("softcap"),
-             nb::arg("keys_are_transposed"), nb::arg("is_decoding"), nb::arg("most_splits"),
-             nb::arg("rows"), nb::arg("page"), nb::arg("threads"), nb::arg("stages"));
   module.def("thread_count", thread_count);
   static PyMethodDef target{"imposed_target", imposed_target, METH_NOARGS, nullptr};
   module.attr("imposed_target") = nb::steal(PyCFunction_NewEx(&target, nullptr, nullptr));
@@ -255,13 +283,17 @@ void bind_operators(nb::module_& module) {
            nb::arg("mix") = true)
       .def_prop_ro("kernel_count", &Operators::kernel_count)
       .def_static("impose_tiles", impose_tiles)
-      .def("matmul", matmul, tensor, tensor, tensor, tensor, tensor, tensor, nb::arg())
+      .def("matmul", matmul, tensor, tensor, tensor, tensor, tensor, tensor, nb::arg(),
+           nb::arg("a_scale") = nb::none(), nb::arg("b_scale") = nb::none(),
+           nb::arg("counts") = nb::none())
       .def("layer_norm", layer_norm, tensor, tensor, tensor, nb::arg())
       .def("gated_matmul", gated_matmul, tensor, tensor, tensor, tensor)
       .def("conv2d", conv2d, tensor, tensor, nb::arg(), nb::arg(), nb::arg(), tensor, tensor)
-      .def("attention", attention, tensor, tensor, tensor, nb::arg(), nb::arg())
+      .def("attention", attention, tensor, tensor, tensor, tensor, nb::arg(), nb::arg())
+      .def("paged_attention", paged_attention, tensor, tensor, tensor, tensor, tensor, tensor,
+           tensor, nb::arg(), nb::arg())
       .def("attention_backward", attention_backward, tensor, tensor, tensor, tensor, tensor, tensor,
-           nb::arg())
+           tensor, tensor, nb::arg())
       .def(
           "softmax",
           [](Operators& self, nb::handle x) {

@@ -359,21 +359,6 @@ class RepackedWeight:
     def without_tensors(self) -> RepackedWeight: ...
 
 def gpu_code_places(bits: int, is_sparse: bool, /) -> list[list[int]]: ...
-def paged_attention(
-    dtype: str,
-    key_heads: int,
-    group: int,
-    size: int,
-    scale: float,
-    softcap: float,
-    keys_are_transposed: bool,
-    is_decoding: bool,
-    most_splits: int,
-    rows: int,
-    page: int,
-    threads: int,
-    stages: int,
-) -> Function: ...
 def thread_count() -> int: ...
 def imposed_target() -> str: ...
 def constants_of(machine: Machine, /) -> dict[str, float]: ...
@@ -395,6 +380,8 @@ class LaunchList:
     def __init__(self, target: Target, on_gpu: bool, /) -> None: ...
     def operators(self, fast_math: bool, /) -> Operators: ...
     launches: list[tuple[Function, Options]]
+
+_Scoring = tuple[bool, float | None, int, int, float]
 
 class Operators:
     def sources(self) -> list[str]: ...
@@ -418,6 +405,9 @@ class Operators:
         result: str | None,
         fast_sums: bool,
         /,
+        a_scale: object = None,
+        b_scale: object = None,
+        counts: object = None,
     ) -> _Tensor: ...
     def gated_matmul(
         self, x: _Tensor, gate: _Tensor, up: _Tensor, activation: str | None, /
@@ -433,7 +423,22 @@ class Operators:
         activation: str | None,
         /,
     ) -> _Tensor: ...
-    def attention(self, q: _Tensor, k: _Tensor, v: _Tensor, causal: bool, lse: bool, /) -> Any: ...
+    def attention(
+        self, q: _Tensor, k: _Tensor, v: _Tensor, sinks: object, scoring: _Scoring, lse: bool, /
+    ) -> Any: ...
+    def paged_attention(
+        self,
+        q: _Tensor,
+        k: _Tensor,
+        v: _Tensor,
+        table: object,
+        starts: object,
+        lengths: object,
+        sinks: object,
+        scoring: _Scoring,
+        lse: bool,
+        /,
+    ) -> Any: ...
     def attention_backward(
         self,
         q: _Tensor,
@@ -442,9 +447,11 @@ class Operators:
         out: _Tensor,
         lse: _Tensor,
         grad: _Tensor,
-        causal: bool,
+        grad_lse: object,
+        sinks: object,
+        scoring: _Scoring,
         /,
-    ) -> tuple[_Tensor, _Tensor, _Tensor]: ...
+    ) -> tuple[_Tensor, ...]: ...
     def layer_norm(self, x: _Tensor, w: _Tensor, bias: _Tensor, eps: float, /) -> _Tensor: ...
     def softmax(self, x: _Tensor, /) -> _Tensor: ...
     def rms_norm(self, x: _Tensor, weight: _Tensor, epsilon: float, /) -> _Tensor: ...

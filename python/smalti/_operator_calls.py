@@ -14,6 +14,8 @@ from smalti.quant import QuantizedWeight
 from smalti.quant._codes import type_name
 
 _Pair = tuple[int, int]
+#: Causal, the scale, the window's two sides, and the cap.
+Scoring = tuple[bool, float | None, int, int, float]
 
 #: While `smalti.ops.kernels` makes a call: what lists its launches, and runs none.
 listing: contextvars.ContextVar[_core.LaunchList | None] = contextvars.ContextVar(
@@ -55,6 +57,22 @@ def window_of(stride: Any, padding: Any, dilation: Any) -> tuple[_Pair, _Pair, _
     return _pair("stride", stride), _pair("padding", padding), _pair("dilation", dilation)
 
 
+def scoring_of(causal: Any, scale: Any, window: Any, softcap: Any) -> Scoring:
+    """Attention's options, as the operators take them."""
+    left = right = -1
+    if window is not None:
+        try:
+            if isinstance(window, tuple | list):
+                left, right = (-1 if side is None else operator.index(side) for side in window)
+            elif (left := (right := operator.index(window) - 1)) < 0:
+                raise ValueError
+        except (TypeError, ValueError):
+            raise ArgumentError(
+                f"attention: window is (left, right), or a number of keys from 1 up, not {window!r}"
+            ) from None
+    return bool(causal), None if scale is None else float(scale), left, right, float(softcap or 0)
+
+
 def check_weight(w: QuantizedWeight, has_counts: bool) -> None:
     if not isinstance(w, QuantizedWeight):
         raise ArgumentError("quant_matmul: w must come from smalti.quant.quantize or load")
@@ -82,12 +100,24 @@ def repacked_weight(
     return w._repacked[key]
 
 
-def checked_counts(x: Any, counts: Any) -> Any:
+def as_indices(x: Any, table: Any, name: str) -> Any:
+    """Integers of any kind, as int32 beside `x`."""
+    if is_on_gpu(table):
+        is_wide = is_torch_tensor(table) and table.dtype == torch_type("int64")
+        return table.int() if is_wide else table
+    given = on_host(table)
+    if given.dtype.kind not in "iu" and given.size:
+        raise ArgumentError(f"{name}: the tables must hold integers, not {given.dtype}")
+    if given.dtype != np.int32:
+        given = np.clip(given.astype(np.int64), -1, np.iinfo(np.int32).max).astype(np.int32)
+    return like_tensor(x, given) if is_on_gpu(x) else given
+
+
+def checked_counts(x: Any, counts: Any, name: str = "quant_matmul") -> Any:
     """As int32 beside `x`. Counts on a GPU are not checked, since that would wait for it."""
     if is_on_gpu(counts):
-        is_wide = is_torch_tensor(counts) and counts.dtype == torch_type("int64")
-        return counts.int() if is_wide else counts
+        return as_indices(x, counts, name)
     given, rows = on_host(counts), np.prod(x.shape[:-1], dtype=int)
     if given.dtype.kind not in "iu" or (given < 0).any() or given.sum() != rows:
-        raise ArgumentError(f"quant_matmul: counts must be whole numbers that add up to {rows}")
+        raise ArgumentError(f"{name}: counts must be whole numbers that add up to {rows}")
     return like_tensor(x, given.astype(np.int32))

@@ -13,10 +13,12 @@ from smalti._errors import ArgumentError
 from smalti._frameworks import is_on_gpu, is_torch_tensor
 from smalti._kernel import Kernel, TargetName, compile_for, resolve_target
 from smalti._operator_calls import (
+    as_indices,
     checked_counts,
     listing,
     operators_for,
     repacked_weight,
+    scoring_of,
     window_of,
 )
 from smalti._tracing import is_in_dynamo
@@ -29,21 +31,30 @@ __all__ = [
     "attention_backward",
     "conv2d",
     "gated_matmul",
+    "grouped_matmul",
     "kernels",
     "layer_norm",
     "matmul",
+    "paged_attention",
     "quant_matmul",
     "rms_norm",
     "softmax",
 ]
 
 Tensor = TypeVar("Tensor")
+_Window = int | tuple[int | None, int | None] | None
 
 
 def _in_pytorch() -> Any:
     from smalti._torch import operators
 
     return operators
+
+
+def _attention_in_pytorch() -> Any:
+    from smalti._torch import attention_operators
+
+    return attention_operators
 
 
 def matmul(
@@ -53,23 +64,31 @@ def matmul(
     bias: Any = None,
     activation: str | None = None,
     scale: float | None = None,
+    a_scale: Any = None,
+    b_scale: Any = None,
     out_dtype: Any = None,
     fast_sums: bool = False,
     fast_math: bool = False,
 ) -> Tensor:
     """`activation(scale * (a @ b) + bias)`, for `a` of shape (..., k) and `b` of shape (k, n).
 
+    A `b` of (..., k, n) makes it a batch of products, whose leading axes broadcast. `a_scale` and
+    `b_scale` multiply factors of 8 bits: the whole, each row or column, or each block of 128, as
+    their shapes say.
+
     Unless `out_dtype` says otherwise, int8 gives int32 and float8 gives bfloat16. `fast_sums` lets
     a GPU sum float8 products with fewer bits than float32 has. `fast_math` allows covers that
     change rounding: tf32 on a GPU, and paired products on a CPU.
     """
-    if is_in_dynamo() or needs_pytorch(a, b, bias):
+    if is_in_dynamo() or needs_pytorch(a, b, bias, a_scale, b_scale):
         return _in_pytorch().matmul(  # type: ignore[no-any-return]
             a,
             b,
             bias,
             activation=activation,
             scale=scale,
+            a_scale=a_scale,
+            b_scale=b_scale,
             out_dtype=out_dtype,
             fast_sums=fast_sums,
             fast_math=fast_math,
@@ -77,7 +96,40 @@ def matmul(
     result = None if out_dtype is None else type_name(out_dtype)
     factor = None if scale is None else float(scale)
     return operators_for(a, fast_math).matmul(
-        a, b, bias, activation, factor, result, bool(fast_sums)
+        a, b, bias, activation, factor, result, bool(fast_sums), a_scale, b_scale
+    )
+
+
+def grouped_matmul(
+    x: Tensor,
+    w: Any,
+    counts: Any,
+    *,
+    a_scale: Any = None,
+    b_scale: Any = None,
+    out_dtype: Any = None,
+    fast_sums: bool = False,
+    activations: Any = None,
+) -> Tensor:
+    """A product for each expert, which takes `counts[expert]` of the rows of `x`, in order.
+
+    `w` is a tensor of (experts, k, n), with options as for `matmul`; or a quantised weight of
+    (experts, n, k), with `activations` as for `quant_matmul`.
+    """
+    if isinstance(w, QuantizedWeight):
+        if a_scale is not None or b_scale is not None or out_dtype is not None or fast_sums:
+            raise ArgumentError("grouped_matmul: a quantised weight's only option is activations")
+        return quant_matmul(x, w, activations=activations, counts=counts)
+    if activations is not None:
+        raise ArgumentError("grouped_matmul: activations goes with a quantised weight")
+    if is_in_dynamo() or needs_pytorch(x, w, a_scale, b_scale):
+        return _in_pytorch().grouped_matmul(  # type: ignore[no-any-return]
+            x, w, counts, a_scale=a_scale, b_scale=b_scale, out_dtype=out_dtype, fast_sums=fast_sums
+        )
+    result = None if out_dtype is None else type_name(out_dtype)
+    rows = checked_counts(x, counts, "grouped_matmul")
+    return operators_for(x).matmul(
+        x, w, None, None, None, result, bool(fast_sums), a_scale, b_scale, rows
     )
 
 
@@ -131,22 +183,57 @@ def quant_matmul(
 
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool = False, *, return_lse: Literal[False] = False
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    window: _Window = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    return_lse: Literal[False] = False,
 ) -> Tensor: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool = False, *, return_lse: Literal[True]
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    window: _Window = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    return_lse: Literal[True],
 ) -> tuple[Tensor, Tensor]: ...
-def attention(q: Any, k: Any, v: Any, causal: bool = False, *, return_lse: bool = False) -> Any:
-    """`softmax(q @ k.T / sqrt(size)) @ v` over tensors of shape (batch, heads, length, size).
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    window: _Window = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    return_lse: bool = False,
+) -> Any:
+    """`softmax(scale * q @ k.T) @ v` over tensors of shape (batch, heads, length, size).
 
-    The causal mask is aligned bottom right: the last query sees every key. A query that sees no
-    key gives zeros. `k` and `v` may have fewer heads, each serving a run of `q`'s. `return_lse`
-    adds the logarithm of each query's sum of exponentials, which `attention_backward` needs.
+    `scale` is 1 / sqrt(size) by default. Masks are aligned bottom right: the last query stands at
+    the last key. `window=(left, right)` shows a query that many keys on each side of its own, or
+    all for -1; `window=n` is (n - 1, n - 1). `softcap` turns a score into
+    `softcap * tanh(score / softcap)`. `sinks` has one more score for each head, with no value.
+
+    A query that sees no key gives zeros. `k` and `v` may have fewer heads, each serving a run of
+    `q`'s. `return_lse` adds the logarithm of each query's sum of exponentials, which
+    `attention_backward` needs.
     """
-    if is_in_dynamo() or needs_pytorch(q, k, v):
-        return _in_pytorch().attention(q, k, v, causal, return_lse=return_lse)
-    return operators_for(q).attention(q, k, v, bool(causal), bool(return_lse))
+    scoring = scoring_of(causal, scale, window, softcap)
+    if is_in_dynamo() or needs_pytorch(q, k, v, sinks):
+        return _attention_in_pytorch().attend(q, k, v, sinks, scoring, return_lse)
+    return operators_for(q).attention(q, k, v, sinks, scoring, bool(return_lse))
 
 
 def attention_backward(
@@ -157,11 +244,54 @@ def attention_backward(
     lse: Tensor,
     grad_out: Tensor,
     causal: bool = False,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of `q`, `k` and `v`, for `out, lse = attention(..., return_lse=True)`."""
-    if is_in_dynamo() or needs_pytorch(q, k, v, out, lse, grad_out):
-        return _in_pytorch().attention_backward(q, k, v, out, lse, grad_out, causal=causal)  # type: ignore[no-any-return]
-    return operators_for(q).attention_backward(q, k, v, out, lse, grad_out, bool(causal))
+    *,
+    scale: float | None = None,
+    window: _Window = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    grad_lse: Any = None,
+) -> tuple[Tensor, ...]:
+    """The gradients of `q`, `k`, `v` and any `sinks`, given that of `out` and perhaps of `lse`.
+
+    `out, lse = attention(..., return_lse=True)`, with the same options.
+    """
+    tensors = q, k, v, out, lse, grad_out, grad_lse, sinks
+    scoring = scoring_of(causal, scale, window, softcap)
+    if is_in_dynamo() or needs_pytorch(*tensors):
+        return _attention_in_pytorch().attend_backward(tensors, scoring)  # type: ignore[no-any-return]
+    return operators_for(q).attention_backward(*tensors, scoring)
+
+
+def paged_attention(
+    q: Any,
+    k_pages: Any,
+    v_pages: Any,
+    page_table: Any,
+    query_starts: Any,
+    lengths: Any,
+    causal: bool = True,
+    *,
+    scale: float | None = None,
+    window: _Window = None,
+    softcap: float | None = None,
+    sinks: Any = None,
+    return_lse: bool = False,
+) -> Any:
+    """`attention` for several sequences, whose keys and values lie in the pages of a cache.
+
+    `q` is (tokens, heads, size), and sequence `s` has those from `query_starts[s]` up to
+    `query_starts[s + 1]`. The caches are (pages, keys in a page, heads, size). `page_table[s]`
+    lists the sequence's pages, which hold `lengths[s]` keys; its queries' own are the last.
+    """
+    scoring = scoring_of(causal, scale, window, softcap)
+    tables = page_table, query_starts, lengths
+    if is_in_dynamo() or needs_pytorch(q, k_pages, v_pages, sinks):
+        attend = _attention_in_pytorch().attend_pages
+        return attend(q, k_pages, v_pages, tables, sinks, scoring, return_lse)
+    table, starts, keys = (as_indices(q, each, "paged_attention") for each in tables)
+    return operators_for(q).paged_attention(
+        q, k_pages, v_pages, table, starts, keys, sinks, scoring, bool(return_lse)
+    )
 
 
 def softmax(x: Tensor) -> Tensor:

@@ -78,12 +78,15 @@ Tiling AttentionSchedule::tiling(const Config& config, const cost::Model& model)
   return tiling;
 }
 
+programs::AttentionTiles AttentionSchedule::tiles(const Config& config) const {
+  return {config.m, config.n, config.k, width(config.threads > 1), config.threads, config.stages};
+}
+
 Function AttentionSchedule::program(const Config& config) const {
   if (config.split != 1) throw std::invalid_argument("attention cannot be split");
-  const programs::AttentionTiles tiles{
-      config.m, config.n, config.k, width(config.threads > 1), config.threads, config.stages};
   return function_of([&] {
-    return programs::attention(kind_, tiles, is_dynamic_ ? std::nullopt : std::optional(sizes_));
+    return programs::attention(kind_, tiles(config),
+                               is_dynamic_ ? std::nullopt : std::optional(sizes_));
   });
 }
 

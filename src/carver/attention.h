@@ -1,6 +1,8 @@
 // The tile sizes of flash attention.
 #pragma once
 
+#include <algorithm>
+
 #include "carver/hints.h"
 #include "language/boundary.h"
 #include "programs/attention.h"
@@ -9,6 +11,13 @@ namespace smalti::carver {
 
 using programs::AttentionKind;
 using programs::AttentionSizes;
+
+/// Among how many blocks a head's keys are shared, so that `blocks` of them come to fill `places`.
+inline int64_t parts_for(int64_t places, int64_t blocks, int64_t keys) {
+  constexpr int64_t kFewestKeys = 256;
+  return std::clamp<int64_t>(std::min(places / blocks, keys / kFewestKeys), 1,
+                             programs::kMostParts);
+}
 
 /// (Q, K, V, Out). A configuration has `m` queries and `n` keys in a tile. It takes `k` of a head's
 /// size at a time, and a wider head of values is shared among blocks.
@@ -23,6 +32,7 @@ class AttentionSchedule : public Schedule {
   Function program(const Config& config) const override;
   cost::Sizes sizes() const override;
   Tiling tiling(const Config& config, const cost::Model& model) const override;
+  programs::AttentionTiles tiles(const Config& config) const;
 
  private:
   std::vector<Config> for_gpu(const cost::Model& model) const;

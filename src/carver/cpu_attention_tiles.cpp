@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "carver/attention.h"
 #include "carver/cpu_vectors.h"
 #include "ir/scalar.h"
 #include "runtime/thread_pool.h"
@@ -10,7 +11,6 @@ namespace smalti::carver {
 
 CpuAttention cpu_attention_tiles(const Machine& machine, const programs::AttentionKind& kind,
                                  const programs::AttentionSizes& sizes) {
-  constexpr int64_t kFewestKeys = 256;        // In a part.
   constexpr int64_t kMostQueries = 1024;      // In a block.
   constexpr int64_t kQueryBytes = 512 << 10;  // With their sums, in a block.
   CpuAttention chosen;
@@ -44,7 +44,7 @@ CpuAttention cpu_attention_tiles(const Machine& machine, const programs::Attenti
     t.keys = 256;
   }
 
-  t.has_one_tile = !t.takes_dots && sizes.keys <= t.keys;
+  t.has_one_tile = !t.takes_dots && !kind.is_windowed && sizes.keys <= t.keys;
 
   // A block pays for its keys as for about this many more queries. Causal blocks differ in length,
   // so there must be several for each thread.
@@ -61,8 +61,26 @@ CpuAttention cpu_attention_tiles(const Machine& machine, const programs::Attenti
       std::tie(least, chosen.height) = std::pair(time, panels * t.panel);
   }
   const int64_t blocks = heads * ceil_div(sizes.queries, chosen.height);
-  chosen.parts = std::clamp<int64_t>(std::min(threads / blocks, sizes.keys / kFewestKeys), 1,
-                                     programs::kMostParts);
+  chosen.parts = parts_for(threads, blocks, sizes.keys);
+  return chosen;
+}
+
+CpuAttention cpu_paged_tiles(const Machine& machine, const programs::AttentionKind& kind,
+                             const PagedSizes& sizes) {
+  // Each class of sizes costs a compile, so there are three: dots, one vector, and wide panels.
+  constexpr int64_t kManyRows = 1024;
+  const int64_t rows = sizes.typical_rows();
+  const int64_t heads = sizes.sequences * sizes.key_heads;
+  CpuAttention chosen = cpu_attention_tiles(machine, kind, {1, heads, rows, sizes.keys});
+  programs::CpuAttentionTiles& t = chosen.tiles;
+  if (t.panel > t.lanes && !t.takes_dots) {
+    t = cpu_attention_tiles(machine, kind, {1, heads, kManyRows, sizes.keys}).tiles;
+    chosen.height = std::min(round_up(chosen.height, t.panel), t.panels * t.panel);
+  }
+  if (t.takes_dots) chosen.height = t.panel = rows;
+  t.has_one_tile = false;
+  t.copies_keys = t.copies_values = !t.takes_dots;
+  chosen.group = sizes.group_within(t.panel);
   return chosen;
 }
 

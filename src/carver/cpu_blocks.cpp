@@ -38,7 +38,7 @@ int64_t strip_for(const Machine& machine, const CpuProblem& p) {
 /// A copy costs time that no product overlaps. It pays where many panels read it, and the rows of
 /// the tensor itself would share the first cache badly.
 bool copies_a(const Machine& machine, const CpuProblem& p, const CpuTiles& tiles) {
-  if (!is_native(machine, p.kind.type)) return true;
+  if (!is_native(machine, p.kind.type) || p.kind.form.is_scaled()) return true;
   // In place, what is ragged is copied anew for each panel.
   if (p.m % tiles.sliver != 0 && p.m < 16 * tiles.strip && p.n > tiles.panel) return true;
   if (p.k % tiles.step != 0 && (p.n >= 8 * tiles.lanes || p.k < 4 * tiles.step)) return true;
@@ -54,7 +54,8 @@ bool copies_a(const Machine& machine, const CpuProblem& p, const CpuTiles& tiles
 /// b needs no packing if its rows are panels already, or if it is near and is used seldom.
 bool packs_b(const Machine& machine, const CpuProblem& p, const CpuTiles& tiles) {
   const v1::DataType type = p.kind.type;
-  if (type != sum_type(type) || p.kind.transpose_b || tiles.strip > kShortStrip || tiles.may_pair)
+  if (type != sum_type(type) || p.kind.transpose_b || tiles.strip > kShortStrip || tiles.may_pair ||
+      p.kind.form.is_scaled())
     return true;
   const bool is_ragged = p.n % tiles.lanes != 0;
   const int64_t room = machine.memory("l2").bytes;
@@ -83,6 +84,13 @@ void widen_panel(const Machine& machine, const CpuProblem& p, CpuTiles& tiles) {
   if (!is_widest && !p.is_swapped) tiles.strip = 8;
 }
 
+/// Those that share one product. Each should get a few blocks, unless the products divide evenly.
+int64_t threads_for(const CpuProblem& problem) {
+  const int64_t threads = thread_count();
+  if (problem.items == 1 || problem.items % threads == 0) return ceil_div(threads, problem.items);
+  return ceil_div(4 * threads, problem.items);
+}
+
 class BlockPlanner {
  public:
   BlockPlanner(const Machine& machine, const CpuProblem& problem, const CpuTiles& tiles)
@@ -91,7 +99,8 @@ class BlockPlanner {
         m_(problem.m),
         n_(problem.n),
         k_(std::max<int64_t>(problem.k, 1)),
-        threads_(thread_count()),
+        threads_(threads_for(problem)),
+        most_parts_(kind_.form.is_plain() ? threads_ : 1),
         bytes_(kind_.type.bytes()),
         sum_bytes_(sum_type(kind_.type).bytes()),
         result_bytes_(kind_.result.bytes()),
@@ -107,7 +116,7 @@ class BlockPlanner {
     int64_t widest = ceil_div(n_, tiles_.panel);
     if (tiles_.packed > 0) widest = std::min(widest, tiles_.packed / shallowest);
     if (tiles_.sums > 0) widest = std::min(widest, tiles_.sums);
-    for (int64_t parts = 1; parts <= threads_ && (parts == 1 || parts * kShortestPart <= k_);
+    for (int64_t parts = 1; parts <= most_parts_ && (parts == 1 || parts * kShortestPart <= k_);
          parts *= 2) {
       for (int64_t fewest = ceil_div(n_, widest * tiles_.panel);; fewest *= 2) {
         try_columns(fewest, parts);
@@ -228,7 +237,7 @@ class BlockPlanner {
 
   const programs::CpuProductKind& kind_;
   const CpuTiles& tiles_;
-  int64_t m_, n_, k_, threads_;
+  int64_t m_, n_, k_, threads_, most_parts_;
   int bytes_, sum_bytes_, result_bytes_;  ///< Of an element.
   double second_cache_;
   bool on_tiles_;
@@ -287,6 +296,7 @@ CpuTiles packed_tiles(const Machine& machine, const CpuProblem& problem, bool fa
   // A product that leaves one tensor takes none in place.
   const bool spares_b = tiles.packed == 0 && problem.m % tiles.sliver != 0 && tiles.copies_a;
   if (prefers_tile || stalls || spares_b || problem.is_swapped ||
+      problem.kind.form.batching == programs::Batching::Experts ||
       problem.kind.result != sum_type(type))
     tiles.sums =
         std::max<int64_t>(room / 2048 / tiles.panel, 1) * ceil_div(kSummedRows, tiles.strip);
@@ -321,12 +331,13 @@ CpuBlocks thin_blocks(const CpuProblem& problem) {
   constexpr int64_t kMultiple = 32;
   const int64_t n = problem.n;
   const int64_t shares = n * problem.k / kSmallestShare;
-  int64_t count = std::clamp<int64_t>(shares, 1, thread_count());
+  int64_t count = std::clamp<int64_t>(shares, 1, threads_for(problem));
   // Among many threads some are slow. Smaller blocks even that out, unless they add many sums.
   if (count > 2 && (problem.kind.transpose_b || problem.m == 1))
     count *= std::clamp<int64_t>(shares / count / 4, 1, 4);
   int64_t across = count;
-  while (!problem.kind.transpose_b && across > 1 &&
+  const bool has_parts = !problem.kind.transpose_b && problem.kind.form.is_plain();
+  while (has_parts && across > 1 &&
          (count % across != 0 || n * problem.kind.type.bytes() < across * kShortestRun))
     --across;
   const int64_t widest = programs::kThinSums / problem.m / kMultiple * kMultiple;

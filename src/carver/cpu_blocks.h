@@ -17,6 +17,7 @@ struct CpuProblem {
   bool a_is_aligned = false;  ///< Its rows start on cache lines.
   bool b_is_aligned = false;
   bool is_swapped = false;  ///< Its operands are swapped, so it gives the transpose of the result.
+  int64_t items = 1;        ///< The products of a batch, or the experts that each take m rows.
 };
 
 struct CpuBlocks {

@@ -1,7 +1,10 @@
 // The numbers that tell one of an operator's kernels from another.
 #pragma once
 
+#include <bit>
+
 #include "language/boundary.h"
+#include "programs/attention.h"
 #include "programs/convolution.h"
 #include "programs/product.h"
 
@@ -23,10 +26,34 @@ inline int64_t code_of(const Epilogue& epilogue) {
          code_of(epilogue.gated);
 }
 
+/// Of eight bits.
+inline int64_t code_of(const programs::ProductForm& form) {
+  auto code = static_cast<int64_t>(form.batching);
+  for (const auto& scaling : {form.a_scale, form.b_scale})
+    code = code << 3 |
+           (scaling ? 4 | code_of(scaling->span > 1) << 1 | code_of(scaling->by_depth) : 0);
+  return code;
+}
+
 /// With its epilogue's, tells it from every other.
 inline int64_t code_of(const ProductKind& kind) {
-  return code_of(kind.type) << 16 | kind.column_multiple << 3 | code_of(kind.promotes) << 2 |
-         code_of(kind.transpose_a) << 1 | code_of(kind.transpose_b);
+  return code_of(kind.form) << 40 | code_of(kind.type) << 16 | kind.column_multiple << 3 |
+         code_of(kind.promotes) << 2 | code_of(kind.transpose_a) << 1 | code_of(kind.transpose_b);
+}
+
+/// All that the choice of tiles depends on.
+inline Shape form_of(const programs::AttentionKind& kind) {
+  return {code_of(kind.type), kind.key_size, kind.value_size,
+          code_of(kind.causal) << 3 | code_of(kind.is_split) << 2 | code_of(kind.is_windowed)};
+}
+
+inline Shape code_of(const programs::AttentionKind& kind) {
+  Shape code = form_of(kind);
+  code.insert(code.end(),
+              {std::bit_cast<int64_t>(kind.scale), std::bit_cast<int64_t>(kind.softcap),
+               (kind.sinks ? code_of(*kind.sinks) : 0) << 2 | code_of(kind.gives_log_sums) << 1 |
+                   code_of(kind.queries_are_heads)});
+  return code;
 }
 
 inline Shape code_of(const ConvolutionKind& kind) {

@@ -1,6 +1,7 @@
 #include "carver/operator_tiles.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "programs/attention_gradients.h"
 #include "runtime/thread_pool.h"
@@ -111,7 +112,8 @@ ProductTiles OperatorTiles::product(const ProductKind& kind, const ProductSizes&
   if (imposed()) return with_tiling(kind, *imposed(), imposed_cluster, model_.machine());
   const ProductSizes like = class_of(sizes);
   const Shape form{code_of(kind), code_of(kind.epilogue)};
-  const Shape key{form[0], form[1], like.m, like.n, like.k, like.a_alignment, like.b_alignment};
+  const Shape key{form[0], form[1],          like.m,           like.n,
+                  like.k,  like.a_alignment, like.b_alignment, like.items};
   return products_.look_up(key, [&] {
     const auto chooser = choosers_.look_up(
         form, [&] { return std::make_shared<const ProductChooser>(kind, model_.machine()); });
@@ -144,9 +146,11 @@ Config OperatorTiles::convolution(const ConvolutionKind& kind, const Shape& shap
   });
 }
 
-Config OperatorTiles::attention_gradients(const AttentionKind& kind) {
-  const Shape key{kGradients, number_of(inner_type(kind.type)), kind.key_size, kind.value_size,
-                  kind.causal};
+Config OperatorTiles::attention_gradients(AttentionKind kind) {
+  kind.is_windowed = false;
+  kind.softcap = 0;
+  Shape key = form_of(kind);
+  key.insert(key.begin(), kGradients);
   return remembered(key, [&] {
     std::vector<Config> list{{128, 128, 0, 1, 0}};
     if (model_.machine().kind == MachineKind::Gpu) {
@@ -166,17 +170,19 @@ Config OperatorTiles::attention_gradients(const AttentionKind& kind) {
   });
 }
 
-Config OperatorTiles::attention(const AttentionKind& kind, int64_t heads, int64_t queries,
-                                int64_t keys) {
+Config OperatorTiles::attention(AttentionKind kind, int64_t heads, int64_t queries, int64_t keys) {
+  // A window is ranked as so many keys with no mask.
+  if (std::exchange(kind.is_windowed, false)) kind.causal = false;
+  kind.sinks.reset();
+  kind.softcap = 0;  // The model was not fitted to a cap's work.
   const auto ranked = [&](const AttentionSizes& sizes) {
     const AttentionSchedule schedule(kind, sizes, true);
     std::vector<Config> list = schedule.candidates(model_);
     std::erase_if(list, [&](const Config& c) { return !is_listed(c, kind, model_); });
     return rank(schedule, list, model_);
   };
-  const Shape form{kAttention,    number_of(inner_type(kind.type)),
-                   kind.key_size, kind.value_size,
-                   kind.causal,   kind.is_split};
+  Shape form = form_of(kind);
+  form.insert(form.begin(), kAttention);
   const AttentionSizes sizes{1, size_class(heads), size_class(queries),
                              power_above(size_class(std::max<int64_t>(keys, 128)))};
   Shape key = form;
@@ -188,10 +194,43 @@ Config OperatorTiles::attention(const AttentionKind& kind, int64_t heads, int64_
 }
 
 int64_t OperatorTiles::attention_parts(int64_t heads, int64_t queries, int64_t keys) const {
-  constexpr int64_t kFewestKeys = 256;
-  const int64_t blocks = heads * ceil_div(queries, int64_t{64});
-  return std::clamp<int64_t>(std::min(model_.machine().cores / blocks, keys / kFewestKeys), 1,
-                             programs::kMostParts);
+  return parts_for(model_.machine().cores, heads * ceil_div(queries, int64_t{64}), keys);
+}
+
+int64_t PagedSizes::group_within(int64_t rows) const {
+  int64_t group = std::min(heads / key_heads, rows);
+  while (heads / key_heads % group != 0) --group;
+  return group;
+}
+
+PagedTiles OperatorTiles::paged_attention(const AttentionKind& kind, const PagedSizes& sizes) {
+  constexpr int64_t kFewRows = 16;
+  const Machine& machine = model_.machine();
+  // Among many sequences that decode, one long prompt may be most of the work.
+  const int64_t spare_rows = (sizes.tokens - sizes.sequences) * (sizes.heads / sizes.key_heads);
+  const int64_t rows = std::max(sizes.typical_rows(), spare_rows / kFewRows);
+  const int64_t depth = round_up(kind.key_size, 64);
+  const int64_t width = round_up(kind.value_size, 64);
+  programs::AttentionTiles tiles{kFewRows, 64, depth, width, 128, 2, true};
+  const int64_t bytes = (tiles.stages * tiles.keys + 2 * kFewRows) * (depth + width) * 2 + 4096;
+  if (imposed() || rows > kFewRows || kind.type.bits() > 16 || std::max(depth, width) > 256 ||
+      bytes > machine.shared_bytes_per_block ||
+      !model_.has_matrix_unit(inner_type(kind.type), kFloat32)) {
+    // Lengths are not known, so there are only two classes.
+    tiles =
+        AttentionSchedule(kind, {}, true).tiles(attention(kind, 256, rows > 64 ? 4096 : 64, 4096));
+  }
+  // The dense program may fit only because its keys and values take turns in one place.
+  const auto at_once = [&] {
+    return tiles.queries * tiles.depth + tiles.keys * (tiles.depth + tiles.width);
+  };
+  while (tiles.keys > kFewRows && at_once() * kind.type.bytes() >= machine.shared_bytes_per_block)
+    tiles.keys /= 2;
+  const int64_t group = sizes.group_within(tiles.queries);
+  const int64_t blocks = sizes.heads / group *
+                         std::max(ceil_div(sizes.tokens, tiles.queries / group), sizes.sequences);
+  const int64_t resident = tiles.warps_share_keys ? 2 : 1;
+  return {tiles, group, parts_for(resident * machine.cores, blocks, sizes.keys)};
 }
 
 RowTiles OperatorTiles::rows(DataType type, int64_t length, bool may_shift) {

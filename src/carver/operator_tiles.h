@@ -5,11 +5,31 @@
 #include "carver/attention.h"
 #include "carver/product_tiles.h"
 #include "carver/shortlist.h"
+#include "programs/paged_attention.h"
 #include "programs/rows.h"
 
 namespace smalti::carver {
 
 inline programs::Tiles tiles_of(const Config& c) { return {c.m, c.n, c.k, c.threads, c.stages}; }
+
+struct PagedSizes {
+  int64_t sequences = 0;
+  int64_t tokens = 0;
+  int64_t heads = 0;
+  int64_t key_heads = 0;
+  int64_t keys = 0;  ///< The most that a query may see.
+
+  /// The most heads, up to `rows`, that share keys and fill tiles evenly.
+  int64_t group_within(int64_t rows) const;
+  /// How many rows a sequence has for a head of keys, as far as that is known.
+  int64_t typical_rows() const { return ceil_div(tokens, sequences) * (heads / key_heads); }
+};
+
+struct PagedTiles {
+  programs::AttentionTiles tiles;
+  int64_t group = 1;
+  int64_t parts = 1;
+};
 
 /// Ranks once for each class of sizes, and remembers. Several threads may call at once.
 class OperatorTiles {
@@ -19,11 +39,13 @@ class OperatorTiles {
   ProductTiles product(const ProductKind& kind, const ProductSizes& sizes);
   /// `shape` is the result's.
   Config convolution(const ConvolutionKind& kind, const Shape& shape);
-  /// `heads` counts those of the whole batch.
-  Config attention(const AttentionKind& kind, int64_t heads, int64_t queries, int64_t keys);
+  /// `heads` counts those of the whole batch, and `keys` those that a query may see.
+  Config attention(AttentionKind kind, int64_t heads, int64_t queries, int64_t keys);
   /// Among how many blocks a GPU shares a head's keys, so that most cores have one.
   int64_t attention_parts(int64_t heads, int64_t queries, int64_t keys) const;
-  Config attention_gradients(const AttentionKind& kind);
+  /// On a GPU.
+  PagedTiles paged_attention(const AttentionKind& kind, const PagedSizes& sizes);
+  Config attention_gradients(AttentionKind kind);
   /// `may_shift` says that the tensor is dense, and large enough for `is_shifted` to pay.
   programs::RowTiles rows(DataType type, int64_t length, bool may_shift = false);
 

@@ -9,6 +9,7 @@
 namespace smalti::carver {
 namespace {
 
+using programs::Batching;
 using programs::piece_width;
 
 constexpr int64_t kLineBytes = 128;
@@ -66,6 +67,15 @@ bool suits(const Config& c, const ProductKind& kind) {
          has_room(c, kind.weights(), kind.promotes);
 }
 
+/// Scales that go by depth take registers, and a piece of the columns must lie in one of their
+/// blocks.
+bool suits_scales(const Config& c, const ProductKind& kind) {
+  const auto& scaling = kind.form.b_scale;
+  if (!scaling || !scaling->by_depth) return true;
+  if (scaling->span == 1) return c.m * c.n <= 48 * c.threads;
+  return programs::kScaleBlock % piece_width(c.n, true) == 0;
+}
+
 /// A stage is given up where that lets the whole result wait in shared memory for its stores.
 int stages_for(const Config& c, const Machine& machine, const ProductKind& kind) {
   const int64_t room = machine.shared_bytes_per_block;
@@ -108,25 +118,32 @@ std::vector<Config> tiles_for(const ProductKind& kind, const Machine& machine) {
   const int64_t line = kLineBytes / inner_type(kind.type).bytes();
   std::vector<Config> list =
       common_products(machine, inner_type(kind.type), line, kind.weights(), kind.promotes);
+  std::erase_if(list, [&](const Config& c) { return !suits_scales(c, kind); });
   if (!machine.offers(Meaning::AsyncMultiplyAccumulate) || inner_type(kind.type).bits > 16)
     return list;
   const Config usual = list.at(0);
   list.clear();
   for (Config c : warpgroup_sides()) {
-    c.k *= line;
+    c.k = kind.form.is_scaled_by_depth() ? programs::kScaleBlock : c.k * line;
     c.stages = stages_for(c, machine, kind);
-    if (suits(c, kind)) list.push_back(c);
+    if (suits(c, kind) && suits_scales(c, kind)) list.push_back(c);
   }
   std::stable_partition(list.begin(), list.end(),
                         [&](const Config& c) { return c.m == usual.m && c.n == usual.n; });
   return list;
 }
 
+int64_t wave_of(const Config& config, DataType type, const Machine& machine) {
+  const bool leaves_half =
+      config.stages <= stages_in(machine.shared_bytes_per_block / 2, config, type, 1);
+  return int64_t{machine.cores} * (leaves_half && config.threads <= 128 ? 2 : 1);
+}
+
 ProductSizes class_of(const ProductSizes& problem) {
   // Every tile's sides are 8 or multiples of 16, so sizes in one class have the same blocks.
   const auto side_class = [](int64_t size) { return size <= 8 ? 8 : round_up(size, 16); };
-  return {side_class(problem.m), side_class(problem.n), size_class(problem.k), problem.a_alignment,
-          problem.b_alignment};
+  return {side_class(problem.m), side_class(problem.n), size_class(problem.k),
+          problem.a_alignment,   problem.b_alignment,   size_class(problem.items)};
 }
 
 Function product_program(const ProductKind& kind, const ProductTiles& tiles) {
@@ -148,9 +165,15 @@ cost::Sizes sizes_of(const ProductKind& kind, const ProductSizes& problem) {
   // Strides count pieces of 16 bytes, and only their alignment matters.
   const int64_t a = problem.a_alignment / kPieceBytes;
   const int64_t b = problem.b_alignment / kPieceBytes;
-  return {{"m", problem.m}, {"n", problem.n / kind.column_multiple},
-          {"k", problem.k}, {"A_stride0", a},
-          {"B_stride0", b}, {"Up_stride0", b}};
+  cost::Sizes sizes{{"m", problem.m}, {"n", problem.n / kind.column_multiple}, {"k", problem.k}};
+  if (kind.form.batching == Batching::None) {
+    sizes.insert({{"A_stride0", a}, {"B_stride0", b}, {"Up_stride0", b}});
+  } else {
+    sizes.insert({{"A_stride2", a}, {"B_stride2", b}});
+    for (const std::string tensor : {"", "a_", "b_"})
+      sizes.insert({{tensor + "outer", 1}, {tensor + "inner", problem.items}});
+  }
+  return sizes;
 }
 
 std::vector<std::pair<Shape, DataType>> workspaces_of(const Signature& signature,
@@ -176,10 +199,15 @@ ProductTiles with_tiling(const ProductKind& kind, const Config& config, std::arr
 }
 
 ProductChooser::ProductChooser(const ProductKind& kind, const Machine& machine) : kind_(kind) {
+  // Experts' rows are not known, so they are ranked as a batch of equal products. Their blocks loop
+  // over tiles, and so can share neither sums nor loads.
+  const bool has_experts = kind.form.batching == Batching::Experts;
+  if (has_experts) kind_.form.batching = Batching::Batches;
   for (const Config& config : tiles_for(kind, machine)) {
     // Only the order of the operands follows from the tile alone. Dynamic sizes allow no tail.
-    Function program = product_program(
-        kind, {config, {.tail = 0, .cover = with_tiling(kind, config, {}, machine).plan.cover}});
+    Plan pins{.tail = 0, .cover = with_tiling(kind, config, {}, machine).plan.cover};
+    if (has_experts) std::tie(pins.split, pins.cluster) = std::pair(1, std::array{1, 1});
+    Function program = product_program(kind_, {config, pins});
     cost::Freedom freedom = cost::freedom_of(program, program.kernels[0]);
     candidates_.push_back({config, std::move(program), std::move(freedom)});
   }

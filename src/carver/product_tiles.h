@@ -13,6 +13,7 @@ struct ProductSizes {
   int64_t k = 0;
   int64_t a_alignment = 128;  ///< The bytes, up to a cache line's, on which all its rows start.
   int64_t b_alignment = 128;
+  int64_t items = 1;  ///< The products of a batch, or the experts that each take m rows.
 };
 
 /// The sizes that stand for all those that get the same tiles.
@@ -35,6 +36,9 @@ std::vector<Config> common_products(const Machine& machine, DataType type, int64
                                     int weights = 1, bool promotes = false);
 /// Those that are worth ranking for this kind of product. The usual one comes first.
 std::vector<Config> tiles_for(const ProductKind& kind, const Machine& machine);
+
+/// How many blocks with these tiles the GPU runs at once.
+int64_t wave_of(const Config& config, DataType type, const Machine& machine);
 
 /// The values of the product's dynamic sizes and strides.
 cost::Sizes sizes_of(const ProductKind& kind, const ProductSizes& problem);

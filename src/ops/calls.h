@@ -49,14 +49,16 @@ inline std::optional<TensorView> with_rank(const TensorView& tensor, int rank) {
   return result;
 }
 
-inline bool is_transposed(const TensorView& tensor) {
-  return tensor.rank == 2 && tensor.strides[0] == 1 && tensor.strides[1] != 1 &&
-         tensor.shape[0] > 1;
+/// Whether it has `rank` axes, and the matrices in the last two lie column by column.
+inline bool is_transposed(const TensorView& tensor, int rank = 2) {
+  return tensor.rank == rank && tensor.strides[rank - 2] == 1 && tensor.strides[rank - 1] != 1 &&
+         tensor.shape[rank - 2] > 1;
 }
 
+/// Of its last two axes.
 inline TensorView transposed(TensorView tensor) {
-  std::swap(tensor.shape[0], tensor.shape[1]);
-  std::swap(tensor.strides[0], tensor.strides[1]);
+  std::swap(tensor.shape[tensor.rank - 2], tensor.shape[tensor.rank - 1]);
+  std::swap(tensor.strides[tensor.rank - 2], tensor.strides[tensor.rank - 1]);
   return tensor;
 }
 
@@ -66,11 +68,19 @@ inline Shape product_shape(const TensorView& a, const TensorView& b) {
   return shape;
 }
 
+/// An element of a tensor of int32 on the CPU, which has one axis or two.
+inline int64_t index_at(const TensorView& tensor, int64_t row, int64_t column = 0) {
+  const int64_t offset = row * tensor.strides[0] + (column > 0 ? column * tensor.strides[1] : 0);
+  return static_cast<const int32_t*>(tensor.data)[offset];
+}
+
 class Checks {
  public:
+  /// An argument that was not given is null.
   Checks(const char* name, DeviceKind device,
          std::initializer_list<std::pair<const char*, const TensorView*>> arguments)
       : name_(name), arguments_(arguments) {
+    std::erase_if(arguments_, [](const auto& argument) { return argument.second == nullptr; });
     for (const auto& [argument, tensor] : arguments_) {
       require(tensor->device.kind == device, device == DeviceKind::Cpu
                                                  ? "this target takes tensors on the CPU"

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "ops/calls.h"
+#include "ops/factors.h"
 
 namespace smalti::ops {
 namespace {
@@ -69,7 +69,8 @@ TensorView Operators::conv2d(const Context& context, const TensorView& x, const 
                             window.stride == kind.taps && window.padding == Window{}.padding;
   if (is_pointwise) {
     const TensorView filters = transposed(usable(context, w, 2));
-    return multiply(context, x, {&filters, 1}, kind.epilogue, options);
+    return multiply(context, factors_of(context, checks, x, filters, nullptr, {}), kind.epilogue,
+                    options);
   }
 
   TensorView images = x;

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "carver/cpu_blocks.h"
-#include "ops/calls.h"
+#include "ops/factors.h"
 #include "runtime/thread_pool.h"
 
 namespace smalti::ops {
@@ -12,6 +12,41 @@ using carver::CpuBlocks;
 using programs::CpuProductKind;
 
 constexpr int64_t kFewColumns = 4;
+
+/// With the factors' pitches, and whether their rows start on cache lines.
+carver::CpuProblem with_factors(carver::CpuProblem problem, const TensorView& a,
+                                const TensorView& b) {
+  const auto pitch = [](const TensorView& x) { return x.strides[x.rank - 2] * x.type.bytes(); };
+  const auto is_aligned = [&](const TensorView& x) {
+    return (reinterpret_cast<intptr_t>(x.data) | pitch(x)) % 64 == 0;
+  };
+  problem.a_pitch = pitch(a);
+  problem.b_pitch = pitch(b);
+  problem.a_is_aligned = is_aligned(a);
+  problem.b_is_aligned = is_aligned(b);
+  return problem;
+}
+
+Shape key_of(const CpuProductKind& kind, Shape tiles) {
+  tiles.insert(tiles.end(), {code_of(kind.type), code_of(kind.result), code_of(kind.transpose_a),
+                             code_of(kind.transpose_b), code_of(kind.form)});
+  return tiles;
+}
+
+Shape key_of(const CpuProductKind& kind, const programs::CpuTiles& t) {
+  return key_of(kind, Shape{t.strip, t.panel, t.depth, t.packed, t.sums, code_of(t.copies_a),
+                            code_of(t.has_ragged_step), code_of(t.prefetches),
+                            code_of(t.writes_strips), code_of(t.transposes_result)});
+}
+
+Shape key_of(const CpuProductKind& kind, const programs::ThinTiles& t) {
+  return key_of(kind, Shape{code_of(t.has_one_row), code_of(t.transposes_result)});
+}
+
+std::vector<Scalar> scalars_of(const CpuBlocks& blocks) {
+  return {Scalar::from_int(kInt32, blocks.rows), Scalar::from_int(kInt32, blocks.columns),
+          Scalar::from_int(kInt32, blocks.steps)};
+}
 
 }  // namespace
 
@@ -47,38 +82,63 @@ TensorView Operators::packed_matmul(const Context& context, const TensorView& a,
   const TensorView right = stored(swapped ? a : b);
   CpuProductKind kind{outer_type(a.type), is_transposed(swapped ? b : a) != swapped,
                       is_transposed(swapped ? a : b) != swapped, outer_type(result_type)};
-  const auto pitch = [](const TensorView& x) { return x.strides[0] * x.type.bytes(); };
-  const auto is_aligned = [&](const TensorView& x) {
-    return (reinterpret_cast<intptr_t>(x.data) | pitch(x)) % 64 == 0;
-  };
-  const carver::CpuProblem problem{.kind = kind,
-                                   .m = flat[swapped ? 1 : 0],
-                                   .n = flat[swapped ? 0 : 1],
-                                   .k = b.shape[0],
-                                   .a_pitch = pitch(left),
-                                   .b_pitch = pitch(right),
-                                   .a_is_aligned = is_aligned(left),
-                                   .b_is_aligned = is_aligned(right),
-                                   .is_swapped = swapped};
+  const carver::CpuProblem problem = with_factors({.kind = kind,
+                                                   .m = flat[swapped ? 1 : 0],
+                                                   .n = flat[swapped ? 0 : 1],
+                                                   .k = b.shape[0],
+                                                   .is_swapped = swapped},
+                                                  left, right);
   const programs::CpuTiles tiles = packed_tiles(machine_, problem, options_.fast_math);
   const CpuBlocks blocks = packed_blocks(machine_, problem, tiles);
   if (blocks.parts > 1) kind.result = programs::sum_type(kind.type);
-  const Key key{
-      "matmul",
-      {code_of(a.type), code_of(kind.result), code_of(kind.transpose_a), code_of(kind.transpose_b),
-       tiles.strip, tiles.panel, tiles.depth, tiles.packed, tiles.sums, code_of(tiles.copies_a),
-       code_of(tiles.has_ragged_step), code_of(tiles.prefetches), code_of(tiles.writes_strips),
-       code_of(tiles.transposes_result)}};
+  const Key key{"matmul", key_of(kind, tiles)};
   const Shape by_parts{blocks.parts, flat[0], flat[1]};
   const TensorView result =
       context.allocate(blocks.parts > 1 ? by_parts : shape, inner_type(kind.result));
   launch(context, kernel(key, [&] { return programs::packed_product(kind, tiles); }),
-         {left, right, reshaped(result, by_parts)},
-         {Scalar::from_int(kInt32, blocks.rows), Scalar::from_int(kInt32, blocks.columns),
-          Scalar::from_int(kInt32, blocks.steps)});
+         {left, right, reshaped(result, by_parts)}, scalars_of(blocks));
   return blocks.parts > 1
              ? finish(context, {result}, shape, {.result = outer_type(result_type)}, {})
              : result;
+}
+
+TensorView Operators::cpu_products(const Context& context, const Factors& f, DataType result_type) {
+  const TensorView& b = f.weights[0];
+  CpuProductKind kind{outer_type(f.a.type), false, is_transposed(b, b.rank),
+                      outer_type(result_type), f.form};
+  const int64_t rows = f.item_rows();
+  // An expert's weight is read once whatever its rows are, so it is the mean that counts.
+  const bool is_thin =
+      !f.form.is_scaled() &&
+      carver::is_thin(machine_, kind, f.counts != nullptr ? f.m() / f.items() : rows, f.n(), f.k());
+  kind.transpose_a = !is_thin && is_transposed(f.a, f.a_rank());
+  std::vector tensors{usable(context, kind.transpose_a ? transposed(f.a) : f.a, f.a_rank()),
+                      usable(context, kind.transpose_b ? transposed(b) : b, b.rank)};
+  carver::CpuProblem problem =
+      with_factors({.kind = kind, .m = rows, .n = f.n(), .k = f.k(), .items = f.items()},
+                   tensors[0], tensors[1]);
+  problem.kind.type = kind.operand();
+  tensors.insert(tensors.end(), f.scales.begin(), f.scales.end());
+  if (f.counts != nullptr) tensors.push_back(indices(context, *f.counts));
+
+  const CompiledFunction* compiled = nullptr;
+  std::vector<Scalar> scalars;
+  if (is_thin) {
+    if (f.counts != nullptr) problem.m = programs::kThinRows;
+    const programs::ThinTiles tiles{carver::lanes_of(machine_, kind.type), problem.m == 1};
+    compiled = &kernel({"thin_matmul", key_of(kind, tiles)},
+                       [&] { return programs::thin_product(kind, tiles); });
+    scalars = {Scalar::from_int(kInt32, carver::thin_blocks(problem).columns)};
+  } else {
+    const programs::CpuTiles tiles = packed_tiles(machine_, problem, options_.fast_math);
+    compiled = &kernel({"matmul", key_of(kind, tiles)},
+                       [&] { return programs::packed_product(kind, tiles); });
+    scalars = scalars_of(packed_blocks(machine_, problem, tiles));
+  }
+  const TensorView result = context.allocate(f.shape, result_type);
+  tensors.push_back(reshaped(result, with_rank(f.as_stored, std::max(f.a_rank(), 3))));
+  launch(context, *compiled, tensors, scalars);
+  return result;
 }
 
 TensorView Operators::shallow_matmul(const Context& context, const TensorView& a,
@@ -117,9 +177,7 @@ TensorView Operators::thin_matmul(const Context& context, const TensorView& a, c
       context.allocate(blocks.parts > 1 ? by_parts : shape, inner_type(kind.result));
   const programs::ThinTiles tiles{carver::lanes_of(machine_, kind.type), sizes[0] == 1,
                                   swapped && sizes[0] > 1};
-  const Key key{"thin_matmul",
-                {code_of(a.type), code_of(kind.result), code_of(kind.transpose_b),
-                 code_of(tiles.has_one_row), code_of(tiles.transposes_result)}};
+  const Key key{"thin_matmul", key_of(kind, tiles)};
   const Shape seen = tiles.has_one_row ? Shape{blocks.parts, 1, sizes[1]} : by_parts;
   launch(context, kernel(key, [&] { return programs::thin_product(kind, tiles); }),
          {thin, stored, reshaped(result, seen)}, {Scalar::from_int(kInt32, blocks.columns)});

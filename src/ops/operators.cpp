@@ -21,6 +21,13 @@ std::vector<std::string> Operators::sources() const {
   return texts;
 }
 
+bool Operators::inspects(const Context& context, const TensorView& indices) const {
+  // Reading a GPU's would wait for it, and those of a call that is only listed are examples.
+  if (indices.device.kind != DeviceKind::Cpu || compiler_) return false;
+  if (context.recording != nullptr) context.recording->abandon();
+  return true;
+}
+
 const CompiledFunction& Operators::kernel(const Key& key, const std::function<Function()>& make) {
   {
     const std::lock_guard lock(mutex_);

@@ -45,6 +45,29 @@ struct ProductOptions {
   std::optional<double> scale;
   std::optional<DataType> result;
   bool fast_sums = false;  ///< Lets a GPU sum float8 products with fewer bits than float32's.
+  /// For the whole factor, its rows or columns, or its blocks, as their shapes say.
+  const TensorView* a_scale = nullptr;
+  const TensorView* b_scale = nullptr;
+};
+
+struct AttentionOptions {
+  bool causal = false;
+  std::optional<double> scale;
+  /// How many keys a query sees on the left and on the right of its own. -1 is all.
+  std::array<int64_t, 2> window{-1, -1};
+  double softcap = 0;
+  const TensorView* sinks = nullptr;
+};
+
+/// What `attention` gave, and the gradients of that.
+struct AttentionResults {
+  TensorView out, log_sums, gradient;
+  const TensorView* log_sums_gradient = nullptr;
+};
+
+/// The keys and values of many sequences, and which queries are whose.
+struct PagedCache {
+  TensorView keys, values, page_table, query_starts, lengths;
 };
 
 /// Compiles each kernel at its first use, and keeps it. Several threads may call at once. Arguments
@@ -59,18 +82,24 @@ class Operators {
 
   TensorView matmul(const Context& context, const TensorView& a, const TensorView& b,
                     const ProductOptions& options = {});
+  /// `w` is (experts, k, n), and `counts` are the rows of x for each. There is no bias.
+  TensorView grouped_matmul(const Context& context, const TensorView& x, const TensorView& w,
+                            const TensorView& counts, const ProductOptions& options = {});
   TensorView gated_matmul(const Context& context, const TensorView& x, const TensorView& gate,
                           const TensorView& up, Activation activation);
   TensorView conv2d(const Context& context, const TensorView& x, const TensorView& w,
                     const Window& window, const ProductOptions& options = {});
   /// `log_sums`, if given, receives a second result, which is allocated just before the first.
   TensorView attention(const Context& context, const TensorView& q, const TensorView& k,
-                       const TensorView& v, bool causal, TensorView* log_sums = nullptr);
-  /// The gradients of q, k and v, given that of `out`.
-  std::array<TensorView, 3> attention_backward(const Context& context, const TensorView& q,
-                                               const TensorView& k, const TensorView& v,
-                                               const TensorView& out, const TensorView& log_sums,
-                                               const TensorView& gradient, bool causal);
+                       const TensorView& v, const AttentionOptions& options,
+                       TensorView* log_sums = nullptr);
+  TensorView paged_attention(const Context& context, const TensorView& q, const PagedCache& cache,
+                             const AttentionOptions& options, TensorView* log_sums = nullptr);
+  /// The gradients of q, k, v and any sinks, which are allocated last and in that order.
+  std::vector<TensorView> attention_backward(const Context& context, const TensorView& q,
+                                             const TensorView& k, const TensorView& v,
+                                             const AttentionResults& results,
+                                             const AttentionOptions& options);
   TensorView softmax(const Context& context, const TensorView& x);
   TensorView rms_norm(const Context& context, const TensorView& x, const TensorView& weight,
                       double epsilon);
@@ -107,14 +136,36 @@ class Operators {
                     int64_t multiple = 1);
   /// The same, with rows that start on 16 bytes.
   TensorView aligned(const Context& context, const TensorView& tensor, int rank);
+  /// As the products of attention take it: aligned on a GPU.
+  TensorView operand(const Context& context, const TensorView& tensor, int rank) {
+    return has_gpu_programs() ? aligned(context, tensor, rank) : usable(context, tensor, rank);
+  }
+  /// For a table that is read an element at a time, and so may start anywhere.
+  TensorView indices(const Context& context, const TensorView& tensor);
   TensorView dense(const Context& context, const TensorView& tensor);
   /// A dense copy with `width` pixels of `channels` in a row. The image's start at `before`.
   TensorView padded_pixels(const Context& context, const TensorView& images, int64_t width,
                            int64_t channels, int64_t before);
+  struct Factors;
+  /// Checks and arranges the leading axes and the scales.
+  Factors factors_of(const Context& context, const Checks& checks, const TensorView& a,
+                     const TensorView& b, const TensorView* counts, const ProductOptions& options);
+  /// `leading` are the axes that its factor's matrices come in.
+  programs::Scaling add_scales(const Context& context, const Checks& checks,
+                               const TensorView& given, const Shape& leading, bool of_b,
+                               Factors& factors);
+  /// With two leading axes: a view where it can be, else a copy.
+  TensorView as_batches(const Context& context, const TensorView& tensor);
+  void check_counts(const Context& context, const Checks& checks, const TensorView& counts,
+                    int64_t experts, int64_t rows) const;
+  /// On a GPU, the programs::RowTable of tiles of that height.
+  TensorView row_table(const Context& context, const TensorView& counts, int64_t rows,
+                       int64_t height);
   /// The product with one weight, or with two if the epilogue is gated.
-  TensorView multiply(const Context& context, const TensorView& a,
-                      std::span<const TensorView> weights, const Epilogue& epilogue,
+  TensorView multiply(const Context& context, const Factors& factors, const Epilogue& epilogue,
                       const ProductOptions& options);
+  TensorView gpu_multiply(const Context& context, const Factors& factors, const Epilogue& epilogue,
+                          const ProductOptions& options);
   /// The result of `shape` from each product's sums, which are (parts, m, n).
   TensorView finish(const Context& context, const std::vector<TensorView>& sums, const Shape& shape,
                     const Epilogue& epilogue, const ProductOptions& options);
@@ -124,12 +175,20 @@ class Operators {
                                   std::vector<TensorView> tensors, const Shape& shape,
                                   const Shape& as_stored, const Epilogue& epilogue,
                                   const ProductOptions& options,
-                                  const std::vector<TensorView>& workspaces = {});
+                                  const std::vector<TensorView>& workspaces = {},
+                                  const std::vector<Scalar>& last_scalars = {});
+  /// Allocates attention's results, launches its kernel, and merges any parts.
+  struct AttentionLaunch;
+  TensorView attend(const Context& context, AttentionLaunch call, TensorView* log_sums);
+  /// Whether an operator checks what this tensor of indices holds. Such a call is never repeated.
+  bool inspects(const Context& context, const TensorView& indices) const;
   /// A layer norm if there is a bias, and else an RMS norm.
   TensorView normalise(const Context& context, const Checks& checks, const TensorView& x,
                        const TensorView& weight, const TensorView* bias, double epsilon);
   TensorView cpu_matmul(const Context& context, const TensorView& a, const TensorView& b,
                         DataType result_type);
+  /// For any form but the plain one.
+  TensorView cpu_products(const Context& context, const Factors& factors, DataType result_type);
   TensorView shallow_matmul(const Context& context, const TensorView& a, const TensorView& b,
                             DataType result_type);
   /// With `swapped`, the transposes are multiplied the other way round.
@@ -141,7 +200,7 @@ class Operators {
   /// x as the low-bit product multiplies it, and its scales if it has any.
   std::vector<TensorView> prepared(const Context& context, const TensorView& x,
                                    const RepackedWeight& weight);
-  QuantTiles tiles_for(const RepackedWeight& weight, int64_t tokens);
+  QuantTiles tiles_for(const RepackedWeight& weight, int64_t tokens, int64_t experts);
   /// Into a dense tensor whose rows have `pitch` elements.
   void copy(const Context& context, const TensorView& source, const TensorView& destination,
             int64_t pitch);

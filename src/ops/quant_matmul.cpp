@@ -8,6 +8,9 @@
 namespace smalti::ops {
 namespace {
 
+/// A block passes an expert in some 60 cycles, and a kernel that makes a table takes about 2000.
+constexpr int64_t kMostScannedExperts = 32;
+
 Shape key_of(const QuantKind& kind, const Shape& more) {
   Shape key{code_of(kind.type),
             code_of(kind.result),
@@ -87,9 +90,9 @@ std::vector<TensorView> Operators::prepared(const Context& context, const Tensor
   return made;
 }
 
-QuantTiles Operators::tiles_for(const RepackedWeight& weight, int64_t tokens) {
+QuantTiles Operators::tiles_for(const RepackedWeight& weight, int64_t tokens, int64_t experts) {
   const int64_t m = round_up(tokens, tokens > 64 ? 64 : 8);
-  const int64_t n = weight.experts * weight.rows;
+  const int64_t n = std::min(carver::size_class(experts), weight.experts) * weight.rows;
   return quant_tiles_.look_up(key_of(weight.kind, {m, n, weight.columns}), [&] {
     return carver::quant_tiles(machine_, weight.kind, m, n, weight.columns);
   });
@@ -106,9 +109,8 @@ TensorView Operators::quant_matmul(const Context& context, const TensorView& x,
   if (length_of(x) != weight.columns)
     checks.require(false, fmt::format("x's last axis must be the weight's {}", weight.columns));
   if (counts != nullptr) {
-    Checks("quant_matmul", target_.device(), {{"x", &x}, {"counts", counts}})
-        .require(counts->type == kInt32 && shape_of(*counts) == Shape{weight.experts},
-                 fmt::format("counts must be an int32 for each of {} experts", weight.experts));
+    check_counts(context, Checks("quant_matmul", target_.device(), {{"x", &x}, {"counts", counts}}),
+                 *counts, weight.experts, with_rank(shape_of(x), 2)[0]);
   }
   Shape shape = shape_of(x);
   shape.back() = weight.rows;
@@ -117,28 +119,34 @@ TensorView Operators::quant_matmul(const Context& context, const TensorView& x,
   std::vector<TensorView> tensors = prepared(context, x, weight);
   const int64_t m = tensors[0].shape[0];
   const int64_t each = ceil_div(m, weight.experts);
-  if (counts != nullptr) tensors.push_back(usable(context, *counts, 1));
+  if (counts != nullptr) tensors.push_back(indices(context, *counts));
+  QuantTiles t;
+  if (has_gpu_programs()) {
+    t = given ? *given : tiles_for(weight, each, std::min(weight.experts, m));
+    t.reads_table = weight.experts > kMostScannedExperts;
+    if (t.reads_table) tensors.push_back(row_table(context, tensors.back(), m, t.tokens));
+  }
   const size_t y = tensors.size();
   tensors.emplace_back();
   tensors.insert(tensors.end(), weight.tensors.begin(), weight.tensors.end());
   const CompiledFunction* compiled = nullptr;
   std::vector<Scalar> scalars;
   if (has_gpu_programs()) {
-    const QuantTiles t = given ? *given : tiles_for(weight, each);
     if (t.splits > 1) tensors.push_back(context.allocate({t.splits, m, weight.rows}, kFloat32));
-    const Key key{"quant_matmul",
-                  key_of(kind, {t.units, t.slices, t.parts, t.depth, t.tokens, t.stages,
-                                code_of(t.splits > 1), code_of(t.scales_sums)})};
+    const Key key{"quant_matmul", key_of(kind, {t.units, t.slices, t.parts, t.depth, t.tokens,
+                                                t.stages, code_of(t.splits > 1),
+                                                code_of(t.scales_sums), code_of(t.reads_table)})};
     compiled = &kernel(key, [&] { return gpu_quant_matmul(kind, t); });
   } else {
-    const carver::CpuQuantTiles t =
+    const carver::CpuQuantTiles on_cpu =
         carver::cpu_quant_tiles(machine_, kind, each, weight.rows, weight.lanes);
-    scalars = {Scalar::from_int(kInt32, t.units)};
-    add_room_for_x(context, weight, m, t, tensors);
-    compiled =
-        &kernel({"quant_matmul", key_of(kind, {code_of(t.multiplies_digits), t.tokens})}, [&] {
-          return t.multiplies_digits ? programs::cpu_digit_matmul(kind, weight.lanes, t.tokens)
-                                     : programs::cpu_quant_matmul(kind, weight.lanes, t.tokens);
+    scalars = {Scalar::from_int(kInt32, on_cpu.units)};
+    add_room_for_x(context, weight, m, on_cpu, tensors);
+    compiled = &kernel(
+        {"quant_matmul", key_of(kind, {code_of(on_cpu.multiplies_digits), on_cpu.tokens})}, [&] {
+          return on_cpu.multiplies_digits
+                     ? programs::cpu_digit_matmul(kind, weight.lanes, on_cpu.tokens)
+                     : programs::cpu_quant_matmul(kind, weight.lanes, on_cpu.tokens);
         });
   }
   const TensorView result = context.allocate(shape, x.type);

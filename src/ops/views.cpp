@@ -117,6 +117,13 @@ TensorView Operators::usable(const Context& context, const TensorView& tensor, i
   return *view;
 }
 
+TensorView Operators::indices(const Context& context, const TensorView& tensor) {
+  const TensorView view = with_rank(tensor, tensor.rank).value();
+  const bool is_usable =
+      !view.is_empty() && view.strides[view.rank - 1] == 1 && view.strides[0] >= 0;
+  return is_usable ? view : usable(context, tensor, tensor.rank);
+}
+
 TensorView Operators::dense(const Context& context, const TensorView& tensor) {
   const TensorView view = usable(context, tensor, tensor.rank);
   const TensorView wanted = reshaped(view, shape_of(view));

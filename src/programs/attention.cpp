@@ -1,7 +1,6 @@
 #include "programs/attention.h"
 
 #include <cmath>
-#include <numbers>
 
 namespace smalti::programs {
 namespace {
@@ -10,7 +9,7 @@ namespace {
 struct AttentionTensors {
   Value batch, heads, key_heads, queries, keys;
   Value parts = 1;
-  Buffer q, k, v, out, logs;
+  Buffer q, k, v, sinks, out, logs;
 
   AttentionTensors(const AttentionKind& kind, const std::optional<AttentionSizes>& fixed,
                    bool on_gpu)
@@ -26,6 +25,7 @@ struct AttentionTensors {
     q = input("Q", {batch, heads, queries, kind.key_size});
     k = input("K", {batch, key_heads, keys, kind.key_size});
     v = input("V", {batch, key_heads, keys, kind.value_size});
+    if (kind.sinks) sinks = T::Tensor("Sinks", {T::dynamic("sinks")}, *kind.sinks);
     if (kind.is_split) parts.rebind(T::dynamic("parts"));
     out = T::Tensor("Out", kind.in_result({batch, heads, parts, queries, kind.value_size}),
                     kind.result_type.value_or(kind.type));
@@ -36,57 +36,78 @@ struct AttentionTensors {
 
 }  // namespace
 
+Scoring AttentionKind::scoring() const {
+  return {type, key_size, scale > 0 ? scale : 1 / std::sqrt(static_cast<double>(key_size)),
+          softcap};
+}
+
+std::optional<Value> sink_of(const Buffer& sinks, const Value& head, const Value& part) {
+  if (!sinks) return std::nullopt;
+  return T::if_then_else(part == 0, sinks(head), -T::infinity(sinks.dtype()));
+}
+
 PrimFunc attention(const AttentionKind& kind, const AttentionTiles& tiles,
                    const std::optional<AttentionSizes>& fixed) {
-  const Scoring scoring{kind.type, kind.key_size,
-                        1 / std::sqrt(static_cast<double>(kind.key_size))};
   const int64_t value_blocks = ceil_div(kind.value_size, tiles.width);
   return T::prim_func("attention", [&] {
     const AttentionTensors all(kind, fixed, tiles.threads > 1);
+    const Mask mask(kind.causal, kind.is_windowed);
     const Value row_blocks = ceil_div(all.queries, tiles.queries);
 
     for (auto [bx, by] : T::Kernel(row_blocks, value_blocks * all.parts * all.heads * all.batch,
                                    {.threads = tiles.threads})) {
-      const FlashBlock flash(scoring, tiles);
+      const FlashBlock flash(kind.scoring(), tiles);
       const Value row = (row_blocks - 1 - bx) * tiles.queries;  // Longest first.
       const Value column = modulo(by, value_blocks) * tiles.width;
       const Value part = modulo(by / value_blocks, all.parts);
       const Value head = modulo(by / value_blocks / all.parts, all.heads);
       const Value item = by / value_blocks / all.parts / all.heads;
       const Value key_head = head / (all.heads / all.key_heads);
-      const Value lead = all.keys - all.queries;  // Query i sees the keys up to i + lead.
-      const Value seen =
-          kind.causal ? T::max(T::min(row + tiles.queries + lead, all.keys), 0) : all.keys;
+      const auto position = [&](const Value& i) {
+        return kind.position(row + i, all.queries, all.keys);
+      };
+      const auto sink = [&](const Value& i) {
+        return sink_of(all.sinks, kind.sink_head(head, row + i, all.queries), part);
+      };
+      const Value skipped = mask.first_seen(position(0)) / tiles.keys;
+      const Value seen = mask.end_seen(position(tiles.queries - 1), all.keys);
       // A part's share that lies past the last key is masked.
-      const Value steps = ceil_div(ceil_div(seen, tiles.keys), all.parts);
-      const auto first = [&](const Value& step) { return (part * steps + step) * tiles.keys; };
+      const Value steps = ceil_div(ceil_div(seen, tiles.keys) - skipped, all.parts);
+      const auto first = [&](const Value& step) {
+        return (skipped + part * steps + step) * tiles.keys;
+      };
 
       flash.attend(
           {.steps = steps,
-           .queries = [&](const Value& from) { return all.q(item, head, row, from); },
-           .keys = [&](const Value& step,
-                       const Value& from) { return all.k(item, key_head, first(step), from); },
-           .values = [&](const Value& step) { return all.v(item, key_head, first(step), column); },
+           .load_queries = [&](const Value& from,
+                               const Buffer& tile) { T::copy(all.q(item, head, row, from), tile); },
+           .load_keys =
+               [&](const Value& step, const Value& from, const Buffer& tile) {
+                 T::copy(all.k(item, key_head, first(step), from), tile);
+               },
+           .load_values =
+               [&](const Value& step, const Buffer& tile) {
+                 T::copy(all.v(item, key_head, first(step), column), tile);
+               },
            .sees =
                [&](const Value& step, const Value& i, const Value& j) {
-                 return kind.causal ? first(step) + j <= row + i + lead
-                                    : first(step) + j < all.keys;
+                 return mask.sees(position(i), first(step) + j, all.keys);
                }});
 
       if (all.logs) {
         for (auto i : T::Parallel(tiles.queries)) {
           T::If(column == 0, [&] {
             all.logs.at(kind.in_result({item, head, part, row + i})) =
-                flash.log2_sum(i) * std::numbers::ln2;
+                flash.end(i, sink(i)).log_sum();
           });
         }
       }
-      T::copy(flash.normalised(), all.out.at(kind.in_result({item, head, part, row, column})));
+      T::copy(flash.normalised(sink), all.out.at(kind.in_result({item, head, part, row, column})));
     }
   });
 }
 
-PrimFunc merge_attention(DataType type) {
+PrimFunc merge_attention(DataType type, bool starts_early) {
   constexpr int64_t kWidth = 64;
   const DataType sum = sum_type(type);
   return T::prim_func("merge_attention", [&] {
@@ -100,6 +121,7 @@ PrimFunc merge_attention(DataType type) {
     const Buffer logs = T::Tensor("Logs", {heads, queries}, sum);
     const Value nothing = -T::infinity(sum);
     for (auto [bx, by] : T::Kernel(heads * queries, ceil_div(size, kWidth))) {
+      if (starts_early) T::annotate_plan({.early_launch = true});
       const Value head = bx / queries;
       const Value query = bx % queries;
       const Buffer terms = T::alloc_fragment("terms", {kMostParts, kWidth}, sum);

@@ -1,6 +1,5 @@
 #include "programs/attention_gradients.h"
 
-#include <cmath>
 #include <numbers>
 
 namespace smalti::programs {
@@ -26,7 +25,7 @@ Buffer narrowed(const Buffer& tile, DataType type) {
 
 }  // namespace
 
-PrimFunc prepare_attention_gradients(const AttentionKind& kind, bool on_gpu) {
+PrimFunc prepare_attention_gradients(const AttentionKind& kind, bool of_log_sums, bool on_gpu) {
   constexpr int64_t kRows = 32;
   const DataType sum = sum_type(kind.type);
   const int64_t width = padded(kind.value_size, on_gpu);
@@ -36,6 +35,7 @@ PrimFunc prepare_attention_gradients(const AttentionKind& kind, bool on_gpu) {
     const Buffer out = aligned_tensor("Out", shape, kind.type);
     const Buffer slopes = aligned_tensor("dOut", shape, kind.type);
     const Buffer logs = strided_tensor("Logs", {s.batch, s.heads, s.queries}, sum);
+    const Buffer log_slopes = of_log_sums ? strided_tensor("dLogs", logs.shape(), sum) : Buffer();
     const Buffer statistics = T::Tensor("Statistics", {s.batch, s.heads, 2, s.padded_queries}, sum);
     const Buffer dq = T::Tensor("dQ", {s.batch, s.heads, s.queries, kind.key_size}, sum);
     const Value down = s.padded_queries / kRows;
@@ -57,9 +57,39 @@ PrimFunc prepare_attention_gradients(const AttentionKind& kind, bool on_gpu) {
         const Value log = T::let("log", logs(item, head, row + i));
         statistics(item, head, 0, row + i) =
             T::if_then_else(log == nothing, -nothing, log * std::numbers::log2e);
-        statistics(item, head, 1, row + i) = means(i);
+        statistics(item, head, 1, row + i) =
+            log_slopes ? means(i) - log_slopes(item, head, row + i) : Value(means(i));
       }
       for (auto [i, j] : T::Parallel(kRows, kind.key_size)) dq(item, head, row + i, j) = 0;
+    }
+  });
+}
+
+PrimFunc sink_gradients(DataType type, DataType sink_type, bool on_gpu) {
+  constexpr int64_t kRun = 2048;
+  const DataType sum = sum_type(type);
+  return T::prim_func("sink_gradients", [&] {
+    const QuerySizes s;
+    const Buffer statistics = T::Tensor("Statistics", {s.batch, s.heads, 2, s.padded_queries}, sum);
+    const Buffer sinks = T::Tensor("Sinks", {s.heads}, sink_type);
+    const Buffer slopes = T::Tensor("dSinks", {s.heads}, sink_type);
+    for (auto head : T::Kernel(s.heads, {.threads = on_gpu ? 512 : 1})) {
+      const Buffer terms = T::alloc_fragment("terms", {kRun}, sum);
+      const Buffer total = T::alloc_fragment("total", {1}, sum);
+      const Value sink = T::let("sink", T::cast(sinks(head), sum) * std::numbers::log2e);
+      T::annotate_safe_value(statistics, T::infinity(sum));
+      T::clear(terms);
+      for (auto item : T::serial(s.batch)) {
+        for (auto run : T::serial(ceil_div(s.padded_queries, kRun))) {
+          for (auto i : T::Parallel(kRun)) {
+            const Value log = T::let("log", statistics(item, head, 0, run * kRun + i));
+            const Value mean = statistics(item, head, 1, run * kRun + i);
+            terms(i) -= T::if_then_else(log == T::infinity(sum), 0, T::exp2(sink - log) * mean);
+          }
+        }
+      }
+      T::reduce_sum(terms, total);
+      for ([[maybe_unused]] auto once : T::Parallel(1)) slopes(head) = total(0);
     }
   });
 }
@@ -69,10 +99,10 @@ PrimFunc attention_gradients(const AttentionKind& kind, const Tiles& tiles) {
   const DataType sum = sum_type(type);
   const int64_t depth = padded(kind.key_size, tiles.threads > 1);
   const int64_t width = padded(kind.value_size, tiles.threads > 1);
-  const double root = 1 / std::sqrt(static_cast<double>(kind.key_size));
+  const Scoring scoring = kind.scoring();
   // With them, the product for the values starts early, and runs beside the work on the scores.
-  const bool has_spare_registers =
-      tiles.m * (depth + width + tiles.n * 5 / 2) <= 208 * tiles.threads;
+  const bool has_spare_registers = tiles.m * (depth + width + tiles.n * 5 / 2) <=
+                                   (scoring.is_capped() ? 200 : 208) * tiles.threads;
   const T::GemmOptions by_rows{.policy = T::GemmWarpPolicy::FullRow};
   const T::GemmOptions against_rows{
       .transpose_B = true, .policy = T::GemmWarpPolicy::FullRow, .clear_accum = true};
@@ -94,6 +124,7 @@ PrimFunc attention_gradients(const AttentionKind& kind, const Tiles& tiles) {
     const Buffer all_dq = T::Tensor("dQ", query_shape, sum);
     const Buffer all_dk = T::Tensor("dK", key_shape, type);
     const Buffer all_dv = T::Tensor("dV", value_shape, type);
+    const Mask mask(kind.causal, kind.is_windowed);
 
     for (auto [bx, by] :
          T::Kernel(ceil_div(keys, tiles.m), key_heads * s.batch, {.threads = tiles.threads})) {
@@ -113,9 +144,11 @@ PrimFunc attention_gradients(const AttentionKind& kind, const Tiles& tiles) {
       const Value key_head = by % key_heads;
       const Value item = by / key_heads;
       const Value group = s.heads / key_heads;
-      const Value lead = keys - s.queries;  // Query i sees the keys up to i + lead.
-      const Value skipped = kind.causal ? T::max(first - lead, 0) / tiles.n : 0;
-      const Value steps = T::max(ceil_div(s.queries, tiles.n) - skipped, 0);
+      const Value lead = keys - s.queries;  // Query i stands at key i + lead.
+      const Value skipped = mask.right() ? T::max(first - lead - *mask.right(), 0) / tiles.n : 0;
+      const Value end =
+          mask.left() ? T::min(first + tiles.m - lead + *mask.left(), s.queries) : s.queries;
+      const Value steps = T::max(ceil_div(end, tiles.n) - skipped, 0);
 
       T::copy(all_k(item, key_head, first, 0), k);
       T::copy(all_v(item, key_head, first, 0), v);
@@ -130,25 +163,36 @@ PrimFunc attention_gradients(const AttentionKind& kind, const Tiles& tiles) {
           T::copy(all_slopes(item, head, row, 0), slopes);
           T::gemm(k, q, scores, against_rows);
           T::gemm(v, slopes, d_scores, against_rows);
+          if (scoring.is_capped()) {
+            // The slope of the tanh is applied now, so that no registers need keep it.
+            for (auto [i, j] : T::Parallel(tiles.m, tiles.n)) {
+              const Value capped = T::let("capped", scoring.capped(scores(i, j)));
+              scores(i, j) = capped;
+              d_scores(i, j) = (d_scores(i, j) - statistics(1, j)) * (1 - capped * capped);
+            }
+          }
           for (auto [i, j] : T::Parallel(tiles.m, tiles.n)) {
-            const Value is_seen = kind.causal ? first + i <= row + j + lead : first + i < keys;
+            const Value is_seen = mask.sees(row + j + lead, first + i, keys);
             scores(i, j) = T::if_then_else(is_seen, scores(i, j), -T::infinity(sum));
           }
           for (auto [i, j] : T::Parallel(tiles.m, tiles.n))
-            scores(i, j) = T::exp2(scores(i, j) * (root * std::numbers::log2e) - statistics(0, j));
+            scores(i, j) = T::exp2(scores(i, j) * scoring.to_bits() - statistics(0, j));
           if (has_spare_registers) T::gemm(narrowed(scores, type), slopes, dv, by_rows);
-          for (auto [i, j] : T::Parallel(tiles.m, tiles.n))
-            d_scores(i, j) = scores(i, j) * (d_scores(i, j) - statistics(1, j));
+          for (auto [i, j] : T::Parallel(tiles.m, tiles.n)) {
+            const Value slope = d_scores(i, j);
+            d_scores(i, j) =
+                scores(i, j) * (scoring.is_capped() ? slope : slope - statistics(1, j));
+          }
           const Buffer d_weights = narrowed(d_scores, type);
           T::copy(d_weights, passed);
           if (!has_spare_registers) T::gemm(narrowed(scores, type), slopes, dv, by_rows);
           T::gemm(passed, k, dq, {.transpose_A = true, .clear_accum = true});
           T::gemm(d_weights, q, dk, by_rows);
           for (auto [i, j] : T::Parallel(tiles.n, depth))
-            T::atomic_add(all_dq(item, head, row + i, j), dq(i, j) * root);
+            T::atomic_add(all_dq(item, head, row + i, j), dq(i, j) * scoring.scale);
         }
       }
-      for (auto [i, j] : T::Parallel(tiles.m, depth)) dk(i, j) *= root;
+      for (auto [i, j] : T::Parallel(tiles.m, depth)) dk(i, j) *= scoring.scale;
       T::copy(dv, all_dv(item, key_head, first, 0));
       T::copy(dk, all_dk(item, key_head, first, 0));
     }

@@ -5,13 +5,13 @@
 // fill a vector take dot products with the keys as those stream past.
 #pragma once
 
-#include "programs/attention.h"
+#include "programs/paged_attention.h"
 
 namespace smalti::programs {
 
 struct CpuAttentionTiles {
   bool takes_dots = false;
-  /// Of keys. Each panel of queries is then read, and written, behind the products.
+  /// Of keys, with no window. Each panel of queries is then read, and written, behind the products.
   bool has_one_tile = false;
   DataType operand = T::float32;
   int64_t lanes = 0;
@@ -26,7 +26,9 @@ struct CpuAttentionTiles {
   bool copies_values = false;
 };
 
-/// (q, k, v, out, [log-sums], a block's number of queries)
-PrimFunc cpu_attention(const AttentionKind& kind, const CpuAttentionTiles& tiles);
+/// (q, k, v, [sinks], out, [log-sums], [left], [right], a block's number of queries). With
+/// `paging`, the tensors are PagedTensors, and tiles that take no dots copy the keys and values.
+PrimFunc cpu_attention(const AttentionKind& kind, const CpuAttentionTiles& tiles,
+                       const std::optional<Paging>& paging = {});
 
 }  // namespace smalti::programs

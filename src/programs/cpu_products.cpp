@@ -1,30 +1,65 @@
 #include "programs/cpu_products.h"
 
+#include "programs/expert_rows.h"
+
 namespace smalti::programs {
 namespace {
 
 /// The tensors that the packed and the thin product start with.
 struct Factors {
+  ProductItems items;
+  bool has_batches;
+  bool transposes_result;
   Value m;
   Value n = T::dynamic("n");
   Value k = T::dynamic("k");
-  Buffer a, b;
-  Value parts = T::dynamic("parts");
-  bool transposes_result;
-  Buffer c;
+  Value parts = has_batches ? 1 : T::dynamic("parts");
+  Buffer all_a, all_b, counts, c;
 
   Factors(const CpuProductKind& kind, bool transposes_result, bool has_one_row = false)
-      : m(has_one_row ? 1 : T::dynamic("m")),
-        a(strided_tensor("A", oriented(m, k, kind.transpose_a), kind.type)),
-        b(strided_tensor("B", oriented(k, n, kind.transpose_b), kind.type)),
+      : items(kind.form),
+        has_batches(kind.form.batching == Batching::Batches),
         transposes_result(transposes_result),
-        c(T::Tensor("C", transposes_result ? Extents{parts, n, m} : Extents{parts, m, n},
-                    kind.result)) {}
+        m(has_one_row ? 1 : T::dynamic("m")),
+        all_a(strided_tensor("A", items.a_shape(oriented(m, k, kind.transpose_a)), kind.type)),
+        all_b(strided_tensor("B", items.b_shape(oriented(k, n, kind.transpose_b)), kind.type)) {
+    items.declare_scales();
+    if (kind.form.batching == Batching::Experts)
+      counts = T::Tensor("Counts", {items.experts()}, T::int32);
+    const Extents matrix = oriented(m, n, transposes_result);
+    c = T::Tensor("C", has_batches ? items.c_shape(matrix) : joined({parts}, matrix), kind.result);
+  }
 
+  /// The extents of a grid. A layer is a part of k, or a product of the batch.
+  Value row_tiles(const Value& height) const {
+    return counts ? most_row_tiles(m, items.experts(), height) : ceil_div(m, height);
+  }
+  Value layers() const { return has_batches ? items.count() : parts; }
+
+  /// `body` gets the block's first row, its number of rows, and its part.
+  void enter(const Value& tile, const Value& height, const Value& layer,
+             const std::function<void(const Value&, const Value&, const Value&)>& body) {
+    if (!counts) {
+      items.enter(layer);
+      return body(tile * height, T::min(height, m - tile * height), has_batches ? 0 : layer);
+    }
+    const RowTile own = scan_for_tile(counts, m, tile, height);
+    items.enter(own.expert);
+    T::If(!own.is_idle, [&] { body(own.first, T::min(height, own.end - own.first), layer); });
+  }
+
+  T::Element a(const Extents& index) const { return all_a.at(items.in_a(index)); }
+  T::Element b(const Extents& index) const { return all_b.at(items.in_b(index)); }
   T::Element result(const Value& part, const Value& i, const Value& j) const {
-    return transposes_result ? c(part, j, i) : c(part, i, j);
+    const Extents index = oriented(i, j, transposes_result);
+    return c.at(has_batches ? items.in_c(index) : joined({part}, index));
   }
 };
+
+/// A matrix in the last two axes of a tensor or tile.
+T::Region matrix_at(const T::Element& origin, const Buffer& buffer, const Extents& sides) {
+  return {origin, joined(std::vector<Value>(buffer.shape().size() - 2, 1), sides)};
+}
 
 /// A block's size is chosen for each call, and only the strips and panels that hold something are
 /// computed. So one kernel suits every size and number of threads. Rows go along x, where the
@@ -35,31 +70,12 @@ class PackedProduct {
       : kind_(kind), t_(tiles), p_(kind, tiles.transposes_result) {}
 
   void record() {
-    for (auto [bx, by, bz] :
-         T::Kernel(ceil_div(p_.m, height_), ceil_div(p_.n, width_), p_.parts, {.threads = 1})) {
+    for (auto at :
+         T::Kernel(p_.row_tiles(height_), ceil_div(p_.n, width_), p_.layers(), {.threads = 1})) {
       allocate();
-      const Value row = bx * height_;
-      const Value column = by * width_;
-      const Value rows = T::min(height_, p_.m - row);
-      const Value columns = T::min(width_, p_.n - column);
-      const Value strips = T::let("strips", ceil_div(rows, t_.strip));
-      const Value share = T::let("share", T::max(ceil_div(p_.k, p_.parts * t_.step), 0)) * t_.step;
-      const Value first = bz * share;
-      // An empty sum is still written.
-      const Value length = ceil_div(T::max(T::min(share, p_.k - first), 1), t_.step) * t_.step;
-      const Value held = held_steps_ * t_.step;
-      const Share block{bz,    row,     column,
-                        rows,  columns, ceil_div(columns, t_.panel),
-                        first, length,  ceil_div(length, held)};
-
-      for (auto round : T::Pipelined(block.rounds, {.num_stages = 2})) {
-        const Value start = round * held;
-        const Value packed = T::min(held, length - start) / t_.step * t_.step;
-        const Value depths = ceil_div(packed, t_.depth);
-        if (b_) pack_b(block, first + start, packed);
-        for (auto trip : T::Pipelined(strips * depths, prefetching()))
-          multiply_strip(block, start, packed, depths, trip);
-      }
+      p_.enter(at[0], height_, at[2], [&](const Value& row, const Value& rows, const Value& part) {
+        multiply(row, rows, at[1] * width_, part);
+      });
     }
   }
 
@@ -89,15 +105,37 @@ class PackedProduct {
 
   T::PipelineOptions prefetching() const { return {.num_stages = t_.prefetches ? 2 : 0}; }
 
+  void multiply(const Value& row, const Value& rows, const Value& column, const Value& part) const {
+    const Value columns = T::min(width_, p_.n - column);
+    const Value strips = T::let("strips", ceil_div(rows, t_.strip));
+    const Value share = T::let("share", T::max(ceil_div(p_.k, p_.parts * t_.step), 0)) * t_.step;
+    const Value first = part * share;
+    // An empty sum is still written.
+    const Value length = ceil_div(T::max(T::min(share, p_.k - first), 1), t_.step) * t_.step;
+    const Value held = held_steps_ * t_.step;
+    const Share block{part,  row,     column,
+                      rows,  columns, ceil_div(columns, t_.panel),
+                      first, length,  ceil_div(length, held)};
+
+    for (auto round : T::Pipelined(block.rounds, {.num_stages = 2})) {
+      const Value start = round * held;
+      const Value packed = T::min(held, length - start) / t_.step * t_.step;
+      const Value depths = ceil_div(packed, t_.depth);
+      if (b_) pack_b(block, first + start, packed);
+      for (auto trip : T::Pipelined(strips * depths, prefetching()))
+        multiply_strip(block, start, packed, depths, trip);
+    }
+  }
+
   void allocate() {
     if (t_.copies_a)
-      a_ = T::alloc_shared("a", oriented(t_.strip, t_.depth, kind_.transpose_a), kind_.type);
+      a_ = T::alloc_shared("a", oriented(t_.strip, t_.depth, kind_.transpose_a), kind_.operand());
     if (t_.packed > 0) {
       const int64_t rows = t_.packed + t_.packed / kShallowest * kSpareRows;
-      b_ = T::alloc_shared("b", oriented(rows, t_.panel, kind_.transpose_b), kind_.type);
+      b_ = T::alloc_shared("b", oriented(rows, t_.panel, kind_.transpose_b), kind_.operand());
     }
     if (t_.sums > 0)
-      sums_ = T::alloc_fragment("c", {t_.sums, t_.strip, t_.panel}, sum_type(kind_.type));
+      sums_ = T::alloc_fragment("c", {t_.sums, t_.strip, t_.panel}, sum_type(kind_.operand()));
   }
 
   /// The constant factor comes last, where the compiler sees that it keeps groups of k together.
@@ -108,15 +146,57 @@ class PackedProduct {
 
   /// In the order in which b lies.
   void pack_b(const Share& block, const Value& first, const Value& count) const {
-    const auto move = [&](const Value& k, const Value& panel, const Value& j) {
-      in_panel(panel, k, j) =
-          p_.b.at(oriented(first + k, block.column + panel * t_.panel + j, kind_.transpose_b));
+    const auto source = [&](const Value& k, const Value& panel, const Value& j) {
+      return p_.b(oriented(first + k, block.column + panel * t_.panel + j, kind_.transpose_b));
     };
-    if (kind_.transpose_b) {
-      for (auto [panel, j, k] : T::Parallel(block.panels, t_.panel, count)) move(k, panel, j);
+    if (kind_.form.b_scale) {
+      const Buffer scales = T::alloc_fragment("column_scales", {t_.panel}, T::float32);
+      for (auto panel : T::serial(block.panels)) {
+        each_scale_block(
+            first, count, [&](const Value& number, const Value& from, const Value& terms) {
+              for (auto j : T::Parallel(t_.panel))
+                scales(j) = p_.items.b_scale(block.column + panel * t_.panel + j, number);
+              for (auto at : T::Parallel(oriented(terms, t_.panel, kind_.transpose_b))) {
+                const Value k = from + at[kind_.transpose_b ? 1 : 0];
+                const Value& j = at[kind_.transpose_b ? 0 : 1];
+                in_panel(panel, k, j) = T::cast(source(k, panel, j), T::float32) * scales(j);
+              }
+            });
+      }
+    } else if (kind_.transpose_b) {
+      for (auto [panel, j, k] : T::Parallel(block.panels, t_.panel, count))
+        in_panel(panel, k, j) = source(k, panel, j);
     } else {
-      for (auto [k, panel, j] : T::Parallel(count, block.panels, t_.panel)) move(k, panel, j);
+      for (auto [k, panel, j] : T::Parallel(count, block.panels, t_.panel))
+        in_panel(panel, k, j) = source(k, panel, j);
     }
+  }
+
+  /// `body` gets each block of k that so many terms from `first` on meet, then where among them it
+  /// starts, and how many it has.
+  static void each_scale_block(
+      const Value& first, const Value& count,
+      const std::function<void(const Value&, const Value&, const Value&)>& body) {
+    for (auto number : T::serial(first / kScaleBlock, ceil_div(first + count, kScaleBlock))) {
+      const Value from = T::let("from", T::max(number * kScaleBlock - first, 0));
+      body(number, from, T::min((number + 1) * kScaleBlock - first, count) - from);
+    }
+  }
+
+  void copy_a(const Strip& strip) const {
+    const Value terms = strip.steps * t_.step;
+    T::copy(p_.a(oriented(strip.top, strip.from, kind_.transpose_a)),
+            {a_(0, 0),
+             oriented(ceil_div(strip.rows, t_.sliver) * t_.sliver, terms, kind_.transpose_a)});
+    if (!kind_.form.a_scale) return;
+    each_scale_block(
+        strip.from, terms, [&](const Value& number, const Value& from, const Value& count) {
+          for (auto i : T::serial(strip.rows)) {
+            const Value scale = T::let("scale", p_.items.a_scale(strip.top + i, number));
+            for (auto k : T::Parallel(count))
+              a_.at(oriented(i, from + k, kind_.transpose_a)) *= scale;
+          }
+        });
   }
 
   void multiply_strip(const Share& block, const Value& start, const Value& packed,
@@ -132,11 +212,7 @@ class PackedProduct {
             ? T::let("whole_steps", T::min(steps, T::max((p_.k - from) / t_.step, 0)))
             : steps;
     const Strip strip{top, rows, start, done, from, steps, whole_steps};
-    if (a_) {
-      T::copy(p_.a.at(oriented(top, from, kind_.transpose_a)),
-              {a_(0, 0), oriented(ceil_div(rows, t_.sliver) * t_.sliver, steps * t_.step,
-                                  kind_.transpose_a)});
-    }
+    if (a_) copy_a(strip);
     const Value first_place =
         T::let("first_place", T::if_then_else(block.rounds > 1, number * block.panels, 0));
     const Value is_summed = start + done + steps * t_.step >= block.length;
@@ -155,7 +231,7 @@ class PackedProduct {
     if (!t_.writes_strips) return;
     T::If(is_summed, [&] {
       for (auto [i, j] : T::Parallel(rows, block.columns)) {
-        p_.c(block.part, top + i, block.column + j) =
+        p_.result(block.part, top + i, block.column + j) =
             sums_(first_place + j / t_.panel, i, j % t_.panel);
       }
     });
@@ -174,13 +250,14 @@ class PackedProduct {
   void along_rows(const Share& block, const Strip& strip, const Piece& piece, int64_t n) const {
     const auto multiply = [&](const Value& i, int64_t m, const Value& k, int64_t size) {
       const T::Element a = a_ ? a_.at(oriented(i, k, kind_.transpose_a))
-                              : p_.a.at(oriented(strip.top + i, strip.from + k, kind_.transpose_a));
+                              : p_.a(oriented(strip.top + i, strip.from + k, kind_.transpose_a));
       const T::Element b =
-          b_ ? in_panel(piece.panel, strip.done + k, 0) : p_.b(strip.from + k, piece.side);
+          b_ ? in_panel(piece.panel, strip.done + k, 0) : p_.b({strip.from + k, piece.side});
       const T::Element c =
-          sums_ ? sums_(piece.place, i, 0) : p_.c(block.part, strip.top + i, piece.side);
-      T::gemm({a, oriented(m, size, kind_.transpose_a)}, {b, oriented(size, n, kind_.transpose_b)},
-              {c, {1, m, n}},
+          sums_ ? sums_(piece.place, i, 0) : p_.result(block.part, strip.top + i, piece.side);
+      T::gemm(matrix_at(a, a_ ? a_ : p_.all_a, oriented(m, size, kind_.transpose_a)),
+              matrix_at(b, b_ ? b_ : p_.all_b, oriented(size, n, kind_.transpose_b)),
+              matrix_at(c, sums_ ? sums_ : p_.c, {m, n}),
               {.transpose_A = kind_.transpose_a,
                .transpose_B = kind_.transpose_b,
                .clear_accum = strip.start + strip.done == 0 && k == 0});
@@ -211,11 +288,17 @@ class PackedProduct {
   Buffer a_, b_, sums_;  ///< Each is null if the tensor serves in its place.
 };
 
+/// A block of the thin product.
+struct ThinBlock {
+  Value row, m;  ///< Its first row, and its number of them.
+  Value first, columns;
+  Value part;
+};
+
 /// b is (n, k): each of a few of its rows meets a row of a, lane by lane.
-void add_dots(const Factors& p, const Buffer& sums, const Value& first, const Value& columns,
-              int64_t lanes) {
+void add_dots(const Factors& p, const Buffer& sums, const ThinBlock& block, int64_t lanes) {
   const int64_t streams = 8;  // As many as prefetchers follow.
-  const int64_t run = std::max<int64_t>(lanes, 64 / p.b.dtype().bytes());
+  const int64_t run = std::max<int64_t>(lanes, 64 / p.all_b.dtype().bytes());
   std::vector<Buffer> partials(streams);
   for (Buffer& partial : partials) partial = T::alloc_fragment("partial", {lanes}, sums.dtype());
   // Each stream is a row of its own, or else they take turns along one.
@@ -228,9 +311,9 @@ void add_dots(const Factors& p, const Buffer& sums, const Value& first, const Va
           Value factor = 0;
           for (int stream = 0; stream < streams; ++stream) {
             const Value k = step * stride + (is_one_row ? stream * run : 0) + part + lane;
-            if (is_one_row || stream == 0) factor.rebind(T::let("factor", p.a(i, k)));
-            const Value row = first + top + (is_one_row ? 0 : stream);
-            partials[stream](lane) = multiply_add(factor, p.b(row, k), partials[stream](lane));
+            if (is_one_row || stream == 0) factor.rebind(T::let("factor", p.a({block.row + i, k})));
+            const Value row = block.first + top + (is_one_row ? 0 : stream);
+            partials[stream](lane) = multiply_add(factor, p.b({row, k}), partials[stream](lane));
           }
         }
       }
@@ -239,42 +322,43 @@ void add_dots(const Factors& p, const Buffer& sums, const Value& first, const Va
       for (auto lane : T::Parallel(lanes)) partials[0](lane) += partials[stream](lane);
     }
     for (int stream = 0; stream < (is_one_row ? 1 : streams); ++stream)
-      T::reduce_sum(partials[stream], {sums((top + stream) * p.m + i), {1}});
+      T::reduce_sum(partials[stream], {sums((top + stream) * block.m + i), {1}});
   };
-  for (auto group : T::serial(columns / streams)) {
-    for (auto i : T::serial(p.m)) add(group * streams, i, false);
+  for (auto group : T::serial(block.columns / streams)) {
+    for (auto i : T::serial(block.m)) add(group * streams, i, false);
   }
-  for (auto row : T::serial(columns % streams)) {
-    for (auto i : T::serial(p.m)) add(columns / streams * streams + row, i, true);
+  for (auto row : T::serial(block.columns % streams)) {
+    for (auto i : T::serial(block.m)) add(block.columns / streams * streams + row, i, true);
   }
 }
 
 /// b is (k, n): two vectors from each of a few of its rows stay in registers, and meet all of a.
-void add_rows(const Factors& p, const Buffer& sums, const Value& first, const Value& columns,
-              int64_t lanes, const Value& part) {
+void add_rows(const Factors& p, const Buffer& sums, const ThinBlock& block, int64_t lanes) {
+  const Value& columns = block.columns;
+  const Value& part = block.part;
   const bool has_one_row = p.m.as_int() == 1;
   const int64_t rows = lanes >= 16 || has_one_row ? 8 : 6;
   const int64_t run = 2 * lanes;
   const int runs_ahead = has_one_row ? 0 : 4;  // The hardware keeps up with one row.
   const DataType sum = sums.dtype();
   const Buffer factors = T::alloc_fragment("a", {kThinRows, rows}, sum);
-  for (auto i : T::Parallel(ceil_div(columns, run) * run * p.m)) sums(i) = 0;
+  for (auto i : T::Parallel(ceil_div(columns, run) * run * block.m)) sums(i) = 0;
   const Value groups = ceil_div(p.k, rows);
   const Value share = ceil_div(groups, p.parts);
   for (auto turn : T::serial(T::min(share, groups - part * share))) {
     const Value top = (T::max(part * share, 0) + turn) * rows;
-    for (auto [i, k] : T::Parallel(p.m, rows)) factors(i, k) = p.a(i, top + k);
+    for (auto [i, k] : T::Parallel(block.m, rows)) factors(i, k) = p.a({block.row + i, top + k});
     for (auto step : T::Pipelined(ceil_div(columns, run), {.num_stages = runs_ahead})) {
       for (auto lane : T::Parallel(lanes)) {
         std::vector<Value> values;
         for (int row = 0; row < rows; ++row) {
           for (const int64_t half : {int64_t{0}, lanes}) {
-            values.push_back(
-                T::let("b", T::cast(p.b(top + row, first + step * run + half + lane), sum)));
+            values.push_back(T::let(
+                "b", T::cast(p.b({top + row, block.first + step * run + half + lane}), sum)));
           }
         }
         const auto add_to_row = [&](const Value& i) {
-          const Value place = (step * p.m + i) * run + lane;
+          const Value place = (step * block.m + i) * run + lane;
           std::array<Value, 2> totals{sums(place), sums(place + lanes)};
           for (int at = 0; at < 2 * rows; ++at) {
             Value& total = totals[at % 2];
@@ -286,7 +370,7 @@ void add_rows(const Factors& p, const Buffer& sums, const Value& first, const Va
         if (has_one_row) {
           add_to_row(0);
         } else {
-          for (auto i : T::serial(p.m)) add_to_row(i);
+          for (auto i : T::serial(block.m)) add_to_row(i);
         }
       }
     }
@@ -303,18 +387,25 @@ PrimFunc packed_product(const CpuProductKind& kind, const CpuTiles& tiles) {
 // in the order in which it lies.
 PrimFunc thin_product(const CpuProductKind& kind, const ThinTiles& tiles) {
   return T::prim_func("thin_matmul", [&] {
-    const Factors p(kind, tiles.transposes_result, tiles.has_one_row);
+    Factors p(kind, tiles.transposes_result, tiles.has_one_row);
     const Value width = T::max(T::Scalar("width", T::int32), 1);
-    for (auto [bx, part] : T::Kernel(ceil_div(p.n, width), p.parts, {.threads = 1})) {
+    const auto multiply = [&](const ThinBlock& block) {
       const Buffer sums = T::alloc_fragment("c", {kThinSums}, sum_type(kind.type));
-      const Value first = bx * width;
-      const Value columns = T::min(width, p.n - first);
-      kind.transpose_b ? add_dots(p, sums, first, columns, tiles.lanes)
-                       : add_rows(p, sums, first, columns, tiles.lanes, part);
+      (kind.transpose_b ? add_dots : add_rows)(p, sums, block, tiles.lanes);
       // The sums of a run of columns lie together, row after row.
       const int64_t run = kind.transpose_b ? 1 : 2 * tiles.lanes;
-      for (auto [i, j] : T::Parallel(p.m, columns))
-        p.result(part, i, first + j) = sums((j / run * p.m + i) * run + modulo(j, run));
+      for (auto [i, j] : T::Parallel(block.m, block.columns)) {
+        p.result(block.part, block.row + i, block.first + j) =
+            sums((j / run * block.m + i) * run + modulo(j, run));
+      }
+    };
+    for (auto at : T::Kernel(ceil_div(p.n, width), p.layers(),
+                             p.counts ? p.row_tiles(kThinRows) : 1, {.threads = 1})) {
+      const Value first = at[0] * width;
+      p.enter(p.counts ? at[2] : 0, kThinRows, at[1],
+              [&](const Value& row, const Value& rows, const Value& part) {
+                multiply({row, p.counts ? rows : p.m, first, T::min(width, p.n - first), part});
+              });
     }
   });
 }

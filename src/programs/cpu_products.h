@@ -1,7 +1,7 @@
 // The matrix product on a CPU: packed for the general case, and two for degenerate shapes.
 #pragma once
 
-#include "programs/program.h"
+#include "programs/product_form.h"
 
 namespace smalti::programs {
 
@@ -10,6 +10,10 @@ struct CpuProductKind {
   bool transpose_a = false;  ///< The tensor is (k, m).
   bool transpose_b = false;  ///< The tensor is (n, k).
   DataType result = T::float32;
+  ProductForm form;
+
+  /// Of the packed copies. Scales are applied as those are made.
+  DataType operand() const { return form.is_scaled() ? T::float32 : type; }
 };
 
 /// A block is covered with products of strip × panel. At the tensor's ends they have `sliver` rows,
@@ -32,8 +36,10 @@ struct CpuTiles {
 };
 
 inline constexpr int64_t kShallowest = 8;  ///< A panel counts as at least so many packed rows.
-/// (a, b, c, a block's rows, its columns, and how many steps of k it takes in a round). c is
-/// (parts, m, n), and each part sums its own share of k. A block of one round holds the sums of one
+/// (a, b, [a's scales], [b's scales], [rows for each expert], c, a block's rows, its columns, and
+/// how many steps of k it takes in a round). c is (parts, m, n), and each part sums its own share
+/// of k; or it has the two axes of batches in place of the first. Scales need copies of both
+/// factors, and experts need sums that are not in place. A block of one round holds the sums of one
 /// strip, and any other holds all of its own.
 PrimFunc packed_product(const CpuProductKind& kind, const CpuTiles& tiles);
 
@@ -45,8 +51,9 @@ struct ThinTiles {
 
 inline constexpr int64_t kThinRows = 32;
 inline constexpr int64_t kThinSums = 65536;  ///< The most in one block.
-/// (a, b, c, a block's columns), for an `a` of at most kThinRows that is not transposed. c is as
-/// above, with one part if b is transposed.
+/// (a, b, [rows for each expert], c, a block's columns), for an `a` that is not transposed and,
+/// unless there are experts, has at most kThinRows. c is as above, with one part if b is
+/// transposed.
 PrimFunc thin_product(const CpuProductKind& kind, const ThinTiles& tiles);
 
 /// (a, b, c, a block's rows), for a `k` so short that a row of a stays in registers. With a fixed

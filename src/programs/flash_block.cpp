@@ -1,7 +1,5 @@
 #include "programs/flash_block.h"
 
-#include <numbers>
-
 namespace smalti::programs {
 
 FlashBlock::FlashBlock(const Scoring& scoring, const AttentionTiles& tiles)
@@ -9,12 +7,11 @@ FlashBlock::FlashBlock(const Scoring& scoring, const AttentionTiles& tiles)
       t_(tiles),
       sum_(sum_type(scoring.type)),
       holds_head_(scoring.key_size <= tiles.depth),
-      to_bits_(T::cast(
-          std::numbers::log2e * (scoring.softcap > 0 ? scoring.softcap : scoring.scale), sum_)),
+      to_bits_(T::cast(scoring.to_bits(), sum_)),
       nothing_(-T::infinity(sum_)) {
   const DataType type = scoring.type;
   q_ = T::alloc_shared("q", {t_.queries, t_.depth}, type);
-  k_ = T::alloc_shared("k", oriented(t_.keys, t_.depth, scoring.keys_are_transposed), type);
+  k_ = T::alloc_shared("k", {t_.keys, t_.depth}, type);
   v_ = T::alloc_shared("v", {t_.keys, t_.width}, type);
   scores_ = T::alloc_fragment("scores", {t_.queries, t_.keys}, sum_);
   // Warps that share out the keys need each other's weights.
@@ -33,7 +30,7 @@ T::GemmWarpPolicy FlashBlock::policy() const {
 }
 
 void FlashBlock::attend(const FlashOperands& operands) const {
-  if (holds_head_) T::copy(operands.queries(0), q_);
+  if (holds_head_) operands.load_queries(0, q_);
   T::clear(out_);
   T::clear(total_);
   T::fill(peak_, nothing_);
@@ -41,19 +38,16 @@ void FlashBlock::attend(const FlashOperands& operands) const {
     score(operands, step);
     weigh();
     for (auto [i, j] : T::Parallel(t_.queries, t_.width)) out_(i, j) *= rescale_(i);
-    T::copy(operands.values(step), v_);
+    operands.load_values(step, v_);
     T::gemm(weights_ ? weights_ : scores_, v_, out_, {.policy = policy()});
   }
 }
 
 void FlashBlock::score(const FlashOperands& operands, const Value& step) const {
   const auto multiply = [&](const Value& piece) {
-    if (!holds_head_) T::copy(operands.queries(piece * t_.depth), q_);
-    T::copy(operands.keys(step, piece * t_.depth), k_);
-    T::gemm(q_, k_, scores_,
-            {.transpose_B = !scoring_.keys_are_transposed,
-             .policy = policy(),
-             .clear_accum = piece == 0});
+    if (!holds_head_) operands.load_queries(piece * t_.depth, q_);
+    operands.load_keys(step, piece * t_.depth, k_);
+    T::gemm(q_, k_, scores_, {.transpose_B = true, .policy = policy(), .clear_accum = piece == 0});
   };
   if (holds_head_) {
     multiply(0);
@@ -61,9 +55,9 @@ void FlashBlock::score(const FlashOperands& operands, const Value& step) const {
     for (auto piece : T::serial(ceil_div(scoring_.key_size, t_.depth))) multiply(piece);
   }
   // A loop of its own keeps the tanh out of the mask's branches.
-  if (scoring_.softcap > 0) {
+  if (scoring_.is_capped()) {
     for (auto [i, j] : T::Parallel(t_.queries, t_.keys))
-      scores_(i, j) = T::tanh(scores_(i, j) * (scoring_.scale / scoring_.softcap));
+      scores_(i, j) = scoring_.capped(scores_(i, j));
   }
   for (auto [i, j] : T::Parallel(t_.queries, t_.keys))
     scores_(i, j) = T::if_then_else(operands.sees(step, i, j), scores_(i, j), nothing_);
@@ -88,13 +82,12 @@ void FlashBlock::weigh() const {
   if (weights_) T::copy(scores_, weights_);
 }
 
-Value FlashBlock::log2_sum(const Value& i) const {
-  return peak_(i) * to_bits_ + T::log2(total_(i));
+SoftmaxEnd FlashBlock::end(const Value& i, const std::optional<Value>& sink) const {
+  return {peak_(i) * to_bits_, total_(i), sink};
 }
 
-Buffer FlashBlock::normalised() const {
-  for (auto i : T::Parallel(t_.queries))
-    total_(i) = T::if_then_else(total_(i) == 0, 0, 1 / total_(i));
+Buffer FlashBlock::normalised(const std::function<std::optional<Value>(const Value&)>& sink) const {
+  for (auto i : T::Parallel(t_.queries)) total_(i) = end(i, sink(i)).factor();
   for (auto [i, j] : T::Parallel(t_.queries, t_.width)) out_(i, j) *= total_(i);
   return out_;
 }

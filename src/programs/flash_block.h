@@ -2,7 +2,7 @@
 // attention program but that of cpu_attention.h is this block, given the places of its operands.
 #pragma once
 
-#include "programs/program.h"
+#include "programs/scoring.h"
 
 namespace smalti::programs {
 
@@ -17,22 +17,13 @@ struct AttentionTiles {
   bool warps_share_keys = false;
 };
 
-/// How scores come about: softcap × tanh(scale × q·k / softcap), or without a cap scale × q·k.
-struct Scoring {
-  DataType type = T::float16;
-  int64_t key_size = 0;
-  double scale = 1;  ///< Above 0.
-  double softcap = 0;
-  bool keys_are_transposed = false;  ///< A tile of them is (size, keys).
-};
-
 /// A block's operands. It takes a tile of keys and values in each of its steps.
 struct FlashOperands {
   Value steps;
-  /// Where each tile starts in its tensor. `column` counts along the head.
-  std::function<T::Element(const Value& column)> queries;
-  std::function<T::Element(const Value& step, const Value& column)> keys;
-  std::function<T::Element(const Value& step)> values;
+  /// Each fills a shared tile. `column` counts along the head.
+  std::function<void(const Value& column, const Buffer& tile)> load_queries;
+  std::function<void(const Value& step, const Value& column, const Buffer& tile)> load_keys;
+  std::function<void(const Value& step, const Buffer& tile)> load_values;
   /// The mask: whether the block's query `i` sees the step's key `j`.
   std::function<Value(const Value& step, const Value& i, const Value& j)> sees;
 };
@@ -44,11 +35,11 @@ class FlashBlock {
 
   /// Goes through the keys.
   void attend(const FlashOperands& operands) const;
-  /// After that, the base-2 logarithm of a query's sum of exponentials: -∞ if it saw no key.
-  Value log2_sum(const Value& i) const;
+  /// After that, how a query's softmax ends.
+  SoftmaxEnd end(const Value& i, const std::optional<Value>& sink) const;
   /// Last of all, gives the results as a fragment of (queries, width). A query that saw no key has
   /// zeros.
-  Buffer normalised() const;
+  Buffer normalised(const std::function<std::optional<Value>(const Value& i)>& sink) const;
 
  private:
   void score(const FlashOperands& operands, const Value& step) const;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "programs/epilogue.h"
+#include "programs/product_form.h"
 
 namespace smalti::programs {
 
@@ -13,8 +14,9 @@ struct ProductKind {
   Epilogue epilogue;
   int64_t column_multiple = 1;  ///< Divides n.
   /// Adds each step's sums into a second accumulator (fp8 promotion), for tensor cores that sum
-  /// with too few bits.
+  /// with too few bits. Scales that go by depth need it, and steps of kScaleBlock.
   bool promotes = false;
+  ProductForm form;
 
   int weights() const { return epilogue.gated ? 2 : 1; }
 };
@@ -24,7 +26,8 @@ constexpr int64_t piece_width(int64_t columns, bool promotes) {
   return promotes && columns > 192 ? columns / 2 : columns;
 }
 
-/// (a, b, [up], c, [bias], [scale]). With `sizes` of m, n and k, the tensors are dense.
+/// (a, b, [up], [a's scales], [b's scales], [the experts' RowTable], c, [bias], [scale], [the
+/// blocks that share the experts' tiles]). With `sizes` of m, n and k, the tensors are dense.
 PrimFunc product(const ProductKind& kind, const Tiles& tiles,
                  const std::optional<std::array<int64_t, 3>>& sizes = {});
 

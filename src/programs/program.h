@@ -41,6 +41,11 @@ inline Extents oriented(const T::Operand& row, const T::Operand& column, bool tr
   return transposed ? Extents{column, row} : Extents{row, column};
 }
 
+inline Extents joined(Extents first, const Extents& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
 /// The type in which values of `type` are summed.
 DataType sum_type(DataType type);
 /// total + a × b, in the type of `total`.

@@ -3,7 +3,7 @@
 
 namespace smalti::programs {
 
-QuantProduct::QuantProduct(const QuantKind& kind)
+QuantProduct::QuantProduct(const QuantKind& kind, bool reads_table)
     : n(T::dynamic("n") * kind.row_multiple),
       x(T::StridedTensor("X", {m, k}, {T::dynamic("pitch", T::int64) * x_pitch_multiple(kind), 1},
                          kind.operand)) {
@@ -12,29 +12,17 @@ QuantProduct::QuantProduct(const QuantKind& kind)
     experts.rebind(T::dynamic("experts"));
     counts = T::Tensor("Counts", {experts}, T::int32);
   }
+  if (reads_table) table.emplace();
   y = T::Tensor("Y", {m, n}, kind.result);
 }
 
 Value QuantProduct::row_blocks(int64_t tokens) const {
-  return counts ? ceil_div(m, tokens) + experts : ceil_div(m, tokens);
+  return counts ? most_row_tiles(m, experts, tokens) : ceil_div(m, tokens);
 }
 
 QuantProduct::Rows QuantProduct::rows_of(const Value& block, int64_t tokens) const {
   if (!counts) return {block * tokens, m, 0, false};
-  const T::Variable start = T::alloc_var("start", T::int32);
-  const T::Variable ahead = T::alloc_var("ahead", T::int32, block);
-  const T::Variable expert = T::alloc_var("expert", T::int32);
-  const auto count = [&] { return T::min(T::max(counts(expert), 0), m - start); };
-  T::While(expert < experts && ahead >= ceil_div(count(), tokens), [&] {
-    const Value rows = T::let("rows", count());
-    ahead -= ceil_div(rows, tokens);
-    start += rows;
-    expert += 1;
-  });
-  const Value is_idle = T::let("is_idle", expert == experts);
-  return {T::let("first", start + ahead * tokens),
-          T::let("end", T::if_then_else(is_idle, m, start + count())),
-          T::let("expert", T::min(expert, experts - 1)), is_idle};
+  return table ? (*table)[block] : scan_for_tile(counts, m, block, tokens);
 }
 
 PrimFunc prepare_activations(const QuantKind& kind, bool has_order) {

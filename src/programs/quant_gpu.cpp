@@ -62,7 +62,7 @@ class GpuQuantProduct {
   GpuQuantProduct(const QuantKind& kind, const QuantTiles& tiles)
       : kind_(kind),
         t_(tiles),
-        p_(kind),
+        p_(kind, tiles.reads_table),
         warps_(tiles.units * tiles.slices),
         rows_(warps_ * kGpuUnitRows),
         columns_(tiles.depth * kGpuUnitColumns),

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <optional>
 
-#include "programs/program.h"
+#include "programs/expert_rows.h"
 
 namespace smalti::programs {
 
@@ -99,12 +99,14 @@ struct QuantTiles {
   int64_t splits = 1;  ///< Blocks that share the columns. A second kernel adds up their sums.
   /// Scales each group's sums instead of its weights, which is cheaper where the sums are fewer.
   bool scales_sums = false;
+  bool reads_table =
+      false;  ///< The experts are too many for each block to go through their counts.
 
   int64_t step_columns() const { return slices * parts * depth * kGpuUnitColumns; }
 };
 
-/// (x, [x's scales], [rows for each expert], y, codes, [positions], scales and zeros, factors,
-/// [table], [the splits' sums])
+/// (x, [x's scales], [rows for each expert], [their RowTable], y, codes, [positions], scales and
+/// zeros, factors, [table], [the splits' sums])
 PrimFunc gpu_quant_matmul(const QuantKind& kind, const QuantTiles& tiles);
 
 /// A CPU's products take (x, [x's scales], [rows for each expert], y, the tensors of a CpuWeight,
@@ -153,12 +155,12 @@ struct QuantProduct {
   Value experts = 1;
   Buffer x, x_scales, counts, y;
 
-  explicit QuantProduct(const QuantKind& kind);
+  std::optional<RowTable> table;
 
-  /// Some rows of x, all of one expert. Rows that no expert has belong to one with no columns.
-  struct Rows {
-    Value first, end, expert, is_idle;
-  };
+  /// With `reads_table`, the experts' RowTable follows their counts.
+  explicit QuantProduct(const QuantKind& kind, bool reads_table = false);
+
+  using Rows = RowTile;
   Value row_blocks(int64_t tokens) const;
   Rows rows_of(const Value& block, int64_t tokens) const;
 };

@@ -36,6 +36,15 @@ def test_host_arrays_stand_for_a_gpus_tensors():
     assert kernel.target == "cuda:sm_90a" and "__global__" in kernel.get_kernel_source()
 
 
+def test_the_tables_of_a_listed_call_are_only_examples():
+    q, cache, table = random(3, 8, 64), random(2, 16, 2, 64), np.full((3, 4), -7)
+    tables = table, table[0], table[0, :3]
+    (kernel,) = ops.kernels(ops.paged_attention, q, cache, cache, *tables, target="emulator")
+    assert "loads k by TMA" in kernel.explain()
+    listed = ops.kernels("grouped_matmul", q[0], random(2, 64, 8), [3, 5], target="emulator")
+    assert [each.prim_func.__name__ for each in listed] == ["tabulate_rows", "matmul"]
+
+
 def test_listing_leaves_the_weight_and_later_calls_as_they_were(cpu):
     x, w = random(2, 128), quant.quantize(random(64, 128), "int4", group_size=128)
     assert ops.kernels(ops.quant_matmul, x, w, target="emulator")

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import smalti
+from attention_oracle import attend
 from smalti import ops
 from targets import gpu_targets
 
@@ -19,6 +20,7 @@ ACTIVATIONS = {
 WINDOW = (2, 1), (1, 2), (1, 2)
 PACKED = smalti.quant.quantize(torch.arange(3 * 24 * 64.0).view(3, 24, 64).sin(), "uint4", 32)
 EXPERTS = PACKED.dequantize().double()[[0, 0, 2, 2, 2]]
+OPTIONS = {"scale": 0.3, "window": (9, 2), "softcap": 2.0}
 HEADS = [(1, 4, 40, 32), (1, 2, 40, 32), (1, 2, 40, 32)]
 
 
@@ -35,9 +37,12 @@ def convolved(x, w, bias):
     return F.conv2d(x.permute(0, 3, 1, 2), w.permute(0, 3, 1, 2), bias, *WINDOW).permute(0, 2, 3, 1)
 
 
-def with_log_sums(q, k, v):
-    out, lse = ops.attention(q, k, v, True, return_lse=True)
+def _joined(out, lse):
     return out + lse[..., None].to(out.dtype)
+
+
+def with_log_sums(q, k, v):
+    return _joined(*ops.attention(q, k, v, True, return_lse=True))
 
 
 CASES = {
@@ -62,6 +67,19 @@ CASES = {
     ),
     "attention": (lambda q, k, v: ops.attention(q, k, v, causal=True), causal, HEADS),
     "lse": (with_log_sums, lambda q, k, v: causal(q, k, v) + log_sums(q, k)[..., None], HEADS),
+    "sinks": (
+        lambda *inputs: _joined(
+            *ops.attention(*inputs[:3], sinks=inputs[3], return_lse=True, **OPTIONS)
+        ),
+        lambda *inputs: _joined(*attend(*inputs[:3], sinks=inputs[3], **OPTIONS)),
+        [*HEADS, (4,)],
+    ),
+    "batches": (ops.matmul, torch.matmul, [(2, 1, 9, 40), (3, 40, 24)]),
+    "grouped_matmul": (
+        lambda x, w: ops.grouped_matmul(x, w, [2, 0, 3]),
+        lambda x, w: (x[:, None] @ w[[0, 0, 2, 2, 2]])[:, 0],
+        [(5, 40), (3, 40, 24)],
+    ),
     "softmax": (ops.softmax, lambda x: x.softmax(-1), [(2, 3, 2500)]),
     "rms_norm": (ops.rms_norm, lambda x, w: F.rms_norm(x, [72], w, 1e-6), [(3, 90, 72), (72,)]),
     "layer_norm": (
@@ -129,14 +147,50 @@ def test_a_product_of_bytes_gives_its_bias_a_gradient(interpreted):
     assert bias.grad.tolist() == [5] * 5
 
 
+@pytest.mark.parametrize("counts", [None, [3, 2]], ids=["one weight", "experts"])
+def test_scales_have_gradients(interpreted, counts):
+    torch.manual_seed(0)
+    a, b = torch.randint(-9, 9, (5, 200)).char(), torch.randint(-9, 9, (2, 200, 130)).char()
+    scales = [torch.rand(shape, requires_grad=True) for shape in [(5, 2), (2, 1, 2)]]
+    exact = [each.detach().double().requires_grad_() for each in scales]
+    left = a * exact[0].repeat_interleave(128, 1)[:, :200]
+    right = b * exact[1].repeat_interleave(128, 2)[..., :130]
+    wanted = (left[:, None] @ right[[0, 0, 0, 1, 1] if counts else [0] * 5])[:, 0]
+    options = {"a_scale": scales[0], "out_dtype": "float32"}
+    if counts:
+        found = ops.grouped_matmul(a, b, counts, b_scale=scales[1], **options)
+    else:
+        found = ops.matmul(a, b[0], b_scale=scales[1][0], **options)
+    given = torch.randn(5, 130)
+    found.backward(given)
+    wanted.backward(given.double())
+    for ours, theirs in zip(scales, exact, strict=True):
+        torch.testing.assert_close(ours.grad.double(), theirs.grad, rtol=1e-4, atol=1e-2)
+
+
 def test_each_operator_declares_the_results_that_it_gives(interpreted):
     x, w = torch.randn(1, 2, 40, 32), torch.randn(32)
+    counts, tables = torch.tensor([15, 25]), map(torch.tensor, ([[0]], [0, 2], [9]))
     for name, arguments in {
         "activation_backward": (x, x, x, "silu"),
-        "attention": (x, x, x, True),
+        "attention": (x, x, x, w[:2], True, None, 5, -1, 2.0),
+        "attention_backward": (x, x, x, x, x[..., 0], x, None, w[:2], False, 0.5, -1, -1, 0.0),
+        "experts_backward": (x[0, 0], x[0, 1, :, :8], counts),
+        "grouped_matmul": (x[0, 0], x[0].mT, counts, None, None, None, False),
+        "paged_attention": (
+            x[0],
+            *[x.transpose(1, 2)[:, :, :1]] * 2,
+            *tables,
+            None,
+            True,
+            None,
+            -1,
+            -1,
+            0.0,
+        ),
         "conv2d": (x, torch.randn(8, 2, 3, 32), None, [1, 2], [1, 0], [1, 2], None),
         "gated_matmul": (x, x[0, 0].T, x[0, 1].T, "silu"),
-        "matmul": (x, x[0, 0].T, None, None, None, None, False, False),
+        "matmul": (x, x[0, :1].mT, *[None] * 6, False, False),
         "norm_backward": (torch.randn(5, 72), torch.randn(72), torch.randn(5, 72), 1e-5, True),
         "rms_norm": (x, w, 1e-6),
         "softmax": (x,),

@@ -1,14 +1,16 @@
 """What the definitions of `torch.ops.smalti` share."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from smalti import _core
+from smalti._errors import ArgumentError
 from smalti._kernel import Kernel, compile
+from smalti._torch.autograd import refuse_tangents
 
 _Function = Callable[..., Any]
 
@@ -22,6 +24,16 @@ def registered(name: str, shapes: _Function) -> Callable[[_Function], Any]:
         return operator
 
     return register
+
+
+def apply(operator: Any, name: str, tensors: Sequence[Any], *options: Any) -> Any:
+    """`tensors` may hold None, and those of another framework."""
+    for each in tensors:
+        if not isinstance(each, Tensor) and each is not None and not hasattr(each, "__dlpack__"):
+            raise ArgumentError(f"{name} takes tensors, and was given a {type(each).__name__}")
+    own = [t if t is None or isinstance(t, Tensor) else torch.from_dlpack(t) for t in tensors]
+    refuse_tangents(name, own)
+    return operator(*own, *options)
 
 
 def like_first(x: Tensor, *_: Any) -> Tensor:

@@ -1,5 +1,6 @@
 """smalti.ops as `torch.ops.smalti`, with the shapes and gradients that PyTorch needs."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,23 +9,14 @@ import torch
 from torch import Tensor
 
 from smalti._errors import ArgumentError
-from smalti._operator_calls import operators_for, window_of
+from smalti._operator_calls import checked_counts, operators_for, window_of
 from smalti._torch import gradient_kernels
-from smalti._torch.autograd import dense, refuse_tangents
-from smalti._torch.definitions import launch, like_first, name_of_type, registered, widened
+from smalti._torch.autograd import dense
+from smalti._torch.definitions import apply, launch, like_first, name_of_type, registered, widened
 from smalti.quant._codes import type_name
 
 _LONGEST_RUN = 2048
-
-
-def _apply(operator: Any, name: str, tensors: Sequence[Any], *options: Any) -> Any:
-    """`tensors` may hold None, and those of another framework."""
-    for each in tensors:
-        if not isinstance(each, Tensor) and each is not None and not hasattr(each, "__dlpack__"):
-            raise ArgumentError(f"{name} takes tensors, and was given a {type(each).__name__}")
-    own = [t if t is None or isinstance(t, Tensor) else torch.from_dlpack(t) for t in tensors]
-    refuse_tangents(name, own)
-    return operator(*own, *options)
+_SCALE_BLOCK = 128
 
 
 def _keep(count: int) -> Any:
@@ -62,21 +54,24 @@ def _activation_backward(
 # ---- Products.
 
 
+def _result_type(a: Tensor, out_dtype: Any) -> Any:
+    of_bytes = torch.bfloat16 if a.is_floating_point() else torch.int32
+    return out_dtype or (of_bytes if a.element_size() == 1 else a.dtype)
+
+
 def _like_product(a: Tensor, b: Tensor, *_: Any, out_dtype: Any = None) -> Tensor:
-    if a.ndim < 1 or b.ndim != 2 or (a.shape[-1] == b.shape[0]) is False or a.dtype != b.dtype:
+    has_axes = b.ndim >= 2 and a.ndim >= min(b.ndim - 1, 2)
+    if not has_axes or (a.shape[-1] == b.shape[-2]) is False or a.dtype != b.dtype:
         raise ArgumentError(
             f"a product takes (..., k) and (k, n) of one type, not {a.dtype} {tuple(a.shape)} and "
             f"{b.dtype} {tuple(b.shape)}"
         )
-    of_bytes = torch.bfloat16 if a.is_floating_point() else torch.int32
-    dtype = out_dtype or (of_bytes if a.element_size() == 1 else a.dtype)
-    return a.new_empty((*a.shape[:-1], b.shape[1]), dtype=dtype)
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return a.new_empty((*batch, *a.shape[-2:-1], b.shape[-1]), dtype=_result_type(a, out_dtype))
 
 
-def _like_matmul(
-    a: Tensor, b: Tensor, bias: Any, activation: Any, scale: Any, out_dtype: Any, *_: Any
-) -> Tensor:
-    return _like_product(a, b, out_dtype=out_dtype)
+def _like_matmul(a: Tensor, b: Tensor, *options: Any) -> Tensor:
+    return _like_product(a, b, out_dtype=options[5])
 
 
 @registered("matmul", _like_matmul)
@@ -84,6 +79,8 @@ def _matmul(
     a: Tensor,
     b: Tensor,
     bias: Tensor | None,
+    a_scale: Tensor | None,
+    b_scale: Tensor | None,
     activation: str | None,
     scale: float | None,
     out_dtype: torch.dtype | None,
@@ -91,37 +88,80 @@ def _matmul(
     fast_math: bool,
 ) -> Tensor:
     result = None if out_dtype is None else name_of_type(out_dtype)
-    return operators_for(a, fast_math).matmul(a, b, bias, activation, scale, result, fast_sums)
+    multiply = operators_for(a, fast_math).matmul
+    return multiply(a, b, bias, activation, scale, result, fast_sums, a_scale, b_scale)
+
+
+def _plain(
+    a: Tensor, b: Tensor, dtype: Any = None, scale: Any = None, fast: bool = False
+) -> Tensor:
+    return _matmul(a, b, None, None, None, None, scale, dtype, False, fast)
 
 
 def _product(a: Tensor, b: Tensor, like: Tensor, scale: Any = None, fast: bool = False) -> Tensor:
     """`scale * (a @ b)` in the type of `like`, from operands of any types."""
     kinds = [each.dtype for each in (a, b) if each.element_size() > 1]
     dtype = torch.promote_types(kinds[0], kinds[-1])
-    return _matmul(a.to(dtype), b.to(dtype), None, None, scale, None, False, fast).to(like.dtype)
+    return _plain(a.to(dtype), b.to(dtype), None, scale, fast).to(like.dtype)
 
 
 def _column_sums(rows: Tensor, like: Tensor) -> Tensor:
-    ones, wide = rows.new_ones(rows.shape[0]), widened(rows.dtype)
-    return _matmul(ones, rows, None, None, None, wide, False, False).to(like.dtype)
+    return _plain(rows.new_ones(rows.shape[0]), rows, widened(rows.dtype)).to(like.dtype)
+
+
+class _Scaled:
+    """A factor of a product, and any scales of its blocks."""
+
+    def __init__(self, factor: Tensor, scales: Tensor | None) -> None:
+        self._factor, self._scales, self.values = factor, scales, factor
+        if scales is None:
+            return
+        self._spread = torch.atleast_2d(scales)
+        #: The axes that have a scale for each block, and the block of each element along them.
+        self._blocks = {
+            axis: torch.arange(size, device=factor.device) // _SCALE_BLOCK
+            for axis, size in zip((-2, -1), torch.atleast_2d(factor).shape[-2:], strict=True)
+            if self._spread.shape[axis] not in (1, size)
+        }
+        for axis, blocks in self._blocks.items():
+            self._spread = self._spread.index_select(axis, blocks)
+        self.values = factor.float() * (self._spread if factor.ndim > 1 else self._spread[0])
+
+    def gradients(self, of_values: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        """Of the factor and of the scales. `of_values` may have more leading axes."""
+        factor, scales = self._factor, self._scales
+        if of_values is None:
+            return None, None
+        if scales is None:
+            return of_values.sum_to_size(factor.shape), None
+        of_scales = torch.atleast_2d(of_values * factor.float()).sum_to_size(self._spread.shape)
+        for axis, blocks in self._blocks.items():
+            shape = list(of_scales.shape)
+            shape[axis] = scales.shape[axis]
+            of_scales = of_scales.new_zeros(shape).index_add(axis, blocks, of_scales)
+        of_factor = (of_values * self._spread).sum_to_size(torch.atleast_2d(factor).shape)
+        return of_factor.reshape(factor.shape).to(factor.dtype), of_scales.reshape(scales.shape)
 
 
 def _matmul_gradients(ctx: Any, given: Tensor) -> Any:
-    a, b, bias = ctx.saved_tensors
+    a, b, bias, a_scale, b_scale = ctx.saved_tensors
     activation, scale, _, fast_sums, fast_math = ctx.options
     if activation is not None:
-        z = _matmul(a, b, bias, None, scale, widened(a.dtype), fast_sums, fast_math)
+        z = _matmul(*ctx.saved_tensors, None, scale, widened(a.dtype), fast_sums, fast_math)
         given = _activation_backward(given, z, None, activation)[0]
-    wanted = ctx.needs_input_grad
-    return (
-        _product(given, b.T, a, scale, fast_math) if wanted[0] else None,
-        _product(_rows(a).T, _rows(given), b, scale, fast_math) if wanted[1] else None,
-        _column_sums(_rows(given), bias) if wanted[2] else None,
-        *[None] * len(ctx.options),
-    )
+    wanted, left, right = ctx.needs_input_grad, _Scaled(a, a_scale), _Scaled(b, b_scale)
+    of_a = of_b = None
+    if wanted[0] or wanted[3]:
+        of_a = _product(given, right.values.mT, left.values, scale, fast_math)
+    if wanted[1] or wanted[4]:
+        rows, slopes = (left.values, given) if b.ndim > 2 else (_rows(left.values), _rows(given))
+        of_b = _product(rows.mT, slopes, right.values, scale, fast_math)
+    (of_a, of_a_scale), (of_b, of_b_scale) = left.gradients(of_a), right.gradients(of_b)
+    of_bias = _column_sums(_rows(given), bias) if wanted[2] else None
+    return of_a, of_b, of_bias, of_a_scale, of_b_scale, *[None] * len(ctx.options)
 
 
-_matmul.register_autograd(_matmul_gradients, setup_context=_keep(3))
+_matmul.register_autograd(_matmul_gradients, setup_context=_keep(5))
 
 
 def matmul(
@@ -131,15 +171,89 @@ def matmul(
     *,
     activation: str | None = None,
     scale: float | None = None,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
     out_dtype: Any = None,
     fast_sums: bool = False,
     fast_math: bool = False,
 ) -> Tensor:
     """As `smalti.ops.matmul`."""
-    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
-        out_dtype = getattr(torch, _type_name(getattr(out_dtype, "name", out_dtype)))
-    options = activation, None if scale is None else float(scale), out_dtype
-    return _apply(_matmul, "matmul", (a, b, bias), *options, bool(fast_sums), bool(fast_math))
+    options = activation, None if scale is None else float(scale), _torch_type(out_dtype)
+    tensors = a, b, bias, a_scale, b_scale
+    return apply(_matmul, "matmul", tensors, *options, bool(fast_sums), bool(fast_math))
+
+
+def _like_grouped(x: Tensor, w: Tensor, *options: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], w.shape[-1]), dtype=_result_type(x, options[3]))
+
+
+@registered("grouped_matmul", _like_grouped)
+def _grouped_matmul(
+    x: Tensor,
+    w: Tensor,
+    counts: Tensor,
+    a_scale: Tensor | None,
+    b_scale: Tensor | None,
+    out_dtype: torch.dtype | None,
+    fast_sums: bool,
+) -> Tensor:
+    result = None if out_dtype is None else name_of_type(out_dtype)
+    rows = checked_counts(x, counts, "grouped_matmul")
+    multiply = operators_for(x).matmul
+    return multiply(x, w, None, None, None, result, fast_sums, a_scale, b_scale, rows)
+
+
+def _like_experts(x: Tensor, given: Tensor, counts: Tensor) -> Tensor:
+    return x.new_empty((counts.shape[0], x.shape[1], given.shape[1]))
+
+
+@registered("experts_backward", _like_experts)
+def _experts_backward(x: Tensor, given: Tensor, counts: Tensor) -> Tensor:
+    """The gradient of each expert's weight: a product over its own rows."""
+    found, start = _like_experts(x, given, counts), 0
+    for expert, count in enumerate(counts.clamp(min=0).tolist()):
+        own, start = slice(start, start + count), start + count
+        found[expert] = _plain(x[own].T, given[own]) if count else 0
+    return found
+
+
+def _grouped_gradients(ctx: Any, given: Tensor) -> Any:
+    x, w, counts, a_scale, b_scale = ctx.saved_tensors
+    wanted, left, right = ctx.needs_input_grad, _Scaled(x, a_scale), _Scaled(w, b_scale)
+    wide = [each for each in (given, left.values, right.values) if each.element_size() > 1]
+    dtype = functools.reduce(torch.promote_types, [each.dtype for each in wide])
+    slopes, of_x, of_w = given.to(dtype), None, None
+    if wanted[0] or wanted[3]:
+        of_x = _grouped_matmul(slopes, right.values.to(dtype).mT, counts, None, None, None, False)
+    if wanted[1] or wanted[4]:
+        of_w = _experts_backward(_rows(left.values).to(dtype), _rows(slopes), counts)
+    (of_x, of_a_scale), (of_w, of_b_scale) = left.gradients(of_x), right.gradients(of_w)
+    return of_x, of_w, None, of_a_scale, of_b_scale, None, None
+
+
+_grouped_matmul.register_autograd(_grouped_gradients, setup_context=_keep(5))
+
+
+def grouped_matmul(
+    x: Tensor,
+    w: Tensor,
+    counts: Any,
+    *,
+    a_scale: Tensor | None = None,
+    b_scale: Tensor | None = None,
+    out_dtype: Any = None,
+    fast_sums: bool = False,
+) -> Tensor:
+    """As `smalti.ops.grouped_matmul`, for a `w` that is a tensor."""
+    tensors = x, w, torch.as_tensor(counts), a_scale, b_scale
+    options = _torch_type(out_dtype), bool(fast_sums)
+    return apply(_grouped_matmul, "grouped_matmul", tensors, *options)
+
+
+def _torch_type(dtype: Any) -> Any:
+    if dtype is None or isinstance(dtype, torch.dtype):
+        return dtype
+    return getattr(torch, _type_name(getattr(dtype, "name", dtype)))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -155,7 +269,7 @@ def _gated_matmul(x: Tensor, gate: Tensor, up: Tensor, activation: str | None) -
 def _gated_gradients(ctx: Any, given: Tensor) -> Any:
     x, *weights = ctx.saved_tensors
     wide, wanted = widened(x.dtype), ctx.needs_input_grad
-    sums = [_matmul(x, each, None, None, None, wide, False, False) for each in weights]
+    sums = [_plain(x, each, wide) for each in weights]
     found = _activation_backward(given, *sums, *ctx.options)
     of_weights = [
         _product(_rows(x).T, _rows(found[i]), weights[i]) if wanted[1 + i] else None for i in (0, 1)
@@ -171,7 +285,7 @@ _gated_matmul.register_autograd(_gated_gradients, setup_context=_keep(3))
 
 def gated_matmul(x: Tensor, gate: Tensor, up: Tensor, activation: str | None = "silu") -> Tensor:
     """As `smalti.ops.gated_matmul`."""
-    return _apply(_gated_matmul, "gated_matmul", (x, gate, up), activation)
+    return apply(_gated_matmul, "gated_matmul", (x, gate, up), activation)
 
 
 # ---- Convolution.
@@ -240,62 +354,7 @@ def conv2d(
 ) -> Tensor:
     """As `smalti.ops.conv2d`."""
     window = window_of(stride, padding, dilation)
-    return _apply(_conv2d, "conv2d", (x, w, bias), *window, activation)
-
-
-# ---- Attention.
-
-
-def _like_attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Any:
-    return q.new_empty((*q.shape[:3], v.shape[3])), q.new_empty(q.shape[:3], dtype=widened(q.dtype))
-
-
-@registered("attention", _like_attention)
-def _attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
-    out, lse = operators_for(q).attention(q, k, v, causal, True)
-    return out, lse
-
-
-@registered("attention_backward", lambda *inputs: tuple(map(like_first, inputs[:3])))
-def _attention_backward(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, given: Tensor, causal: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    return operators_for(q).attention_backward(q, k, v, out, lse, given, causal)
-
-
-def _keep_attention(ctx: Any, inputs: Any, output: Any) -> None:
-    *tensors, ctx.causal = inputs
-    ctx.save_for_backward(*tensors, *output)
-    ctx.set_materialize_grads(False)
-
-
-def _attention_gradients(ctx: Any, given: Tensor | None, of_lse: Tensor | None) -> Any:
-    q, k, v, out, lse = ctx.saved_tensors
-    given = torch.zeros_like(out) if given is None else given
-    of_q, of_k, of_v = _attention_backward(q, k, v, out, lse, given, ctx.causal)
-    if of_lse is None:
-        return of_q, of_k, of_v, None
-    # The slope of lse in a score is that score's probability. So q gains the mean key, and k what
-    # values would gain from a result whose gradient is q.
-    weights = (of_lse / math.sqrt(q.shape[3])).unsqueeze(3)
-    mean_keys = _attention(q, k, k, ctx.causal)[0]
-    more = _attention_backward(q, k, k, mean_keys, lse, (weights * q).to(q.dtype), ctx.causal)[2]
-    return (of_q + weights * mean_keys).to(q.dtype), of_k + more, of_v, None
-
-
-_attention.register_autograd(_attention_gradients, setup_context=_keep_attention)
-
-
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool = False, *, return_lse: bool = False
-) -> Any:
-    """As `smalti.ops.attention`."""
-    both = _apply(_attention, "attention", (q, k, v), bool(causal))
-    return both if return_lse else both[0]
-
-
-def attention_backward(*tensors: Tensor, causal: bool) -> Any:
-    return _apply(_attention_backward, "attention_backward", tensors, bool(causal))
+    return apply(_conv2d, "conv2d", (x, w, bias), *window, activation)
 
 
 # ---- Softmax.
@@ -326,7 +385,7 @@ _softmax.register_autograd(
 
 def softmax(x: Tensor) -> Tensor:
     """As `smalti.ops.softmax`."""
-    return _apply(_softmax, "softmax", (x,))
+    return apply(_softmax, "softmax", (x,))
 
 
 # ---- Norms.
@@ -370,9 +429,9 @@ _layer_norm.register_autograd(_norm_gradients, setup_context=_keep(3))
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
     """As `smalti.ops.rms_norm`."""
-    return _apply(_rms_norm, "rms_norm", (x, weight), float(eps))
+    return apply(_rms_norm, "rms_norm", (x, weight), float(eps))
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
     """As `smalti.ops.layer_norm`."""
-    return _apply(_layer_norm, "layer_norm", (x, weight, bias), float(eps))
+    return apply(_layer_norm, "layer_norm", (x, weight, bias), float(eps))

@@ -42,11 +42,6 @@ class Cache:
         self._free += reversed(pages)
         self._reserved -= reserved
 
-    def erase(self, pages: list[int]) -> None:
-        """Hidden values get a weight of zero, which does not hide a NaN from the next owner."""
-        for _, values in self.layers:
-            values[pages] = 0
-
     def _grow(self, capacity: int) -> None:
         if not self._reserved:  # Nothing need be kept, so the old pool goes first.
             self.layers[:] = [self._allocate(0) for _ in self.layers]
@@ -62,6 +57,5 @@ class Cache:
         self._device.return_memory()
 
     def _allocate(self, pages: int) -> tuple[Any, Any]:
-        heads, zeros = self._heads, self._device.zeros
-        key_page = heads.key_page(self._device.has_gpu_programs)
-        return zeros([pages, heads.kv, *key_page]), zeros([pages, heads.kv, PAGE, heads.size])
+        shape = [pages, self._heads.kv, PAGE, self._heads.size]
+        return self._device.zeros(shape), self._device.zeros(shape)

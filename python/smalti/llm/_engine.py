@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,13 +16,15 @@ from numpy.typing import NDArray
 
 from smalti._errors import Error
 from smalti.llm._cache import Cache, pages_for
-from smalti.llm._kernels import FIELDS, PAGE, START, sampling
+from smalti.llm._kernels import FIELDS, PAGE, sampling
 from smalti.llm._network import Network, Tables
 
 #: The most rows of logits in a step.
 _MOST_PICKS = 256
 #: On a GPU, a step's rows are a power of two up to this, and then a multiple.
 _ROW_MULTIPLE = 256
+#: The least room in a row of the page table. Each width has its own graphs.
+_LEAST_PAGES = 16
 #: One count of rows from each class for which a CPU's products have a kernel.
 _CPU_ROWS = (1, 2, 4, 9, 25, 49)
 
@@ -52,15 +55,16 @@ class Plan(NamedTuple):
     """A step's tables, end to end, so that one copy moves them."""
 
     words: NDArray[np.int32]
-    heights: tuple[int, int, int]
+    #: Of the tokens, the picks, the sequences, and the pages in a sequence's row.
+    counts: tuple[int, int, int, int]
     is_decoding: bool
 
     def tables(self, words: Any) -> Tables:
-        parts = []
-        for height in self.heights:
-            parts.append(words[: height * FIELDS].reshape(height, FIELDS))
-            words = words[height * FIELDS :]
-        return Tables(parts[0], parts[1], parts[2], words, self.is_decoding)
+        tokens, picks, sequences, pages = self.counts
+        sizes = tokens * FIELDS, picks * FIELDS, sequences * pages, sequences + 1, sequences
+        parts = [words[a:b] for a, b in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+        rows = parts[0].reshape(tokens, FIELDS), parts[1].reshape(picks, FIELDS)
+        return Tables(*rows, parts[2].reshape(sequences, pages), parts[3], parts[4])
 
 
 class Engine:
@@ -76,7 +80,7 @@ class Engine:
         self._sample = self._kernel(sampling.sample, model.vocabulary, model.logit_cap)
 
     def warm_up(self, show: Callable[[list[Any]], Iterator[Any]]) -> None:
-        """Compiles each product for every number of rows that a step can have."""
+        """Compiles each product, and attention, for every number of rows that a step can have."""
         network, device = self.network, self._device
         counts = {self._padded(rows) for rows in range(1, self._chunk + 1)}
         if not device.has_gpu_programs:
@@ -89,8 +93,22 @@ class Engine:
         def run(product: Any, rows: int) -> None:
             product(inputs[product.columns][:rows])
 
+        def attend(layer: int, tokens: int, sequences: int, pages: int) -> None:
+            kv, group, size = network.heads
+            cache = device.zeros([1, kv, PAGE, size])
+            words = np.zeros(sequences * (pages + 2) + 1, np.int32)
+            tables = Plan(words, (0, 0, sequences, pages), False).tables(device.upload(words))
+            network.attend(layer, device.zeros([tokens, kv * group, size]), (cache, cache), tables)
+
+        # A layer with each window: for one sequence, short and long, and for many that decode.
+        layers = {window: number for number, window in enumerate(network.architecture.windows)}
+        lengths = {min(1 << bits, self._chunk) for bits in range(12)}
+        steps = [(tokens, 1, pages) for tokens in lengths for pages in (_LEAST_PAGES, 1024)]
+        steps += [(_MOST_PICKS, _MOST_PICKS, _LEAST_PAGES)]
+        jobs: list[Any] = [(run, *case) for case in cases]
+        jobs += [(attend, layer, *step) for layer in layers.values() for step in steps]
         with ThreadPoolExecutor(None if device.torch else 1) as compilers:
-            for future in show([compilers.submit(run, *case) for case in cases]):
+            for future in show([compilers.submit(*job) for job in jobs]):
                 future.result()
         inputs.clear()
         device.return_memory()
@@ -109,10 +127,6 @@ class Engine:
             self.cache.reserve(sum(pages_for(each.limit) for each in sequences), self._graphs.clear)
         try:
             yield release
-        except Exception:
-            with self._lock:
-                self.cache.erase([page for each in live for page in each.pages])
-            raise
         finally:
             for sequence in list(live):
                 release(sequence)
@@ -145,9 +159,7 @@ class Engine:
             with self._lock:
                 plan = self._plan(work, picks_all=True)
                 raw = self.network(plan.tables(self._device.upload(plan.words)), self.cache.layers)
-                part = result[done : done + rows] = self._device.download(finish(raw))[:rows]
-                if np.isnan(part[:, 0]).any():
-                    self.cache.erase([page for each, _ in work for page in each.pages])
+                result[done : done + rows] = self._device.download(finish(raw))[:rows]
             done += rows
         return result
 
@@ -175,14 +187,8 @@ class Engine:
 
     def _plan(self, work: Work, picks_all: bool) -> Plan:
         """Counts the work's tokens as cached."""
-        is_decoding = all(count == 1 for _, count in work)
-        heads = self.network.heads
-        in_tile = heads.tile_rows(self._device.has_gpu_programs, False) // heads.group
-        in_tile = 1 if is_decoding else in_tile
         tokens: list[list[int]] = []
-        tiles: list[list[int]] = []
         picks: list[list[int]] = []
-        pages: list[int] = []
         for sequence, count in work:
             start, first = sequence.cached, len(tokens)
             sequence.cached += count
@@ -191,26 +197,27 @@ class Engine:
                 tokens.append(
                     [sequence.tokens[at], at, sequence.pages[at // PAGE] * PAGE + at % PAGE, 0]
                 )
-            for i in range(0, count, in_tile):
-                tiles.append([first + i, min(count - i, in_tile), start + i, len(pages)])
-            pages += sequence.pages
             if picks_all:
                 picks += [[row, 0, 0, 0] for row in range(first, len(tokens))]
             elif sequence.cached == len(sequence.tokens):
                 picks.append([len(tokens) - 1, *sequence.draw()])
-        # Rows that pad have negative positions, and so see no key.
-        rows = self._padded(len(tokens))
-        for first in range(len(tokens), rows, in_tile):
-            tiles.append([first, min(rows - first, in_tile), -in_tile, 0])
-        tokens += [[0, 0, -1, 0]] * (rows - len(tokens))
+        is_decoding = len(tokens) == len(work)
+        tokens += [[0, 0, -1, 0]] * (self._padded(len(tokens)) - len(tokens))
         picks += [[0, 0, 0, 0]] * (self._padded(len(picks)) - len(picks))
-        if not is_decoding:
-            tiles.sort(key=lambda tile: -tile[START])  # The longest start first.
-        height = len(tokens) + len(tiles) + len(picks)
-        words = np.zeros(height * FIELDS + self.cache.capacity, np.int32)
-        words[: height * FIELDS].reshape(height, FIELDS)[...] = tokens + tiles + picks
-        words[height * FIELDS :][: len(pages)] = pages
-        return Plan(words, (len(tokens), len(tiles), len(picks)), is_decoding)
+        # Sequences that pad have no tokens, and tokens that pad have no sequence.
+        sequences = len(tokens) if is_decoding else len(work)
+        pages = max(_LEAST_PAGES, *(1 << (len(each.pages) - 1).bit_length() for each, _ in work))
+        words = np.zeros(
+            (len(tokens) + len(picks)) * FIELDS + sequences * (pages + 2) + 1, np.int32
+        )
+        plan = Plan(words, (len(tokens), len(picks), sequences, pages), is_decoding)
+        tables = plan.tables(words)
+        tables.tokens[...], tables.picks[...] = tokens, np.reshape(picks, (-1, FIELDS))
+        for row, (sequence, count) in enumerate(work):
+            tables.page_table[row, : len(sequence.pages)] = sequence.pages
+            tables.query_starts[row + 1 :] += count
+            tables.lengths[row] = sequence.cached
+        return plan
 
     def _choose(self, tables: Tables) -> Any:
         logits = self.network(tables, self.cache.layers)
@@ -222,8 +229,8 @@ class Engine:
     def _replay(self, plan: Plan) -> Any:
         torch: Any = self._device.torch
         with torch.cuda.device(self._device.name):
-            if plan.heights in self._graphs:
-                graph, words, chosen = self._graphs[plan.heights]
+            if plan.counts in self._graphs:
+                graph, words, chosen = self._graphs[plan.counts]
                 words.copy_(torch.from_numpy(plan.words), non_blocking=True)
                 graph.replay()
                 return chosen
@@ -232,5 +239,5 @@ class Engine:
             graph = torch.cuda.CUDAGraph()
             pool = next((known.pool() for known, _, _ in self._graphs.values()), None)
             with torch.cuda.graph(graph, pool, torch.cuda.Stream(), "thread_local"):
-                self._graphs[plan.heights] = graph, words, self._choose(plan.tables(words))
+                self._graphs[plan.counts] = graph, words, self._choose(plan.tables(words))
             return chosen

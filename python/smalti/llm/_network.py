@@ -21,10 +21,11 @@ class Tables(NamedTuple):
     """A step's work, on the device. `_kernels` gives the columns."""
 
     tokens: Any
-    tiles: Any
     picks: Any
-    pages: Any
-    is_decoding: bool
+    #: As `ops.paged_attention` takes them.
+    page_table: Any
+    query_starts: Any
+    lengths: Any
 
 
 class Embedding:
@@ -172,13 +173,6 @@ class Network:
         else:
             with about("the head"):
                 self.head = product_of(device, [head], activations)
-        #: By whether a step decodes, and whether it splits the keys.
-        self._attend = {
-            way: device.kernel(
-                attention.attend, self.heads, model.score_scale, model.attention_cap, *way
-            )
-            for way in ((False, False), (True, False), (True, True))
-        }
 
     @property
     def nbytes(self) -> int:
@@ -186,24 +180,26 @@ class Network:
         tensors += [tensor for layer in self.layers for tensor in layer.tensors()]
         return sum({id(each): each.nbytes for each in tensors if each is not None}.values())
 
-    def _splits(self, tables: Tables) -> int:
-        """Enough for each core to have a block."""
-        splits = (
-            self.device.cores // (len(tables.tokens) * self.heads.kv) if tables.is_decoding else 1
+    def attend(self, number: int, queries: Any, cache: tuple[Any, Any], tables: Tables) -> Any:
+        """That of a layer, with the heads of a token end to end."""
+        model = self.architecture
+        left = model.windows[number] - 1 if model.windows[number] < model.context else -1
+        scoring = True, model.score_scale, left, -1, model.attention_cap
+        keys, values = (each.swapaxes(1, 2) for each in cache)
+        attend = self.device.operators.paged_attention
+        return attend(queries, keys, values, *tables[2:], None, scoring, False).reshape(
+            len(queries), -1
         )
-        return min(max(splits, 1), attention.MOST_SPLITS)
 
     def __call__(self, tables: Tables, cache: list[tuple[Any, Any]]) -> Any:
         """Caches the tokens' keys and values, and gives the picked rows' logits before any cap."""
-        tokens, tiles, picks, pages, is_decoding = tables
-        splits, add_up = self._splits(tables), self.team.add_up
-        attend = self._attend[is_decoding, splits > 1]
+        tokens, picks, add_up = tables.tokens, tables.picks, self.team.add_up
         residual, turns = self.embedding(tokens)
         addend = None
-        for layer, window, own in zip(self.layers, self.architecture.windows, cache, strict=True):
+        for number, (layer, own) in enumerate(zip(self.layers, cache, strict=True)):
             x = layer.attention_norm(residual, addend)
             x = layer.rotate(*layer.qkv(x), layer.qkv_bias, tokens, turns, *own)
-            x = attend(x, *own, tokens, tiles, pages, window, splits)
+            x = self.attend(number, x, own, tables)
             x = layer.up(layer.mlp_norm(residual, add_up(layer.out(x))))
             x = layer.activate(x[0], x[-1], layer.up_bias)
             addend = add_up(layer.down(x))

@@ -11,10 +11,11 @@ require("torch", "smalti.torch")
 
 # A saved graph may name the operators that these define.
 from smalti._torch import kernels as _kernels  # noqa: E402, F401
+from smalti._torch.attention_operators import attention  # noqa: E402
 from smalti._torch.operators import (  # noqa: E402
-    attention,
     conv2d,
     gated_matmul,
+    grouped_matmul,
     layer_norm,
     matmul,
     rms_norm,
@@ -38,6 +39,7 @@ __all__ = [
     "conv2d",
     "dequantize_",
     "gated_matmul",
+    "grouped_matmul",
     "layer_norm",
     "matmul",
     "quantize_",

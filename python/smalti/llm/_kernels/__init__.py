@@ -12,9 +12,6 @@ PAGE = 64
 FIELDS = 4
 #: A row for each token. A slot is a place in the cache, or -1 for a row that only pads.
 TOKEN, POSITION, SLOT = range(3)
-#: A row for each tile of queries: its tokens, the first one's position, and where its sequence's
-#: pages are listed.
-FIRST, COUNT, START, LISTED = range(4)
 #: A row for each token whose logits are wanted. The last two are the bits of a float32.
 ROW, SEED, TEMPERATURE, TOP_P = range(4)
 
