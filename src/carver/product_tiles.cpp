@@ -119,8 +119,12 @@ std::vector<Config> tiles_for(const ProductKind& kind, const Machine& machine) {
   std::vector<Config> list =
       common_products(machine, inner_type(kind.type), line, kind.weights(), kind.promotes);
   std::erase_if(list, [&](const Config& c) { return !suits_scales(c, kind); });
-  if (!machine.offers(Meaning::AsyncMultiplyAccumulate) || inner_type(kind.type).bits > 16)
+  if (!machine.offers(Meaning::AsyncMultiplyAccumulate) || inner_type(kind.type).bits > 16) {
+    // Here the operands take registers too, and leave none for scales.
+    if (kind.form.is_scaled_by_depth())
+      std::erase_if(list, [](const Config& c) { return c.m * c.n > 64 * c.threads; });
     return list;
+  }
   const Config usual = list.at(0);
   list.clear();
   for (Config c : warpgroup_sides()) {
