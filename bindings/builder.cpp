@@ -94,6 +94,11 @@ void bind_declarations(BuilderClass& builder) {
            [](Builder& b, Name name, const std::vector<int>& arrivals) {
              return BufferHandle{b.barriers(name, arrivals)};
            })
+      .def("tensor_map",
+           [](Builder& b, const BufferHandle& tensor, const Indices& sizes, const Indices& strides,
+              const Shape& box, int swizzle) {
+             return b.tensor_map({{}, tensor.buffer, sizes, strides, box, swizzle});
+           })
       .def("view", [](Builder& b, const BufferHandle& of, Name type, const Indices& shape) {
         return BufferHandle{b.view(of.buffer, type_named(type), shape)};
       });
@@ -137,6 +142,7 @@ void bind_blocks(BuilderClass& builder) {
                             const Expr& value) { b.safe_value(tensor.buffer, value); })
       .def("pin",
            [](Builder& b, const Plan& pins) { b.kernel().plan = b.kernel().plan.with(pins); })
+      .def("name_kernel", [](Builder& b, Name name) { b.kernel().name = name; })
       .def("form_clusters", [](Builder& b, int blocks) { b.kernel().launch.cluster = blocks; })
       .def("order_blocks",
            [](Builder& b, int panel, bool columns) {
@@ -213,11 +219,14 @@ void bind_tile_operations(BuilderClass& builder) {
       .def(
           "copy",
           [](Builder& b, const Slice& source, const Slice& destination, Name path,
-             MaybeExpr barrier) {
-            const auto way = enumerator<CopyPath>(path, {"any", "no_tma", "async", "tma"});
-            b.copy(source, destination, {.path = way, .barrier = barrier.value_or(Expr())});
+             MaybeExpr barrier, Name eviction) {
+            b.copy(source, destination,
+                   {.path = enumerator<CopyPath>(path, {"any", "no_tma", "async", "tma"}),
+                    .barrier = barrier.value_or(Expr()),
+                    .eviction = enumerator<Eviction>(
+                        eviction, {"evict_normal", "evict_first", "evict_last"})});
           },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg() = "evict_normal")
       .def("merge",
            [](Builder& b, Name op, const Slice& source, const Slice& destination) {
              b.copy(source, destination, {atomic_named(op)});

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pytest
 
 import smalti
 
@@ -28,6 +29,12 @@ def gpu_targets() -> list[str]:
         return []
     capability = int(name.removeprefix("cuda:sm_").rstrip("a\n"))
     return ["cuda", *[f"cuda:sm_{older}" for older in (89, 80) if older < capability]]
+
+
+def require_hopper(target: str) -> None:
+    name = smalti._core.Target.parse("cuda").name if target == "cuda" else target
+    if not name.endswith("sm_90a"):
+        pytest.skip("it has neither clusters nor TMA")
 
 
 def owner_of(array: np.ndarray) -> np.ndarray:

@@ -67,6 +67,8 @@ _NOT_READERS |= {"__init_subclass__", "__getstate__", "__setstate__", "__reduce_
 
 #: What holds names: a dictionary or a class.
 _Holder = dict[str, Any] | type
+#: By holder and kind of owner, the attributes that only reading tells.
+_Natives = dict[tuple[int, tuple[bool, bool]], list[str]]
 
 
 def _namespace_of(holder: _Holder) -> Mapping[str, Any]:
@@ -179,6 +181,7 @@ class _Search:
         self._foreign_functions = 0
         self._names = Names()
         self._seen: dict[int, object] = {}
+        self._classes: dict[int, list[_Holder]] = {}
         #: What has attributes. They are looked at again whenever there are more names.
         self._owners: dict[int, object] = {}
         #: With the variables and attributes that hold each; None for any other way to it.
@@ -189,10 +192,12 @@ class _Search:
         while self._pending:
             while self._pending:
                 self._follow(*self._pending.popleft())
+            named = self._names.attributes | self._names.strings
+            natives: _Natives = {}  # Thousands of objects may share a class.
             for owner in list(self._owners.values()):
-                self._watch_attributes(owner)
+                self._watch_attributes(owner, named, natives)
         for owner in self._owners.values():
-            self._watch_keys(owner)
+            self._watch_keys(owner, named)
         self._watch_arrays()
         self._watch_environment()
 
@@ -294,38 +299,52 @@ class _Search:
                 for each in {module, module.partition(".")[0]}:
                     self._pending.append((sys.modules.get(each), None))
 
+    def _classes_of(self, kind: type) -> list[_Holder]:
+        if id(kind) not in self._classes:
+            self._classes[id(kind)] = [each for each in kind.__mro__ if library_of(each) is None]
+        return self._classes[id(kind)]
+
     def _holders_of(self, owner: Any) -> list[_Holder]:
-        kinds = [*getattr(owner, "__mro__", ())] if isinstance(owner, type) else []
-        kinds += type(owner).__mro__
-        found: list[_Holder] = [kind for kind in kinds if library_of(kind) is None]
+        found = self._classes_of(type(owner))
+        if isinstance(owner, type):
+            found = self._classes_of(owner) + found
         own = None if isinstance(owner, type) else getattr(owner, "__dict__", None)
         if not isinstance(own, dict) or (not own and isinstance(owner, types.FunctionType)):
             return found
         return [own, *(own[each] for each in _MODULE_TABLES if own.get(each)), *found]
 
-    def _watch_attributes(self, owner: Any) -> None:
-        named = self._names.attributes | self._names.strings
+    def _watch_attributes(self, owner: Any, named: set[str], natives: _Natives) -> None:
         if isinstance(owner, threading.local):
             for name in named & vars(owner).keys():
                 self._probe(_attribute, owner, name, name=name)
             return
+        kind = isinstance(owner, type), hasattr(type(owner), "__getitem__")
         for holder in self._holders_of(owner):
-            for name, value in list(_namespace_of(holder).items()):
-                if str(name).startswith("__") and isinstance(value, types.FunctionType):
-                    if id(value) not in self._seen and (
-                        name in named or self._is_implicit_reader(value, name)
-                    ):
-                        self._pending.append((value, None))
-                elif not self._may_read(owner, name, value, named):
-                    continue
-                elif (
-                    isinstance(holder, type)
-                    and _is_native_attribute(value)
-                    and not isinstance(owner, type)
+            if (id(holder), kind) not in natives:
+                natives[id(holder), kind] = self._watch_holder(owner, holder, named)
+            for name in natives[id(holder), kind]:
+                self._probe(_attribute, owner, name, name=name)
+
+    def _watch_holder(self, owner: Any, holder: _Holder, named: set[str]) -> list[str]:
+        """Gives the attributes that have to be read from each instance."""
+        natives = []
+        for name, value in list(_namespace_of(holder).items()):
+            if isinstance(value, types.FunctionType) and str(name).startswith("__"):
+                if id(value) not in self._seen and (
+                    name in named or self._is_implicit_reader(value, name)
                 ):
-                    self._probe(_attribute, owner, name, name=name)
-                else:
-                    self._watch(holder, [name])
+                    self._pending.append((value, None))
+            elif not self._may_read(owner, name, value, named):
+                continue
+            elif (
+                isinstance(holder, type)
+                and _is_native_attribute(value)
+                and not isinstance(owner, type)
+            ):
+                natives.append(name)
+            elif (id(holder), name) not in self.entries:
+                self._watch(holder, [name])
+        return natives
 
     def _may_read(self, owner: object, name: Any, value: object, named: set[str]) -> bool:
         if name in ("__dict__", "__weakref__"):
@@ -336,10 +355,11 @@ class _Search:
         is_hidden = str(name).startswith("__") or name in _MODULE_TABLES
         return self._names.reflects and not is_code and not is_hidden
 
-    def _watch_keys(self, owner: Any) -> None:
+    def _watch_keys(self, owner: Any, named: set[str]) -> None:
         """An attribute that is set later may hide a class's, or replace a default."""
-        named = self._names.attributes | self._names.strings
         for holder in self._holders_of(owner):
+            if (len, id(holder)) in self.probes:
+                continue
             namespace = _namespace_of(holder)
             is_same = _HasNoNewName(namespace, None if self._names.reflects else named)
             self.probes[len, id(holder)] = namespace.__len__, is_same, len(namespace)

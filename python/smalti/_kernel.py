@@ -28,6 +28,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 #: What launches each kernel under `python -m smalti.compat --emulate`.
 emulated_call: Callable[[Kernel, tuple[Any, ...]], Any] | None = None
+#: What a program of TileLang's has registered to see each kernel that is compiled to CUDA.
+cuda_checks: list[Callable[[Kernel], None]] = []
 
 
 def resolve_target(target: TargetName) -> _core.Target:
@@ -263,6 +265,8 @@ def compile_for(
     kind: type[Kernel] = func._kernel_type or (_KernelWithPrelude if has_prelude else Kernel)
     kernel = kind(func._pinned(plan), outputs or func._outputs, target, options)
     check_offered(func._function, plan, kernel.plans if plan else [], kernel.target)
+    for check in cuda_checks if target.on_gpu else ():
+        check(kernel)
     kernel._settings = {
         "out_idx": outputs,
         "pass_configs": pass_configs,

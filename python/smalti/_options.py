@@ -19,7 +19,20 @@ class PassConfigKey(str, enum.Enum):
     TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
     TL_DISABLE_WGMMA = "tl.disable_wgmma"
     TL_DISABLE_THREAD_STORAGE_SYNC = "tl.disable_thread_storage_sync"
+    TL_EMIT_LINE_DIRECTIVES = "tl.emit_line_directives"
 
+    ARITH_Z3_RLIMIT = "arith.z3_rlimit"
+    CUDA_KERNELS_OUTPUT_DIR = "cuda.kernels_output_dir"
+    TL_CPU_PARALLEL = "tl.cpu_parallel"
+    TL_CPU_PARALLEL_MIN_TRIP = "tl.cpu_parallel_min_trip"
+    TL_CUDA_COMPILER = "tl.cuda_compiler"
+    TL_DISABLE_BUFFER_INIT_CHECK = "tl.disable_buffer_init_check"
+    TL_ENABLE_AUTO_SCHEDULE = "tl.enable_auto_schedule"
+    TL_ENABLE_AUTO_WARP_SPECIALIZATION = "tl.enable_auto_warp_specialization"
+    TL_ENABLE_FP32X2_REDUCTION = "tl.enable_fp32x2_reduction"
+    TL_ENABLE_REDUCER_PLAN_VERBOSE = "tl.enable_reducer_plan_verbose"
+    TL_LAYOUT_COST_MODEL = "tl.layout_cost_model"
+    TL_REDUCER_FORCE_BASELINE = "tl.reducer_force_baseline"
     TL_AST_PRINT_ENABLE = "tl.ast_print_enable"
     TL_CONFIG_INDEX_BITWIDTH = "tl.config_index_bitwidth"
     TL_DEBUG_MERGE_SHARED_MEMORY_ALLOCATIONS = "tl.debug_merge_shared_memory_allocations"
@@ -164,7 +177,9 @@ def compile_options(
         or configs.get(PassConfigKey.TL_ENABLE_FAST_MATH)
         or any(flag in _FAST_MATH_FLAGS for flag in flags)
     )
-    options.line_info = any(flag in _LINE_INFO_FLAGS for flag in flags)
+    options.line_info = bool(configs.get(PassConfigKey.TL_EMIT_LINE_DIRECTIVES)) or any(
+        flag in _LINE_INFO_FLAGS for flag in flags
+    )
     for key, option in _DISABLES.items():
         if configs.get(key):
             setattr(options, option, False)

@@ -325,7 +325,7 @@ class Tuning:
         return winner
 
     def _reject(self, candidate: _Candidate, error: Exception) -> None:
-        self._failures.append(error)
+        self._failures.insert(0, error)  # It says more than one that did not even compile.
         if isinstance(error, (AssertionError, CheckError)):
             warnings.warn(f"{candidate.config} is wrong: {error}", CompileWarning, stacklevel=6)
 

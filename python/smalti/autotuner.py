@@ -106,18 +106,24 @@ class _Choice(NamedTuple):
         return kernel
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class _TunedFunction:
+    """A dataclass, as TileLang's is: libraries derive theirs from it, and copy its fields."""
+
+    _function: JitFunction
+    _configs: Configs
+    _method: Method
+
     _traced_key = _core.traced_key
 
-    def __init__(self, function: JitFunction, configs: Configs, method: Method) -> None:
-        functools.update_wrapper(self, function._func)
-        self._function, self._runtime = function, function._runtime
-        self._configs = configs if callable(configs) else _kept(configs)
-        self._method = method
+    def __post_init__(self) -> None:
+        functools.update_wrapper(self, self._function._func)
+        self._runtime = self._function._runtime
+        self._configs = self._configs if callable(self._configs) else _kept(self._configs)
         self._choices: dict[Hashable, _Choice] = {}
         #: By the arguments of compile time: the dynamic axes of each argument of run time.
         self._dynamic_axes: dict[Hashable, dict[str, list[int]]] = {}
-        self._ignored = frozenset(method.do_not_specialize)
+        self._ignored = frozenset(self._method.do_not_specialize)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _tracing.is_in_dynamo():

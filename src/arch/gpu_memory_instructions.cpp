@@ -182,14 +182,14 @@ void add_tensor_copies(Table& table) {
     coordinates.push_back(value(fmt::format("c{}", rank - 1)));
     place += fmt::format("{}$c{}", rank == 1 ? "" : ", ", rank - 1);
     const std::string box = fmt::format("[$map, {{{}}}]", place);
-    const auto add = [&](const char* name, Meaning meaning, std::vector<Operand> operands,
+    const auto add = [&](const std::string& name, Meaning meaning, std::vector<Operand> operands,
                          const std::string& spelling, const char* feature = "tma") {
       operands.insert(operands.end(), coordinates.begin(), coordinates.end());
       table.add(fmt::format("tma.{}.{}d", name, rank), meaning, feature, operands, spelling);
     };
     const Operand destination = output("destination", OperandKind::Shared);
     const Operand source = input("source", OperandKind::Shared);
-    const auto load = [&](const char* window, const char* modifier) {
+    const auto load = [&](const char* window, const std::string& modifier) {
       return fmt::format(
           "cp.async.bulk.tensor.{}d.shared::{}.global.mbarrier::complete_tx::bytes{} "
           "[$destination], {}, [$barrier]",
@@ -197,13 +197,21 @@ void add_tensor_copies(Table& table) {
     };
     // Where a chip has no multicast, ptxas puts a call into the driver beside each load that names
     // the cluster's shared memory. But CUDA before 12.8 has no other form.
-    add("load", Meaning::TensorLoad, {destination, tensor_map(), mbarrier()},
-        load("cluster", "") + ";", "multicast");
-    add("block_load", Meaning::TensorLoad, {destination, tensor_map(), mbarrier()},
-        load("cta", "") + ";");
-    add("multicast", Meaning::TensorLoadMulticast,
-        {destination, tensor_map(), mbarrier(), input("blocks", OperandKind::Value, kUInt16)},
-        load("cluster", ".multicast::cluster") + ", $blocks;", "multicast");
+    for (const std::string hint : {"", ".evict_first", ".evict_last"}) {
+      const auto hinted = [&](const char* window, const std::string& modifier, const char* more) {
+        if (hint.empty()) return load(window, modifier) + more + ";";
+        return fmt::format(
+            "{{ .reg .b64 policy; createpolicy.fractional.L2::{}.b64 policy, 1.0; {}{}, policy; }}",
+            hint.substr(1), load(window, modifier + ".L2::cache_hint"), more);
+      };
+      add("load" + hint, Meaning::TensorLoad, {destination, tensor_map(), mbarrier()},
+          hinted("cluster", "", ""), "multicast");
+      add("block_load" + hint, Meaning::TensorLoad, {destination, tensor_map(), mbarrier()},
+          hinted("cta", "", ""));
+      add("multicast" + hint, Meaning::TensorLoadMulticast,
+          {destination, tensor_map(), mbarrier(), input("blocks", OperandKind::Value, kUInt16)},
+          hinted("cluster", ".multicast::cluster", ", $blocks"), "multicast");
+    }
     add("store", Meaning::TensorStore, {source, tensor_map()},
         fmt::format("cp.async.bulk.tensor.{}d.global.shared::cta.bulk_group {}, [$source];", rank,
                     box));
@@ -216,7 +224,7 @@ void add_tensor_copies(Table& table) {
   table.add("tma.wait_read", Meaning::TensorWaitRead, "tma", {count()},
             "cp.async.bulk.wait_group.read $count;");
   table.add("tma.wait", Meaning::TensorWait, "tma", {count()}, "cp.async.bulk.wait_group $count;");
-  table.add("tma.prefetch_map", Meaning::TensorMapPrefetch, "tma", {tensor_map()},
+  table.add("tma.prefetch_map", Meaning::Prefetch, "tma", {tensor_map()},
             "prefetch.tensormap [$map];");
   // Programmatic dependent launch.
   table.add("launch.release", Meaning::LaunchOrder, "dependent_launch", {},
@@ -225,6 +233,42 @@ void add_tensor_copies(Table& table) {
   table.add("launch.wait", Meaning::LaunchOrder, "dependent_launch", {value("after")},
             "{ .reg .pred p; setp.ge.s32 p, $after, 0; @p griddepcontrol.wait; }");
   table.add("fence.proxy", Meaning::ProxyFence, "tma", {}, "fence.proxy.async.shared::cta;");
+}
+
+void add_prefetches(Table& table) {
+  for (const std::string level : {"L1", "L2", "L2::evict_normal", "L2::evict_last"}) {
+    table.add("prefetch." + level, Meaning::Prefetch, level.size() > 2 ? "sm_80" : "sm_75",
+              {input("element", OperandKind::Global)}, "prefetch.global." + level + " [$element];");
+  }
+}
+
+/// What passes data between the shared memories of a cluster.
+void add_remote_accesses(Table& table) {
+  const std::string mapped = "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, ";
+  for (const auto& [bytes, form] :
+       {std::pair{2, "b16"}, {4, "b32"}, {8, "v2.b32"}, {16, "v4.b32"}}) {
+    const Operand source = bytes == 2 ? input("source", OperandKind::Registers, kUInt16)
+                                      : input("source", OperandKind::Registers, kUInt32, bytes / 4);
+    table
+        .add(fmt::format("cluster.store.{}", bytes), Meaning::MoveRemote, "clusters",
+             {output("destination", OperandKind::Shared), source, value("block")},
+             mapped + fmt::format("$destination, $block; st.shared::cluster.{} [remote], {}; }}",
+                                  form, bytes > 4 ? "{$source}" : "$source"))
+        .bytes = bytes;
+  }
+  table.add("cluster.fence", Meaning::ProxyFence, "clusters", {},
+            "fence.acq_rel.cluster; fence.proxy.async;");
+  // The plain forms order only the accesses of one block.
+  table.add(
+      "mbarrier.release_remote", Meaning::MbarrierArriveRemote, "clusters",
+      {mbarrier(), value("block")},
+      mapped +
+          "$barrier, $block; mbarrier.arrive.release.cluster.shared::cluster.b64 _, [remote]; }");
+  table.add("mbarrier.acquire_remote", Meaning::MbarrierWait, "clusters",
+            {mbarrier(), value("parity")},
+            "{ .reg .pred done; retry: "
+            "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [$barrier], $parity; "
+            "@!done bra retry; }");
 }
 
 void add_barriers(Table& table) {
@@ -279,6 +323,8 @@ std::vector<Instruction> gpu_memory_instructions() {
   add_matrix_moves(table);
   add_async_copies(table);
   add_tensor_copies(table);
+  add_prefetches(table);
+  add_remote_accesses(table);
   add_barriers(table);
   return table.take();
 }

@@ -35,7 +35,9 @@ enum class Meaning : uint8_t {
   MatrixWait,    ///< (count): until at most `count` groups are pending.
   PinRegister,   ///< (register): does nothing, but the native compiler moves no access across it.
 
-  Move,         ///< (destination, source): `bytes` bytes, aligned to that, between any two scopes.
+  Move,  ///< (destination, source): `bytes` bytes, aligned to that, between any two scopes.
+  /// (destination, source, block): from registers to that block of the cluster.
+  MoveRemote,
   ConvertPair,  ///< (destination, low, high): casts two float32 values into neighbouring registers.
   Compute,      ///< (d, a, b, c): on words. `d` gets what the entry's `formula` gives.
   VectorAdd,    ///< (destination, source): adds registers to global memory, each atomically.
@@ -56,7 +58,7 @@ enum class Meaning : uint8_t {
   TensorCommit,         ///< (): closes a group of the thread's TMA stores.
   TensorWaitRead,       ///< (count): until all but `count` groups have read their sources.
   TensorWait,           ///< (count): until all but `count` groups are complete.
-  TensorMapPrefetch,    ///< (map): a hint.
+  Prefetch,             ///< (map or element): a hint.
   ProxyFence,           ///< (): orders the thread's shared accesses before later TMA and wgmma.
 
   BarrierSync,    ///< (id, threads): a named barrier.

@@ -55,6 +55,7 @@ const std::vector<Step>& fitting_steps() {
       {"select_matrix_instructions", select_matrix_instructions},
       {"forward_stores", forward_stores},
       {"choose_shared_layouts", choose_shared_layouts},
+      {"check_described_loads", check_described_loads},
       {"set_stages", set_stages},
       // The producer takes the copies that TMA can do, and cp.async takes what is left.
       {"specialise_warps", specialise_warps},

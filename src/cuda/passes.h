@@ -16,6 +16,7 @@ void cover_products(Lowering& state);
 void select_matrix_instructions(Lowering& state);
 void forward_stores(Lowering& state);
 void choose_shared_layouts(Lowering& state);
+void check_described_loads(Lowering& state);
 void set_stages(Lowering& state);
 void specialise_warps(Lowering& state);
 void pipeline_copies(Lowering& state);

@@ -11,9 +11,11 @@
 #include "emulate/emulator.h"
 #include "interpret/interpreter.h"
 #include "mesh/plan/planner.h"
+#include "passes/drop_gpu_hints.h"
 #include "plan/carry_out.h"
 #include "runtime/cuda_driver.h"
 #include "runtime/cuda_executable.h"
+#include "runtime/scheduled_executable.h"
 #include "runtime/system.h"
 
 namespace smalti {
@@ -125,19 +127,23 @@ std::string Target::name() const {
 
 Function planned_for(const Function& canonical, const Target& target,
                      const CompileOptions& options) {
-  if (target.backend == Backend::Reference || target.backend == Backend::Mesh) return canonical;
-  const auto carry_out = [&](const Function& function) {
-    return plan::carry_out_plans(function, target.machine, options);
+  const bool is_gpu = target.backend == Backend::Cuda || target.backend == Backend::Emulator;
+  Function function = is_gpu ? canonical : drop_gpu_hints(canonical);
+  if (target.backend == Backend::Reference || target.backend == Backend::Mesh) return function;
+  const auto carry_out = [&](const Function& each) {
+    return plan::carry_out_plans(each, target.machine, options);
   };
-  return run_passes(canonical, {{"carry_out_plans", carry_out}});
+  return run_passes(std::move(function), {{"carry_out_plans", carry_out}});
 }
 
 Built run_backend(const Function& function, const Target& target, const CompileOptions& asked) {
   const Machine& machine = target.machine;
   CompileOptions options = asked;
   options.line_info |= environment("SMALTI_LINE_INFO", "0") != "0";
-  if (target.backend == Backend::Reference) return {interpret::compile(function)};
-  if (target.backend == Backend::Mesh) return {mesh::compile(function, machine, options.fast_math)};
+  if (target.backend == Backend::Reference)
+    return {with_schedule(function, interpret::compile(function))};
+  if (target.backend == Backend::Mesh)
+    return {with_schedule(function, mesh::compile(function, machine, options.fast_math))};
   const auto lower = target.backend == Backend::Cpu ? cpu::lower : cuda::lower;
   Function lowered = lower(function, machine, options);
   std::unique_ptr<Executable> executable =
@@ -145,7 +151,7 @@ Built run_backend(const Function& function, const Target& target, const CompileO
       : target.backend == Backend::Emulator
           ? emulate::compile(lowered, machine, function)
           : load_cuda(lowered, cuda::print_source(lowered, machine, options), machine.architecture);
-  return {std::move(executable), std::move(lowered)};
+  return {with_schedule(function, std::move(executable)), std::move(lowered)};
 }
 
 }  // namespace smalti

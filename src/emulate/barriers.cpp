@@ -236,7 +236,11 @@ bool Cluster::set_register_limit(bool grows) {
   require_whole_warp();
   const auto wanted = static_cast<int>(uniform_operand(0));
   const int more = wanted - warp_->register_limit;
-  if (wanted < 24 || wanted > 256 || wanted % 8 != 0 || (grows ? more < 0 : more > 0)) {
+  // Where the threads are so few that each may have all, the assembler gives them only what is
+  // asked.
+  const bool is_unlimited = grows && warp_->register_limit == 256;
+  if (wanted < 24 || wanted > 256 || wanted % 8 != 0 ||
+      (grows ? more < 0 && !is_unlimited : more > 0)) {
     fault(fmt::format("{} cannot {} from {} registers to {}", who(warp_->active),
                       grows ? "grow" : "shrink", warp_->register_limit, wanted));
   }

@@ -282,6 +282,9 @@ bool Cluster::issue() {
     case Meaning::Move:
       move();
       break;
+    case Meaning::MoveRemote:
+      move_remote();
+      break;
     case Meaning::Compute:
       compute_word();
       break;
@@ -321,7 +324,7 @@ bool Cluster::issue() {
     case Meaning::TensorWait:
       wait_for_groups(warp.store_groups, Track::StoreWrite);
       break;
-    case Meaning::TensorMapPrefetch:
+    case Meaning::Prefetch:
     case Meaning::LaunchOrder:
       break;
     case Meaning::ProxyFence:

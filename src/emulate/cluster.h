@@ -250,6 +250,7 @@ class Cluster {
 
   // ---- copies.cpp: instructions that move data.
   void move();
+  void move_remote();
   void convert_pair();
   void compute_word();
   void elect();

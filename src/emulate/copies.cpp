@@ -158,6 +158,31 @@ void Cluster::move_matrices(bool loads) {
   ++changes_;
 }
 
+void Cluster::move_remote() {
+  const int bytes = step().instruction->bytes;
+  const Mask mask = warp_->active;
+  const Place destination = place_operand(0);
+  const Place source = place_operand(1);
+  const Lanes& blocks = defined_operand(2, "a block of the cluster");
+  const std::array<std::byte*, kWarp> values = read(source, mask, bytes);
+  require_defined(undefined_lanes(source, mask, bytes), "what is sent to another block");
+  check_bounds(destination, mask, bytes, bytes);
+  count_traffic(destination, mask, bytes, Use::Write);
+  for (const int lane : EachLane(mask)) {
+    const int rank = remote_block(blocks.as_int(lane), lane);
+    const int64_t offset = destination.offsets[lane];
+    std::memcpy(
+        touch(destination.storage, offset, bytes, lane, Use::Write, {.block = rank}, values[lane]),
+        values[lane], bytes);
+    if (std::vector<bool>& undefined = blocks_[rank].undefined; !undefined.empty())
+      std::fill_n(undefined.begin() + destination.storage->offset + offset, bytes, false);
+    if (rank == warp_->block) continue;
+    blocks_[rank].obligations[{warp_->order.first() + lane, Track::Thread}] = {
+        Track::Thread, warp_->order.now(), static_cast<int>(warp_->step)};
+  }
+  ++changes_;
+}
+
 void Cluster::async_copy() {
   const int bytes = step().instruction->bytes;
   const Mask mask = warp_->active;

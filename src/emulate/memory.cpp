@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "emulate/cluster.h"
+#include "passes/kept_values.h"
 
 namespace smalti::emulate {
 namespace {
@@ -308,7 +309,8 @@ void Cluster::write(const Place& place, Mask mask, int bytes, const std::byte* v
   }
   if (storage.scope != Scope::Global) {
     set_defined(place, mask, bytes, undefined);
-  } else if (const Mask lanes = undefined & mask) {
+  } else if (const Mask lanes = undefined & mask;
+             lanes != 0 && !storage.buffer->name.ends_with(kKeptSuffix)) {
     require_defined(lanes, describe(&storage, place.offsets[first_lane(lanes)]));
   }
   for (const int lane : EachLane(mask)) {

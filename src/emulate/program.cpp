@@ -252,7 +252,7 @@ class Translator {
         internal_error(fmt::format("{} has the wrong kind of {}", instruction.name, operand.name),
                        stmt.location());
       }
-      if (meaning == Meaning::TensorMapPrefetch) continue;
+      if (meaning == Meaning::Prefetch) continue;
       note_use(*step.operands[i],
                operand.written || meaning == Meaning::TensorStore || meaning == Meaning::TensorAdd,
                meaning == Meaning::TensorAdd || meaning == Meaning::VectorAdd);

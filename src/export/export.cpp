@@ -186,6 +186,11 @@ std::filesystem::path export_library(const Function& function, const Target& tar
   exported::check_name(name);
 
   const CanonicalFunction canonical = planned_form(function, target, options);
+  if (!canonical.function.schedule.empty()) {
+    throw CompileError(function.location,
+                       "a function with T.sync_grid in a loop of the host's cannot be exported",
+                       "Give the loop a small constant length, or move it to the caller.");
+  }
   const exported::Interface interface(name, canonical, target);
   const auto device = target.backend == Backend::Cpu ? exported::for_cpu : exported::for_cuda;
   const auto files = exported::files_of(device(canonical, target.machine, options), interface);

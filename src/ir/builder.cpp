@@ -288,6 +288,21 @@ Buffer Builder::barriers(std::string name, const std::vector<int>& arrivals) {
   return kernel().buffers.emplace_back(buffer);
 }
 
+Expr Builder::tensor_map(TensorMap map) {
+  // A tensor of those sizes has what the host can work out.
+  map.sizes = make_tensor("a descriptor", kUInt8, map.sizes, {})->shape;
+  for (Expr& stride : map.stride_bytes)
+    stride = make_tensor("a descriptor", kUInt8, {stride}, {})->shape[0];
+  std::vector<TensorMap>& maps = kernel().launch.tensor_maps;
+  auto found = std::ranges::find_if(maps, [&](const TensorMap& other) { return other == map; });
+  if (found == maps.end()) {
+    map.handle = make_tile(map.tensor->name + "_map", kUInt8, Scope::Parameter, {128});
+    buffers_.insert(map.handle->id);
+    found = maps.insert(found, std::move(map));
+  }
+  return address(found->handle, {0});
+}
+
 Buffer Builder::view(const Buffer& buffer, DataType type, Indices shape) {
   shape = as_shape(std::move(shape), "a view of " + buffer->name);
   if (!buffer->strides.empty()) {
@@ -460,7 +475,7 @@ void Builder::barrier(bool warp_only) {
 void Builder::grid_barrier() {
   if (innermost({BlockKind::While, BlockKind::Parallel, BlockKind::Threads}) != nullptr) {
     fail("T.sync_grid stands inside a `while`, a T.Parallel or a T.ws",
-         "Put it directly in the kernel, or in a T.serial loop of a constant length.");
+         "Put it directly in the kernel, or in a T.serial loop.");
   }
   for (const Open& block : blocks_) {
     if (!contains(block.body, is_thread_return)) continue;

@@ -39,6 +39,7 @@ struct CopyOptions {
   std::optional<AtomicOp> combine;
   CopyPath path = CopyPath::Any;
   Expr barrier;  ///< The mbarrier that a TensorMap load signals.
+  Eviction eviction = Eviction::Normal;
 };
 
 struct GemmOptions {
@@ -92,6 +93,8 @@ class Builder {
   /// A fragment into which the iterations of a parallel loop may merge: `r[i] = r[i] op x`.
   Buffer reducer(std::string name, DataType type, const Indices& shape, Op op);
   Buffer barriers(std::string name, const std::vector<int>& arrivals);
+  /// Adds the map to the launch, and returns the Address by which instructions name it.
+  Expr tensor_map(TensorMap map);
   /// The same bytes with another shape or type.
   Buffer view(const Buffer& buffer, DataType type, Indices shape);
 
@@ -172,7 +175,7 @@ class Builder {
   Expr exchange(Exchange mode, const Expr& value, const Expr& lane = {}, int width = 32,
                 const Expr& members = {});
   void barrier(bool warp_only = false);
-  /// Waits for every block. It may stand only directly in the kernel.
+  /// Waits for every block.
   void grid_barrier();
   /// The thread does nothing more in this kernel.
   void thread_return();

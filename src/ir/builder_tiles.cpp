@@ -142,7 +142,8 @@ void Builder::copy_whole(const Slice& source, const Slice& destination,
                      .destination = destination.region(),
                      .combine = options.combine,
                      .path = options.path,
-                     .barrier = options.barrier});
+                     .barrier = options.barrier,
+                     .eviction = options.eviction});
   }
   if (options.path == CopyPath::Async || options.path == CopyPath::TensorMap) {
     static_region("an asynchronous copy", source);

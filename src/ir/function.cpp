@@ -1,6 +1,14 @@
 #include "ir/function.h"
 
+#include <algorithm>
+
 namespace smalti {
+
+bool TensorMap::operator==(const TensorMap& other) const {
+  return tensor == other.tensor && box == other.box && swizzle_bytes == other.swizzle_bytes &&
+         std::ranges::equal(sizes, other.sizes, same) &&
+         std::ranges::equal(stride_bytes, other.stride_bytes, same);
+}
 
 Expr Kernel::safe_value(const Buffer& tensor) const {
   const auto found = safe_values.find(tensor);

@@ -19,6 +19,9 @@ struct TensorMap {
   std::vector<Expr> stride_bytes;  ///< Of every axis but the first.
   Shape box;
   int swizzle_bytes = 0;  ///< 0, 32, 64 or 128.
+
+  /// Whether they describe the same boxes, under whichever handles.
+  bool operator==(const TensorMap& other) const;
 };
 
 /// What lowering decides about a launch. A GPU kernel's arguments are `tensors`, then
@@ -97,6 +100,9 @@ struct Function {
   /// Conditions on `scalars()` that the runtime checks on each call.
   std::vector<Assert> requirements;
   std::vector<Kernel> kernels;
+  /// If there is one, the host runs it: For and If statements on `scalars()`, around Lets. Each Let
+  /// sets a variable and launches the kernels. Its variables and counters are the last of `sizes`.
+  Block schedule;
   std::vector<Note> notes;
 
   /// The tensor parameters, then the workspaces.

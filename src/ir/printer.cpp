@@ -106,6 +106,10 @@ class Printer {
     for (const Buffer& buffer : f.workspaces) line("workspace " + declare(buffer));
     for (const Buffer& buffer : f.may_alias) line("may_alias " + names_.of(buffer));
     for (const Kernel& each : f.kernels) kernel(each);
+    if (f.schedule.empty()) return;
+    line("schedule:");
+    ++depth_;
+    block(f.schedule);
   }
 
  private:

@@ -252,6 +252,9 @@ enum class CopyPath : uint8_t {
   TensorMap,    ///< By TMA: a load signals `barrier`, a store passes through `staging`.
 };
 
+/// How long the L2 cache is to keep what TMA loads.
+enum class Eviction : uint8_t { Normal, First, Last };
+
 /// Copies and casts. The two regions have the same long extents, and their long axes pair in order.
 /// The whole source is read before any of the destination is written.
 struct Copy {
@@ -263,6 +266,7 @@ struct Copy {
   Expr barrier;          ///< An Address.
   Expr staging;          ///< An Address.
   int shared_axis = -1;  ///< A cluster's blocks along this axis of the grid share a TensorMap load.
+  Eviction eviction = Eviction::Normal;
 };
 
 struct Fill {

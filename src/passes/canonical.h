@@ -13,6 +13,18 @@ Function count_from_ends(const Function& function);
 /// Marks the int32 and int64 arithmetic that may wrap. The rest is exact, as the analysis takes it.
 Function wrap_integers(const Function& function);
 
+/// Stops a Parallel loop that only stores to a fragment at the fragment's end, with a warning.
+///
+///   parallel (i, j) in 64×128: f[i, j] *= s[i]   ->   parallel (i, j) in 64×32: f[i, j] *= s[i]
+Function clip_parallel_loops(const Function& function);
+
+/// Gives a thread's flag, which one Parallel loop raises and later ones test, a value for each
+/// element of the fragment that those loops share: as if each element had a thread of its own.
+///
+///   ok = true; parallel i: { y[i] = fast(x[i]); ok = ok && fits(x[i]) }; parallel i: if !ok: ...
+///     ->   ok[:] = true; parallel i: { y[i] = fast(x[i]); ok[i] = ok[i] && fits(x[i]) }; ...
+Function spread_flags(const Function& function);
+
 /// Refuses an access that provably leaves a tile.
 Function check_program(const Function& function);
 
@@ -25,6 +37,13 @@ Function check_initialisation(const Function& function);
 ///
 ///   if thread < 128: copy(a, b)   ->   threads 0..128: copy(a, b)
 Function find_thread_ranges(const Function& function);
+
+/// Where threads seem to part before a barrier, splits each Local that is used for several things,
+/// since one use may vary by thread and another not.
+///
+///   x = A[thread]; s[thread] = x; x = s[0]; if x > 0: barrier
+///     ->   y = A[thread]; s[thread] = y; x = s[0]; if x > 0: barrier
+Function separate_locals(const Function& function);
 
 /// Makes a Local of each fragment that threads give different values outside Parallel loops.
 Function privatise_fragments(const Function& function);

@@ -7,15 +7,14 @@
 namespace smalti {
 namespace {
 
-/// One thread that starts a TMA load needs nobody to agree with its indices.
-bool is_lone_load(const Threads& threads) {
-  const auto* copy = threads.body.size() == 1 ? threads.body[0].as<Copy>() : nullptr;
-  return threads.range.count == 1 && copy != nullptr && copy->barrier.defined();
-}
+constexpr int kLoadingThreads = 32;
 
-/// `split` is the enclosing statement that parts the threads, if any.
-void check(const Block& block, const Variance& variance, const Stmt* split) {
+/// `split` is the enclosing statement that parts the threads, if any. `is_loader` says that the
+/// program has picked one warp or less, whose first thread starts TMA loads at its own indices.
+void check(const Block& block, const Variance& variance, const Stmt* split, bool is_loader) {
   for (const Stmt& stmt : block) {
+    if (const auto* copy = stmt.as<Copy>(); is_loader && copy != nullptr && copy->barrier.defined())
+      continue;
     const auto* barrier = stmt.as<Barrier>();
     const bool needs_all = is_collective(stmt) || (barrier != nullptr && !barrier->warp_only);
     if (needs_all && split != nullptr) {
@@ -27,8 +26,6 @@ void check(const Block& block, const Variance& variance, const Stmt* split) {
           "Move it out, or choose the threads with a condition on the thread index alone, such as "
           "`tx < 128`.");
     }
-    const auto* threads = stmt.as<Threads>();
-    if (threads != nullptr && is_lone_load(*threads) && split == nullptr) continue;
     if (is_collective(stmt)) {
       for_each_expr(stmt, [&](const Expr& expr) {
         if (!variance.varies(expr)) return;
@@ -39,8 +36,11 @@ void check(const Block& block, const Variance& variance, const Stmt* split) {
       });
     }
     const bool splits = stmt.kind() == StmtKind::Parallel || variance.diverges(stmt);
+    const auto* threads = stmt.as<Threads>();
+    const bool loads = threads != nullptr ? threads->range.count <= kLoadingThreads
+                                          : is_loader && stmt.kind() != StmtKind::Parallel;
     for_each_body(stmt, [&](const Block& body) {
-      check(body, variance, split == nullptr && splits ? &stmt : split);
+      check(body, variance, split == nullptr && splits ? &stmt : split, loads);
     });
   }
 }
@@ -48,7 +48,8 @@ void check(const Block& block, const Variance& variance, const Stmt* split) {
 }  // namespace
 
 Function check_collectives(const Function& function) {
-  for (const Kernel& kernel : function.kernels) check(kernel.body, Variance(kernel), nullptr);
+  for (const Kernel& kernel : function.kernels)
+    check(kernel.body, Variance(kernel), nullptr, false);
   return function;
 }
 

@@ -50,10 +50,13 @@ std::vector<Pass> canonical_passes() {
       {"inline_register_views", inline_register_views},
       // Before anything takes a sum to be exact.
       {"wrap_integers", wrap_integers},
+      {"clip_parallel_loops", clip_parallel_loops},
       {"check_program", check_program},
       // Early, so that the others see through variables to the thread index.
       {"simplify", [](const Function& function) { return simplify(function); }},
+      {"spread_flags", spread_flags},
       {"find_thread_ranges", find_thread_ranges},
+      {"separate_locals", separate_locals},
       {"privatise_fragments", privatise_fragments},
       {"expand_private_operations", expand_private_operations},
       {"check_collectives", check_collectives},

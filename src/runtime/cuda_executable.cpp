@@ -28,6 +28,10 @@ int map_element_type(DataType type) {
 MapFormat format_of(const TensorMap& map, const Kernel& kernel) {
   const bool is_stored = contains(kernel.body, [&](const Stmt& stmt) {
     const auto* issue = stmt.as<Issue>();
+    if (const auto* call = stmt.as<Extern>()) {
+      return std::ranges::any_of(call->arguments,
+                                 [&](const Expr& each) { return each->buffer == map.handle; });
+    }
     if (issue == nullptr) return false;
     const Meaning meaning = issue->instruction->meaning;
     return (meaning == Meaning::TensorStore || meaning == Meaning::TensorAdd) &&
@@ -194,8 +198,13 @@ CudaBinary compile_kernels(const Function& lowered, std::string source,
     return compile_cuda(source, architecture, imports);
   } catch (const CompileError& error) {
     if (!imports) internal_error(error.cause(), lowered.location);
-    throw CompileError(lowered.location, error.cause(),
-                       "Check the imported source, and the arguments of each T.call_extern.");
+    const bool is_foreign = error.cause().find("tl_templates/") != std::string::npos ||
+                            error.cause().find("<cute/") != std::string::npos;
+    throw CompileError(
+        lowered.location, error.cause(),
+        is_foreign ? "TileLang's C++ templates and CuTe are not there. Write that part with "
+                     "T.gemm and T.copy, or in plain CUDA."
+                   : "Check the imported source, and the arguments of each T.call_extern.");
   }
 }
 

@@ -14,6 +14,7 @@
 #include "arch/machine.h"
 #include "ir/error.h"
 #include "runtime/cuda_driver.h"
+#include "runtime/cuda_headers.h"
 #include "runtime/disk_cache.h"
 #include "runtime/ptx_workarounds.h"
 #include "runtime/system.h"
@@ -184,7 +185,14 @@ std::vector<std::string> include_options() {
 CudaBinary build(const std::string& source, const std::vector<std::string>& options) {
   const Nvrtc& api = *nvrtc();
   Nvrtc::Program program = nullptr;
-  if (const int result = api.create(&program, source.c_str(), "kernel.cu", 0, nullptr, nullptr)) {
+  std::vector<const char*> names;
+  std::vector<const char*> texts;
+  for (const auto& [name, text] : built_in_headers()) {
+    names.push_back(name);
+    texts.push_back(text);
+  }
+  if (const int result = api.create(&program, source.c_str(), "kernel.cu",
+                                    static_cast<int>(names.size()), texts.data(), names.data())) {
     throw Error(fmt::format("NVRTC did not start: {}", api.describe(result)));
   }
   const auto fetch = [&](const Nvrtc::Output& output) {

@@ -7,16 +7,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 import smalti
 import smalti.language as T
 from printed_kernels import assert_round_trip
+from targets import require_hopper
 
 
 def integers(*shape, dtype=np.int32):
     return np.random.default_rng(0).integers(-128, 128, shape).astype(dtype)
-
-
-def require_hopper(target):
-    name = smalti._core.Target.parse("cuda").name if target == "cuda" else target
-    if not name.endswith("sm_90a"):
-        pytest.skip("it has neither clusters nor TMA")
 
 
 def refused(text):
@@ -140,23 +135,17 @@ def test_blocks_pass_values_round_in_a_loop(target):
 
 
 @pytest.mark.parametrize(
-    ("case", "text"),
-    [
-        ("length", "whose length is known only"),
-        ("long", "more than 64 times"),
-        ("break", "with a `break`"),
-        ("if", "under a condition"),
-    ],
+    ("leaves", "text"), [(True, "with a `break`"), (False, "under a condition")]
 )
-def test_a_grid_barrier_that_cannot_be_counted_is_refused(case, text):
+def test_a_grid_barrier_that_the_host_cannot_follow_is_refused(leaves, text):
     @T.prim_func
     def main(X: T.Tensor(4, T.int32), n: T.int32):
         with T.Kernel(4, threads=1) as bx:
-            for turn in T.serial({"length": n, "long": 65}.get(case, 2)):
+            for turn in T.serial(2):
                 X[bx] += 1
-                if case == "break" and turn == n:
+                if leaves and turn == n:
                     break
-                if case != "if" or turn < n:
+                if leaves or X[0] < n:
                     T.sync_grid()
 
     with refused(text):

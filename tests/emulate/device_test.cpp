@@ -315,6 +315,31 @@ std::unique_ptr<Case> handover() {
   return k;
 }
 
+/// Each block sends its threads' registers to the other, in reverse order.
+std::unique_ptr<Case> remote_store(const Instruction& entry) {
+  auto k = std::make_unique<Case>(entry.name, 32);
+  k->kernel.grid[0] = k->kernel.launch.cluster = 2;
+  const int count = entry.bytes / 2;
+  const Buffer source = k->random(kUInt16, int64_t{64} * count);
+  const Buffer values = k->kernel.allocate("values", kUInt16, Scope::Local, {count});
+  const Buffer tile = k->shared("s", kUInt16, int64_t{32} * count);
+  const Expr signal = at(k->shared("signal", kUInt64, 1));
+  const Expr first = (k->block * 32 + k->thread) * count;
+  for (const char* level : {"L1", "L2", "L2::evict_normal", "L2::evict_last"})
+    k->add(std::string("prefetch.") + level, {address(source, {first})});
+  for (int i = 0; i < count; ++i) k->add(k->store(values, i, load(source, {first + i})));
+  k->add(k->when(eq(k->thread, 0),
+                 {k->issue("mbarrier.init", {signal, 32}), k->issue("mbarrier.init_fence")}));
+  k->add("cluster.sync");
+  k->add(entry.name, {address(tile, {(31 - k->thread) * count}), at(values), 1 - k->block});
+  k->add("cluster.fence");
+  k->add("mbarrier.release_remote", {signal, 1 - k->block});
+  k->add("mbarrier.acquire_remote", {signal, 0});
+  k->save_tile(tile);
+  k->add("cluster.sync");
+  return k;
+}
+
 std::unique_ptr<Case> shuffles(int width) {
   auto k = std::make_unique<Case>(fmt::format("shuffles {}", width), 64);
   const Buffer values = k->random_registers(kInt32, 5);
@@ -361,6 +386,8 @@ void add_cases(const Instruction& entry, Cases& cases) {
       return;
     case Meaning::Move:
       return add(moves);
+    case Meaning::MoveRemote:
+      return add(remote_store);
     case Meaning::ConvertPair:
       return add(conversion);
     case Meaning::Compute:
@@ -376,6 +403,7 @@ void add_cases(const Instruction& entry, Cases& cases) {
     case Meaning::TensorLoadMulticast:
     case Meaning::TensorStore:
       add(tensor_copy, kUInt8, 128);
+      if (entry.name.find("evict") != std::string::npos) return;
       add(tensor_copy, kFloat16, 64);
       add(tensor_copy, kFloat32, 32);
       return add(tensor_copy, kFloat64, 0);

@@ -81,6 +81,22 @@ class _Generator(torch.Generator):  # type: ignore[misc]
         return super().__new__(cls, "cpu" if names_gpu(device) else device)
 
 
+class _DeviceGenerator:
+    """A GPU's generator is a seed and a count of what was drawn, which kernels read and advance."""
+
+    def __init__(self) -> None:
+        self._seed, self._offset = torch.initial_seed(), 0
+
+    def get_offset(self) -> int:
+        return self._offset if self._seed == torch.initial_seed() else 0
+
+    def set_offset(self, offset: int) -> None:
+        self._seed, self._offset = torch.initial_seed(), offset
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch.default_generator, name)
+
+
 def _refuse_graph(*args: Any, **kwargs: Any) -> NoReturn:
     raise Error("--emulate has no CUDA graphs: call the kernels directly")
 
@@ -138,7 +154,18 @@ def install(machine: _core.Machine, name: str) -> None:
         manual_seed_all=generator.manual_seed,
         get_rng_state=lambda device=None: generator.get_state(),
         set_rng_state=lambda new_state, device=None: generator.set_state(new_state),
+        default_generators=(_DeviceGenerator(),),
         _lazy_init=_refuse_driver,
+    )
+    vars(torch.accelerator).update(
+        current_accelerator=_constant(torch.device("cuda")),
+        current_device_index=_constant(0),
+        current_stream=_constant(stream),
+        device_count=_constant(1),
+        is_available=_constant(True),
+        device_index=_DeviceScope,
+        set_device_index=_select,
+        synchronize=_nothing,
     )
     vars(torch).update(Generator=_Generator)
     torch.cuda.CUDAGraph.__new__ = _refuse_graph

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.machinery
+import importlib.util
 import logging
 import os
 import types
@@ -14,13 +15,13 @@ import smalti.language as T
 from smalti import _core
 from smalti._errors import refusal
 from smalti._parameters import KernelParam
-from smalti.compat import _compiling, _device, _emitters, _testing, _tools, _tvm_ir
+from smalti.compat import _callbacks, _compiling, _device, _emitters, _testing, _tools, _tvm_expressions, _tvm_ir
 from smalti.language import _sparse
 from smalti.language._buffers import Buffer, slice_of
 from smalti.language._layouts import swizzled
 from smalti.language._values import node_of
 
-TILELANG_VERSION = "0.1.13"
+TILELANG_VERSION = "0.1.16"
 
 #: By the name that each is imported under.
 ALIASES: dict[str, types.ModuleType] = {}
@@ -101,14 +102,15 @@ def _alias_tvm() -> None:
     same += " abs exp exp2 log log2 sqrt rsqrt reinterpret max_value min_value truncdiv truncmod"
     expressions = {name: getattr(T, name) for name in same.split()}
     for name in ("tvm.tir", "tvm.tirx"):
-        _module(name, **expressions, const=_constant, IntImm=T.Cast, FloatImm=T.Cast, Var=T.dynamic)
+        _module(name, **expressions, **_tvm_expressions.NAMES, const=_constant)
+        _module(f"{name}.op", **expressions, **_tvm_expressions.NAMES)
         _module(name, Buffer=Buffer, PrimFunc=T.PrimFunc, all=T.And, any=T.Or)
         _module(name, IndexMap=_emitters.IndexMap)
     for place, names in _tvm_ir.NAMES.items():
         for name in {place, place.replace("tvm.tirx", "tvm.tir")}:
             _module(name, **{each: _tvm_ir.refused(f"{name}.{each}") for each in names.split()})
     _module("tvm", DataType=T.dtype)
-    _module("tvm.ir", PrimExpr=T.PrimExpr)
+    _module("tvm.ir", PrimExpr=T.PrimExpr, Op=_tvm_expressions.NAMES["Op"])
     _module("tvm.runtime", DataType=T.dtype, const=_constant, convert=_unchanged)
     _module("tvm.target", Target=_compiling.Target)
     _module("tvm.testing", requires_package=_testing.requires_package)
@@ -139,6 +141,8 @@ def _alias_tilelang() -> None:
     }
     _module("tilelang.jit", **compilers, jit=smalti.jit, JITImpl=smalti.JitFunction)
     _module("tilelang.jit.kernel", JITKernel=_compiling.JITKernel)
+    # No kernel has such an adapter, so a program that looks for one calls the kernel itself.
+    _module("tilelang.jit.adapter.tvm_ffi", TVMFFIKernelAdapter=type("TVMFFIKernelAdapter", (), {}))
     _module("tilelang", **compilers, jit=smalti.jit, lower=_compiling.lower)
     _module("tilelang.engine.lower", lower=_compiling.lower)
     for name in ("tilelang.engine", "tilelang.engine.param"):
@@ -149,6 +153,7 @@ def _alias_tilelang() -> None:
     ALIASES["tilelang.language"] = T
     for part in ("", ".param", ".tuner"):
         _module(f"tilelang.autotuner{part}", **_public(smalti.autotuner))
+    _module("tilelang.autotuner.tuner", AutoTuneImpl=smalti.autotuner._TunedFunction)
     _module("tilelang.profiler", **_public(smalti.profiler))
     _module("tilelang.profiler.bench", do_bench=smalti.profiler.do_bench)
     _module("tilelang.cache", clear_cache=_without_effect)
@@ -164,9 +169,16 @@ def _alias_tilelang() -> None:
         determine_fp8_type=_fp8_type,
         determine_torch_fp8_type=lambda fp8_format="e4m3": _fp8_type(fp8_format).as_torch(),
     )
-    callback = _refused("a callback that edits the generated CUDA", "Use T.import_source.")
-    _module("tilelang.engine.callback", register_cuda_postproc_callback=callback)
-    _module("tilelang", register_cuda_postproc=callback)
+    _module("tilelang.language.kernel", Kernel=T.Kernel, KernelLaunchFrame=T.KernelLaunchFrame)
+    for name in ("tilelang", "tilelang.engine", "tilelang.engine.callback"):
+        _module(
+            name,
+            register_cuda_postproc=_callbacks.register_cuda_postproc,
+            register_cuda_postproc_callback=_callbacks.register_cuda_postproc_callback,
+        )
+    # Other packages need the real one, where it is installed.
+    if importlib.util.find_spec("tvm_ffi") is None:
+        _module("tvm_ffi", get_global_func=_callbacks.get_global_func)
 
 
 def _alias_layouts() -> None:
@@ -200,6 +212,10 @@ def _alias_layouts() -> None:
         _module(f"tilelang.cuda.intrinsics{module}", **intrinsics)
     for module in ("", ".mma_layout", ".utils", ".mma_macro_generator"):
         _module(f"tilelang.intrinsics{module}", **intrinsics)
+    _module(
+        "tilelang.cuda.intrinsics.macro.wgmma_macro_generator",
+        TensorCoreIntrinEmitter=_refused("the emitter for wgmma", "Use T.gemm or T.wgmma_gemm."),
+    )
     sparse = "float32 float16 bfloat16 int8 uint8 float8_e4m3fn float8_e5m2"
     _module(
         "tilelang.cuda.intrinsics.sparse_layout",

@@ -21,6 +21,7 @@ from smalti.language._annotations import (
     import_source,
     use_swizzle,
 )
+from smalti.language._annotations import launch_early as pdl_sync
 from smalti.language._annotations import without_effect as _without_effect
 from smalti.language._asynchronous import (
     alloc_barrier,
@@ -33,11 +34,15 @@ from smalti.language._asynchronous import (
     mbarrier_arrive_expect_tx,
     mbarrier_expect_tx,
     mbarrier_wait_parity,
+    prefetch_l1,
+    prefetch_l2,
     ptx_commit_group,
     ptx_cp_async,
     ptx_wait_group,
     set_max_nreg,
     tma_copy,
+    tma_store_arrive,
+    tma_store_wait,
     wait_wgmma,
     warpgroup_arrive,
     warpgroup_commit_batch,
@@ -57,23 +62,35 @@ from smalti.language._atomics import (
     atomic_store,
     atomic_xor,
 )
-from smalti.language._buffers import access_ptr
+from smalti.language._bindings import Let
+from smalti.language._buffers import access_ptr, buffer_store
 from smalti.language._clusters import (
     ClusterKernel,
-    block_rank_in_cluster,
+    alloc_cluster_barrier,
     cluster_arrive,
     cluster_arrive_relaxed,
     cluster_sync,
     cluster_wait,
+    copy_cluster,
+    get_cluster_dims,
+    get_cluster_extent,
+    get_cluster_extents,
+    get_cluster_id,
+    get_cluster_ids,
+    get_cluster_size,
 )
-from smalti.language._control import Else, If, Then
+from smalti.language._control import Else, If, Then, sblock
+from smalti.language._descriptors import create_tma_descriptor, tma_load
 from smalti.language._diagnostics import assume, device_assert, evaluate, print
 from smalti.language._eager import const
 from smalti.language._functions import PrimFunc, dyn, dynamic, empty, macro, prim_func, ptr
 from smalti.language._gathers import all_of, any_of, dp4a, im2col, transpose
+from smalti.language._intrinsics import call_intrin, clamp_symmetric
+from smalti.language._intrinsics import nth_set_bit as __fns
 from smalti.language._launch import (
     Kernel,
     KernelLaunchFrame,
+    block_rank_in_cluster,
     get_block_binding,
     get_block_bindings,
     get_block_extent,
@@ -175,7 +192,13 @@ from smalti.language._math import (
 )
 from smalti.language._math import first_set_bit as __ffs
 from smalti.language._matrix_instructions import ptx_ldmatrix, ptx_mma
-from smalti.language._pointers import address_of, call_extern, tvm_access_ptr, type_annotation
+from smalti.language._pointers import (
+    address_of,
+    call_extern,
+    tvm_access_ptr,
+    type_annotation,
+    warpgroup_fence_operand,
+)
 from smalti.language._random import rng_init, rng_rand, rng_rand_float
 from smalti.language._reducers import (
     alloc_reducer,
@@ -199,6 +222,7 @@ from smalti.language._rounding import (
     nextafter,
 )
 from smalti.language._scheduler import PersistentTileScheduler
+from smalti.language._source_kernels import CUDASourceCodeKernel
 from smalti.language._sparse import gemm_sp
 from smalti.language._tensors import (
     StridedTensor,
@@ -304,6 +328,8 @@ Assert, FloorDiv, FloorMod, Div, Mod = device_assert, floordiv, floormod, div, t
 c2d_im2col, call_pure_extern, fast_rcp, inline = im2col, call_extern, ieee_frcp, macro
 sync_global, meta_class = sync_grid, likely
 __exp, __exp2, __exp10, __log, __log2, __log10 = exp, exp2, exp10, log, log2, log10
+pdl_trigger, prefetchu_l1, fmul = pdl_sync, prefetch_l1, ieee_mul
+ptx_arrive_cluster_barrier, ptx_wait_barrier = mbarrier_arrive, mbarrier_wait_parity
 __sin, __cos, __tan = sin, cos, tan
 
 #: A float32 that allows the function's matrix products to round their operands to 10 bits.
@@ -319,8 +345,8 @@ float8_e4m3fnuz, float8_e5m2fnuz, handle = map(
 
 annotate_consumer_reg_alloc = annotate_producer_reg_dealloc = _without_effect
 annotate_l2_hit_ratio = disable_warp_group_reg_alloc = no_set_max_nreg = _without_effect
-func_attr = pdl_sync = pdl_trigger = tma_store_arrive = tma_store_wait = _without_effect
-warpgroup_fence_operand = _without_effect
+annotate_ws_pipeline_depth = func_attr = ptx_fence_barrier_init = _without_effect
+reads = writes = sblock_attr = _without_effect
 
 
 def __getattr__(name: str) -> object:

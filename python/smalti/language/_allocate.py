@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from typing import Any
 
@@ -89,7 +90,9 @@ def alloc_var(dtype: Any, *args: Any, scope: str = "local.var", init: Any = None
     return variable
 
 
-def view(src: Any, shape: Any = None, dtype: Any = None, *, layout: Any = None) -> Buffer:
+def view(
+    src: Any, shape: Any = None, dtype: Any = None, strides: Any = None, *, layout: Any = None
+) -> Buffer:
     """The same bytes with another shape or type. By default the last axis makes up the size.
 
     With a layout, it is each thread's slots of a fragment that are the same bits.
@@ -109,6 +112,11 @@ def view(src: Any, shape: Any = None, dtype: Any = None, *, layout: Any = None) 
     if len(free) == 1:
         bits = functools.reduce(operator.mul, buffer.shape, before)
         sizes[free[0]] = bits // functools.reduce(operator.mul, sizes, -after)
+    dense = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+    if strides is not None and [str(each) for each in strides] != [str(each) for each in dense]:
+        raise unsupported(
+            "a view that is not dense", "Index the buffer itself, with those strides."
+        )
     scalar, lanes = split_type(element)
     if lanes > 1:
         return VectorBuffer(builder().view(buffer._handle, scalar, nodes_of([*sizes, lanes])))

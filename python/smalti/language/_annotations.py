@@ -27,6 +27,12 @@ def annotate_plan(fields: Mapping[str, Any]) -> None:
     builder().pin(read_plan(fields))
 
 
+def launch_early() -> None:
+    """Lets the kernel's launch overlap the end of the stream's previous kernel, and the next one's
+    overlap this one. It touches no tensor until the previous one has ended."""
+    annotate_plan({"early_launch": True})
+
+
 def annotate_safe_value(safe_value_map: Mapping[Any, Any]) -> None:
     """Sets what a load outside each tensor gives."""
     for tensor, value in safe_value_map.items():
@@ -66,4 +72,4 @@ def import_source(source: str | None = None) -> None:
 
 
 def without_effect(*args: Any, **kwargs: Any) -> None:
-    """A hint to TileLang's own passes, or a wait for something that has already happened here."""
+    """A hint to TileLang's own passes."""

@@ -5,14 +5,16 @@ These are single instructions of the machine, so they run on CUDA and in the emu
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from smalti import _core
 from smalti._errors import refusal
 from smalti.language import _tiles
-from smalti.language._buffers import Buffer, access_ptr, first_element, slice_of
+from smalti.language._buffers import Buffer, Region, access_ptr, first_element, slice_of
 from smalti.language._functions import shape_tuple
+from smalti.language._launch import block_rank_in_cluster, open_kernel
 from smalti.language._loops import Annotations, copy_in_loop
 from smalti.language._trace import builder, current, unsupported
 from smalti.language._values import Value, apply, constant_int, node_of
@@ -33,7 +35,7 @@ def alloc_barrier(arrive_count: int | Sequence[int]) -> Buffer:
     return Buffer(builder().barriers(current().name("barrier"), counts))
 
 
-def _mbarrier(given: Any) -> _core.Expr:
+def mbarrier_address(given: Any) -> _core.Expr:
     if not slice_of(given, "a barrier operation").buffer.is_barrier:
         raise refusal(f"{given} is not a barrier", "Allocate one with T.alloc_barrier.")
     return first_element(given, "a barrier operation").address()
@@ -41,27 +43,58 @@ def _mbarrier(given: Any) -> _core.Expr:
 
 def mbarrier_wait_parity(mbarrier: Any, parity: Any) -> None:
     """Waits until the phase with that parity has ended."""
-    issue("mbarrier.wait", _mbarrier(mbarrier), parity)
+    is_remote = slice_of(mbarrier, "a barrier operation").buffer.id in current().cluster_barriers
+    issue(
+        "mbarrier.acquire_remote" if is_remote else "mbarrier.wait",
+        mbarrier_address(mbarrier),
+        parity,
+    )
 
 
 def mbarrier_arrive(mbarrier: Any, cta_id: Any = None) -> None:
-    if cta_id is not None:
-        raise unsupported("arriving at another block's barrier")
-    issue("mbarrier.arrive", _mbarrier(mbarrier))
+    """With `cta_id`, at that barrier in the cluster's block of that rank."""
+    if cta_id is None:
+        issue("mbarrier.arrive", mbarrier_address(mbarrier))
+    else:
+        issue("mbarrier.release_remote", mbarrier_address(mbarrier), cta_id)
 
 
 def mbarrier_expect_tx(mbarrier: Any, tx: Any) -> None:
     """Makes the phase wait for `tx` more bytes."""
-    issue("mbarrier.expect", _mbarrier(mbarrier), tx)
+    issue("mbarrier.expect", mbarrier_address(mbarrier), tx)
 
 
 def mbarrier_arrive_expect_tx(mbarrier: Any, tx: Any) -> None:
-    issue("mbarrier.arrive_expect", _mbarrier(mbarrier), tx)
+    issue("mbarrier.arrive_expect", mbarrier_address(mbarrier), tx)
 
 
 def fence_proxy_async() -> None:
     """Orders the thread's accesses to shared memory before later TMA and wgmma."""
     issue("fence.proxy")
+
+
+def as_multicast(source: _core.Slice, mask: Any) -> Region:
+    """What a block loads: if its rank is in the mask, the box that the mask's first block names."""
+    if mask is None:
+        return Region(source)
+    build, size = builder(), math.prod(open_kernel()._sides)
+    ranks = constant_int(mask, "cluster_mask")
+    if not 0 < ranks < 1 << size or source.buffer.scope != "global":
+        raise refusal(
+            f"a multicast loads from a tensor, with a mask of the cluster's {size} blocks"
+        )
+    if not all(map(build.is_position, source.origin)):
+        raise unsupported(
+            "a multicast from indices that are read or passed in", "Let each block load its own."
+        )
+    build.note("each block of the cluster_mask loads the box itself", False)
+    own, rank = Value(build.block[0]), block_rank_in_cluster()
+    first = (ranks & -ranks).bit_length() - 1
+    leader = own - rank + first
+    if ranks + 1 != 1 << size:
+        leader = apply("select", (ranks >> rank & 1) != 0, leader, own)
+    origin = [_given(each, own._node, leader) for each in source.origin]
+    return Region(_core.Slice.box(source.buffer, origin, source.extents))
 
 
 def tma_copy(
@@ -79,30 +112,40 @@ def tma_copy(
     With `leader_scope_threads`, each group of that many threads makes a copy of its own, at the
     indices that its first thread has.
     """
-    if cluster_mask is not None:
-        raise unsupported("a multicast that the program arranges")
-    source, destination = slice_of(src, "T.tma_copy"), slice_of(dst, "T.tma_copy")
+    mask = (annotations or {}).get("cluster_mask", cluster_mask)
+    source = as_multicast(slice_of(src, "T.tma_copy"), mask)._as_slice()
+    destination, eviction = (
+        slice_of(dst, "T.tma_copy"),
+        _tiles.eviction_of(eviction_policy, annotations),
+    )
     scopes = source.buffer.scope, destination.buffer.scope
     group = (annotations or {}).get("leader_scope_threads", leader_scope_threads)
     if scopes == ("shared", "global"):
-        _copy_by_groups(source, destination, None, group)
+        _copy_by_groups(source, destination, None, group, eviction)
     elif scopes != ("global", "shared") or source.buffer.dtype != destination.buffer.dtype:
         raise refusal("T.tma_copy moves one type between a tensor and a shared tile", "Use T.copy.")
     elif barrier is None:
         raise refusal("a T.tma_copy into shared memory needs a barrier", "Pass one, or use T.copy.")
     else:
-        _copy_by_groups(source, destination, _mbarrier(barrier), group)
+        _copy_by_groups(source, destination, mbarrier_address(barrier), group, eviction)
 
 
-def _for_thread(node: _core.Expr, thread: int) -> _core.Expr:
-    build = builder()
-    return build.expand(node).given(
-        lambda variable: node_of(thread) if variable.same(build.thread) else None
+def _given(node: _core.Expr, variable: _core.Expr, value: Any) -> _core.Expr:
+    return (
+        builder().expand(node).given(lambda each: node_of(value) if each.same(variable) else None)
     )
 
 
+def _for_thread(node: _core.Expr, thread: int) -> _core.Expr:
+    return _given(node, builder().thread, thread)
+
+
 def _copy_by_groups(
-    source: _core.Slice, destination: _core.Slice, barrier: _core.Expr | None, group: Any
+    source: _core.Slice,
+    destination: _core.Slice,
+    barrier: _core.Expr | None,
+    group: Any,
+    eviction: str,
 ) -> None:
     build, path = builder(), "any" if barrier is None else "tma"
     first, count = build.threads
@@ -115,7 +158,7 @@ def _copy_by_groups(
         or (build.active_threads() or count) <= size
         or all(_for_thread(each, first).same(build.expand(each)) for each in indices)
     ):
-        build.copy(source, destination, path, barrier)
+        build.copy(source, destination, path, barrier, eviction)
         return
     source, destination, falls_short = source.paired_with(destination)
     if falls_short:
@@ -135,8 +178,37 @@ def _copy_by_groups(
             own_destination,
             path,
             None if barrier is None else _for_thread(barrier, leader),
+            eviction,
         )
         build.end()
+
+
+def tma_store_arrive() -> None:
+    """Closes a group of the TMA stores that the thread has started in imported functions."""
+    issue("tma.commit")
+
+
+def tma_store_wait(count: int = 0, read: bool = True) -> None:
+    """Waits until all but `count` groups have read their tiles, or without `read` are complete."""
+    issue("tma.wait_read" if read else "tma.wait", constant_int(count, "the number of groups"))
+
+
+def _prefetch(level: str, element: Any) -> None:
+    place = first_element(element, "a prefetch")
+    if slice_of(element, "a prefetch").buffer.scope == "global":
+        issue(f"prefetch.{level}", place.address())
+
+
+def prefetch_l1(addr: Any) -> None:
+    """Starts to bring an element of a tensor into the L1 cache."""
+    _prefetch("L1", addr)
+
+
+def prefetch_l2(addr: Any, eviction_policy: str | None = None) -> None:
+    """Starts to bring an element of a tensor into the L2 cache."""
+    if eviction_policy not in (None, "evict_normal", "evict_last"):
+        raise refusal(f"a prefetch takes evict_normal or evict_last, and not {eviction_policy!r}")
+    _prefetch("L2" if eviction_policy is None else f"L2::{eviction_policy}", addr)
 
 
 def async_copy(

@@ -257,6 +257,11 @@ def assign(target: Value | Region, value: Any) -> None:
         builder().fill(target._box, node_of(value, "float64"))
 
 
+def buffer_store(buffer: Any, value: Any, indices: Any) -> None:
+    """`buffer[indices] = value`."""
+    buffer[indices] = value
+
+
 def _fixed_indices(indices: list[_core.Expr]) -> list[_core.Expr]:
     return [builder().let("index", index) if index.reads_memory else index for index in indices]
 

@@ -6,69 +6,130 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from smalti import _core
 from smalti._errors import refusal
-from smalti.language._asynchronous import issue
-from smalti.language._functions import shape_tuple
-from smalti.language._launch import Kernel, open_kernel
-from smalti.language._trace import builder, current
+from smalti.language._allocate import alloc_local
+from smalti.language._asynchronous import alloc_barrier, as_multicast, issue, mbarrier_arrive
+from smalti.language._buffers import Buffer, slice_of
+from smalti.language._launch import (
+    Kernel,
+    flat_thread,
+    get_block_binding,
+    get_block_extent,
+    open_kernel,
+)
+from smalti.language._loops import Annotations, Parallel, vectorized
+from smalti.language._tiles import copy
+from smalti.language._trace import builder, current, unsupported
 from smalti.language._values import Value, constant_int, node_of, nodes_of
 
-_MOST_BLOCKS = 8
+_PIECE_BYTES = 16
 
 
 class ClusterKernel(Kernel):
-    """A T.Kernel whose blocks form clusters of `cluster_dims`, which must divide the grid."""
+    """A T.Kernel that must name its `cluster_dims`."""
 
     __module__ = "smalti.language"
 
-    def __init__(
-        self,
-        *blocks: Any,
-        cluster_dims: int | Sequence[int],
-        threads: int | Sequence[int] | None = None,
-        prelude: str | None = None,
-    ) -> None:
-        super().__init__(*blocks, threads=threads, prelude=prelude)
-        sides = [constant_int(each, "cluster_dims") for each in shape_tuple(cluster_dims)]
-        if not 1 <= len(sides) <= 3 or min(sides) < 1 or math.prod(sides) > _MOST_BLOCKS:
-            raise refusal(
-                f"cluster_dims is {cluster_dims}",
-                f"Give up to three positive numbers, for {_MOST_BLOCKS} blocks at most.",
-            )
-        self._sides = sides + [1] * (3 - len(sides))
-
-    def _begin(self) -> list[Value]:
-        """The launch has clusters along x alone, so each one's blocks are laid out in a row."""
-        build, (wide, high, deep) = self._trace.builder, self._sides
-        grid = [*self._blocks, *[1] * (3 - len(self._blocks))]
-        for extent, side, axis in zip(grid, self._sides, "xyz", strict=False):
-            cause = f"the grid's blocks along {axis} do not make whole clusters of {side}"
-            is_whole = node_of(side == 1 or extent % side == 0).simplified()
-            if is_whole.value is False:
-                raise refusal(cause, "Round the grid up with T.align_up.")
-            build.require(is_whole, cause)
-        launched = [grid[0] * (high * deep), grid[1] // high, grid[2] // deep, *grid[3:]]
-        build.begin_kernel(nodes_of(launched), math.prod(self._threads))
-        size = wide * high * deep
-        build.form_clusters(size)
-        x, y, z = map(Value, build.block)
-        if size == wide:
-            return [x, y, z]
-        rank = x % size
-        place = (
-            x // size * wide + rank % wide,
-            y * high + rank // wide % high,
-            z * deep + rank // (wide * high),
-        )
-        named = zip(("column", "row", "layer"), place, strict=True)
-        return [Value(build.let(name, index._node)) for name, index in named]
+    def __init__(self, *blocks: Any, cluster_dims: int | Sequence[int], **options: Any) -> None:
+        super().__init__(*blocks, cluster_dims=cluster_dims, **options)
 
 
-def block_rank_in_cluster() -> Value:
-    """The block's index in its cluster, counted along x first."""
-    launch = open_kernel()
-    size = math.prod(launch._sides) if isinstance(launch, ClusterKernel) else 1
-    return Value(builder().block[0]) % size
+def get_cluster_dims() -> list[int]:
+    return list(open_kernel()._sides)
+
+
+def get_cluster_size() -> int:
+    return math.prod(get_cluster_dims())
+
+
+def get_cluster_id(dim: int = 0) -> Value:
+    """The cluster's place in the grid of clusters."""
+    return get_block_binding(dim) // get_cluster_dims()[dim]
+
+
+def get_cluster_ids() -> list[Value]:
+    return [get_cluster_id(axis) for axis in range(len(open_kernel()._blocks))]
+
+
+def get_cluster_extent(dim: int = 0) -> Any:
+    return get_block_extent(dim) // get_cluster_dims()[dim]
+
+
+def get_cluster_extents() -> list[Any]:
+    return [get_cluster_extent(axis) for axis in range(3)]
+
+
+def alloc_cluster_barrier(arrive_count: int | Sequence[int]) -> Buffer:
+    """As T.alloc_barrier. A thread that has waited for it sees what another block stored before
+    it arrived."""
+    barriers = alloc_barrier(arrive_count)
+    current().cluster_barriers.add(barriers._handle.id)
+    return barriers
+
+
+def copy_cluster(
+    src: Any,
+    dst: Any,
+    *,
+    dst_block: Any = None,
+    cluster_mask: int | None = None,
+    remote_barrier: Any = None,
+    eviction_policy: str | None = None,
+    coalesced_width: int | None = None,
+    annotations: Annotations = None,
+    loop_layout: Any = None,
+) -> None:
+    """Copies into the tile `dst` of the block of rank `dst_block`, and then arrives once at that
+    block's `remote_barrier`. Or, with `cluster_mask`, loads the same box into those blocks."""
+    given = annotations or {}
+    dst_block, mask = given.get("dst_block", dst_block), given.get("cluster_mask", cluster_mask)
+    if dst_block is None:
+        if remote_barrier is not None:
+            raise refusal("a remote_barrier needs a dst_block")
+        source = as_multicast(slice_of(src, "T.copy_cluster"), mask)
+        return copy(source, dst, eviction_policy=eviction_policy, annotations=annotations)
+    if mask is not None:
+        raise refusal("T.copy_cluster takes a dst_block or a cluster_mask, and not both")
+    _send(slice_of(src, "T.copy_cluster"), slice_of(dst, "T.copy_cluster"), dst_block)
+    if remote_barrier is not None:
+        issue("cluster.fence")
+        builder().barrier(False)
+        builder().begin_if(node_of(flat_thread() == builder().threads[0]))
+        mbarrier_arrive(remote_barrier, dst_block)
+        builder().end()
+
+
+def _send(source: _core.Slice, destination: _core.Slice, block: Any) -> None:
+    tile = Buffer(destination.buffer)
+    source, destination, falls_short = source.paired_with(destination)
+    if destination.buffer.scope != "shared" or falls_short:
+        raise refusal(f"the copy to another block needs a shared tile of the extents of {source}")
+    if (rank := node_of(block).value) is not None and not 0 <= rank < get_cluster_size():
+        raise refusal(f"there is no block {rank} in a cluster of {get_cluster_size()}")
+    *rows, columns = [constant_int(Value(each), "an extent") for each in source.long_extents] or [1]
+    lanes = _PIECE_BYTES * 8 // tile.dtype.bits
+    start = Value(builder().expand(destination.origin[-1]))
+    # A piece lies in one row, and no swizzle parts it.
+    sizes = start, tile.shape[-1], Value(destination.extents[-1])
+    while lanes > 1 and any(node_of(each % lanes).simplified().value != 0 for each in sizes):
+        lanes //= 2
+    if tile._handle.id in current().reordered:
+        lanes = 1
+    if tile.dtype.bits < 8 or lanes * tile.dtype.bits < 16:
+        raise unsupported(f"sending single bytes of {tile}", "Copy whole pairs of them.")
+    held = alloc_local(lanes, tile.dtype)
+    with Parallel(*rows, columns // lanes) as point:
+        *row, piece = point
+
+        def element(box: _core.Slice, lane: Any) -> _core.Expr:
+            offsets = [*row, piece * lanes + lane]
+            return box.element(nodes_of(offsets[: len(box.long_extents)]))
+
+        with vectorized(lanes) as lane:
+            held[lane] = Value(element(source, lane))
+        operands = element(destination, 0).address(), held[0]._node.address(), block
+        issue(f"cluster.store.{lanes * tile.dtype.bytes}", *operands)
 
 
 def _together(name: str) -> None:

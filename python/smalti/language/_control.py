@@ -9,7 +9,7 @@ from typing import Any
 
 from smalti._errors import refusal
 from smalti.language._buffers import Buffer, Region
-from smalti.language._loops import LoopRange
+from smalti.language._loops import LoopRange, traced_turn
 from smalti.language._trace import Trace, current
 from smalti.language._values import BoundIndex, Value, node_of, not_a_scalar
 
@@ -64,6 +64,11 @@ def If(condition: Any) -> Iterator[None]:
     trace.builder.end()
 
 
+def sblock(name: str = "") -> contextlib.AbstractContextManager[None]:
+    """`with T.sblock()` only groups statements."""
+    return contextlib.nullcontext()
+
+
 def _side(name: str) -> Trace:
     trace = current()
     if not trace.blocks[-1].takes_sides:
@@ -115,17 +120,8 @@ class Loop(abc.ABC):
         self, value: Any, blocks: int = 1, over: LoopRange | None = None
     ) -> Iterator[Any]:
         self._is_traced = True
-        self._trace.push(is_loop=True)
-        loop = self._trace.blocks[-1]
-        if over is not None:
-            loop.is_parallel, loop.counters = over._is_parallel, lambda: over._counters(value)
-        yield value
         self._trace.at(self._site)
-        self._trace.pop()
-        for _ in range(blocks):
-            self._trace.builder.end()
-        for epilogue in loop.afterwards:
-            epilogue()
+        return traced_turn(self._trace, value, blocks, over)
 
     def _count_python_turn(self) -> None:
         self._trace.at(self._site)

@@ -14,12 +14,27 @@ from smalti.language._values import BoundIndex, Index, Value, constant_int, node
 _DEFAULT_THREADS = 128
 _WARP = 32
 _WARPGROUP = 128
+_LARGEST_CLUSTER = 8
+
+
+def _cluster_sides(given: int | Sequence[int] | None) -> list[int]:
+    sides = [
+        constant_int(each, "cluster_dims") for each in shape_tuple(1 if given is None else given)
+    ]
+    if not 1 <= len(sides) <= 3 or min(sides) < 1 or math.prod(sides) > _LARGEST_CLUSTER:
+        raise refusal(
+            f"cluster_dims is {given}",
+            f"Give up to three positive numbers, for {_LARGEST_CLUSTER} blocks at most.",
+        )
+    return sides + [1] * (3 - len(sides))
 
 
 class Kernel:
     """`with T.Kernel(nx, ny, threads=128) as (bx, by)` runs its body once for each block.
 
-    `threads` may have up to three axes. `prelude` is CUDA source, as for T.import_source.
+    `threads` may have up to three axes. `prelude` is CUDA source, as for T.import_source. The
+    blocks form clusters of `cluster_dims`, which must divide the grid. `name` is the one that
+    profilers show.
     """
 
     __module__ = "smalti.language"
@@ -29,6 +44,8 @@ class Kernel:
         *blocks: Any,
         threads: int | Sequence[int] | None = None,
         prelude: str | None = None,
+        cluster_dims: int | Sequence[int] | None = None,
+        name: str | None = None,
         is_cpu: bool = False,
     ) -> None:
         self._trace = current()
@@ -38,7 +55,8 @@ class Kernel:
             raise refusal(f"threads is {threads}", "Give a positive number, or up to three.")
         self._threads = extents + [1] * (3 - len(extents))
         self._blocks = list(blocks) or [1]
-        self._prelude = prelude
+        self._prelude, self._name = prelude, name
+        self._sides = _cluster_sides(cluster_dims)
         #: The states that T.rng_init has made.
         self._streams: list[Any] = []
 
@@ -48,15 +66,42 @@ class Kernel:
         self._place = self._begin()
         place = self._place[: len(self._blocks)]
         trace.launch, self._site = self, trace.site
+        if self._name is not None:
+            trace.builder.name_kernel(self._name)
         for source in [*trace.sources, self._prelude]:
             if source:
                 trace.builder.import_source(source)
         return Index(place[0]._node) if len(place) == 1 else tuple(place)
 
     def _begin(self) -> list[Value]:
-        """Opens the kernel, and gives the block's place on all three axes."""
-        self._trace.builder.begin_kernel(nodes_of(self._blocks), math.prod(self._threads))
-        return [Value(each) for each in self._trace.builder.block]
+        """Opens the kernel, and gives the block's place on all three axes.
+
+        The launch has clusters along x alone, so each one's blocks are laid out in a row.
+        """
+        build, (wide, high, deep) = self._trace.builder, self._sides
+        size, launched = wide * high * deep, self._blocks
+        grid = [*launched, *[1] * (3 - len(launched))]
+        for extent, side, axis in zip(grid, self._sides, "xyz", strict=False):
+            cause = f"the grid's blocks along {axis} do not make whole clusters of {side}"
+            is_whole = node_of(side == 1 or extent % side == 0).simplified()
+            if is_whole.value is False:
+                raise refusal(cause, "Round the grid up with T.align_up.")
+            build.require(is_whole, cause)
+        if size > wide:
+            launched = [grid[0] * (high * deep), grid[1] // high, grid[2] // deep, *grid[3:]]
+        build.begin_kernel(nodes_of(launched), math.prod(self._threads))
+        build.form_clusters(size)
+        x, y, z = map(Value, build.block)
+        if size == wide:
+            return [x, y, z]
+        rank = x % size
+        place = (
+            x // size * wide + rank % wide,
+            y * high + rank // wide % high,
+            z * deep + rank // (wide * high),
+        )
+        named = zip(("column", "row", "layer"), place, strict=True)
+        return [Value(build.let(name, index._node)) for name, index in named]
 
     def __exit__(self, error_type: object, *_: object) -> None:
         if error_type is None:
@@ -135,6 +180,11 @@ def get_block_extent(dim: int = 0) -> Any:
 
 def get_block_extents() -> list[Any]:
     return [*open_kernel()._blocks, 1, 1][:3]
+
+
+def block_rank_in_cluster() -> Value:
+    """The block's index in its cluster, counted along x first."""
+    return Value(builder().block[0]) % math.prod(open_kernel()._sides)
 
 
 def get_lane_idx(warp_size: int | None = None) -> Value:

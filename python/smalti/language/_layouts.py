@@ -249,6 +249,7 @@ def _order_shared_tile(tile: Buffer, layout: Explicit) -> None:
     if layout.shape != tuple(tile.shape):
         raise refusal(f"the layout of {tile} is for the shape {list(layout.shape)}")
     current().laid_out.add(tile._handle.id)
+    current().reordered.add(tile._handle.id)
     builder().suggest_layout(tile._handle, layout._handle)
 
 
@@ -285,6 +286,8 @@ def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
             builder().store_as(buffer._handle, layout._variables, layout._place(), shape)
             continue
         current().laid_out.add(buffer._handle.id)
+        if not isinstance(layout, _Swizzled):
+            current().reordered.add(buffer._handle.id)
         threads = math.prod(get_thread_extents()) if scope == "fragment" else 1
         stated = layout._for_tile(buffer) if scope != "local" else None
         if stated is not None and stated.thread_count == threads:

@@ -7,14 +7,14 @@ import functools
 import itertools
 import operator
 import types
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from smalti import _core
 from smalti._errors import refusal
 from smalti.language import _math
-from smalti.language._trace import builder
+from smalti.language._trace import Trace, builder, current
 from smalti.language._values import Index, Value, constant_int, node_of, nodes_of, simplest
 from smalti.layout import Layout as Explicit
 
@@ -38,11 +38,39 @@ class LoopRange(abc.ABC):
         """Given the loop's value: its counters, each from 0, with their extents."""
         return None
 
+    def __enter__(self) -> Any:
+        """`with T.serial(n) as i` opens the loop from plain Python, which cannot `for` over it."""
+        turn = traced_turn(current(), *self._begin([]), self)
+        current().open_turns.append(turn)
+        return next(turn)
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type is None:
+            next(current().open_turns.pop(), None)
+
     def __iter__(self) -> NoReturn:
         raise refusal(
             "a loop of the language works only in a `for` statement of a kernel or a @T.macro",
             "Decorate the function that holds this loop with @T.macro.",
         )
+
+
+def traced_turn(
+    trace: Trace, value: Any, blocks: int = 1, over: LoopRange | None = None
+) -> Iterator[Any]:
+    """The one turn that Python makes of a loop which the builder has opened."""
+    site = trace.site
+    trace.push(is_loop=True)
+    loop = trace.blocks[-1]
+    if over is not None:
+        loop.is_parallel, loop.counters = over._is_parallel, lambda: over._counters(value)
+    yield value
+    trace.at(site)
+    trace.pop()
+    for _ in range(blocks):
+        trace.builder.end()
+    for epilogue in loop.afterwards:
+        epilogue()
 
 
 def _one_or_all(values: Sequence[Value]) -> Any:
@@ -156,11 +184,12 @@ class _Persistent(LoopRange):
     wave_size: Any
     index: Any
     group_size: Any
+    stages: int
 
     def _begin(self, names: Sequence[str]) -> tuple[Any, int]:
         *outer, columns = self.domain
         rows = functools.reduce(operator.mul, outer, 1)
-        waves = _Counted(self.index, rows * columns, self.wave_size)
+        waves = _Counted(self.index, rows * columns, self.wave_size, stages=self.stages)
         tile = waves._begin(["wave"])[0]
         # Tiles go row by row through a band of columns. The last band may be narrower.
         first = tile // (rows * self.group_size) * self.group_size
@@ -235,9 +264,19 @@ def Parallel(
     return _Parallel(extents, (annotations or {}).get("parallel_loop_layout", loop_layout))
 
 
-def Persistent(domain: Sequence[Any], wave_size: Any, index: Any, group_size: Any = 8) -> LoopRange:
+def Persistent(
+    domain: Sequence[Any],
+    wave_size: Any,
+    index: Any,
+    group_size: Any = 8,
+    num_stages: int = 0,
+    *,
+    annotations: Annotations = None,
+) -> LoopRange:
     """The points of `domain` that fall to worker `index` of `wave_size`."""
-    return _Persistent(list(domain), wave_size, index, group_size)
+    return _Persistent(
+        list(domain), wave_size, index, group_size, constant_int(num_stages, "num_stages")
+    )
 
 
 def loop_break() -> None:

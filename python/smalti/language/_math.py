@@ -188,9 +188,11 @@ def Not(a: Any) -> Value:
     return apply("not", a)
 
 
-def cast(value: Any, dtype: Any, round: str | None = None, sat: bool = True) -> Value:
+def cast(
+    value: Any, dtype: Any, round: str | None = None, sat: bool = True, rbits: Any = None
+) -> Value:
     """Rounds to nearest even between floats, and truncates to an integer. float8 saturates."""
-    if round not in (None, "", "rn") or not sat:
+    if round not in (None, "", "rn") or not sat or rbits is not None:
         raise unsupported("a cast that does not round to nearest and saturate")
     return _cast(value, dtype)
 

@@ -12,24 +12,26 @@ _REASONS = {
         alloc_tmem deallocate_tmem make_blockscaled_gemm_layout mma_gemm_blockscaled
         tcgen05_after_thread_sync tcgen05_before_thread_sync tcgen05_cp_warpx4 tcgen05_gemm
         tcgen05_gemm_blockscaled tcgen05_mma_arrive tcgen05_sf_warp_transpose tma_gather4
-        tma_scatter4""",
-    "The blocks of a cluster share data through a tensor, and wait with T.cluster_sync.": """
-        alloc_cluster_barrier clc_get_first_ctaid_x
-        clc_is_canceled clc_try_cancel_multicast copy_cluster ptx_arrive_cluster_barrier""",
+        tma_scatter4 gemm_blockscaled tcgen05_gemm_sp tcgen05_mma tcgen05_mma_blockscaled""",
+    "A kernel's tensors are on one device: copy to the host after the call.": """
+        annotate_host_mapped_buffers""",
+    "Blackwell's way to take over another cluster's work has no path yet: use T.Persistent.": """
+        clc_get_first_ctaid_x clc_get_first_ctaid_y clc_get_first_ctaid_z clc_is_canceled
+        clc_try_cancel clc_try_cancel_multicast""",
     "The compiler derives warp roles from T.Pipelined; T.ws states them by hand.": """
         WSID WSPipeline WSRole WSSchedule WSScope WSSync annotate_ws_schedule ws_op
         WSInstr WSOpRef WSSyncKind""",
     "The compiler makes descriptors and picks instructions: use T.gemm, T.copy or T.tma_copy.": """
-        alloc_descriptor alloc_wgmma_desc create_tma_descriptor increase_descriptor_offset
+        alloc_descriptor alloc_wgmma_desc increase_descriptor_offset
         initialize_wgmma_descriptor ptx_cp_async_barrier ptx_cp_async_bulk
-        ptx_wgmma_rs ptx_wgmma_ss tma_load
+        ptx_wgmma_rs ptx_wgmma_ss wgmma_mma
         create_barriers
         ptx_init_barrier_thread_count ptx_mma_sm70""",
     "Pick the lanes with T.Shuffle.": "vectorcombine vectorhigh vectorlow",
     "Put device functions in T.import_source, and call them with T.call_extern.": """
-        CUDASourceCodeKernel call_intrin call_packed q_multiply_shift""",
+        call_packed q_multiply_shift""",
     "It is a part of TileLang's own workings, and has no counterpart.": """
-        BaseTileScheduler allocate decl_buffer get_let_value has_let_value""",
+        BaseTileScheduler allocate decl_buffer get_let_value has_let_value PartialFragment""",
 }
 #: The way out, by name.
 REFUSED = {name: reason for reason, names in _REASONS.items() for name in names.split()}

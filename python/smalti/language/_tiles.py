@@ -22,6 +22,19 @@ class GemmWarpPolicy(enum.IntEnum):
     FullCol = 2
 
 
+#: In the order of TileLang's numbers for them.
+_EVICTIONS = ("evict_normal", "evict_first", "evict_last")
+
+
+def eviction_of(policy: str | int | None, annotations: Annotations = None) -> str:
+    given = (annotations or {}).get("eviction_policy", policy) or 0
+    if given in range(len(_EVICTIONS)):
+        return _EVICTIONS[given]
+    if given not in _EVICTIONS:
+        raise refusal(f"there is no eviction policy {given!r}", f"Use {', '.join(_EVICTIONS)}.")
+    return str(given)
+
+
 def copy(
     src: Any,
     dst: Any,
@@ -37,7 +50,7 @@ def copy(
     path = "no_tma" if disable_tma or (annotations or {}).get("disable_tma") else "any"
     source, destination = slice_of(src, "T.copy"), slice_of(dst, "T.copy")
     if not copy_in_loop(source, destination, loop_layout, False):
-        builder().copy(source, destination, path, None)
+        builder().copy(source, destination, path, None, eviction_of(eviction_policy, annotations))
 
 
 def fill(buffer: Any, value: Any, annotations: Annotations = None) -> None:

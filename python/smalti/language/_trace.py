@@ -6,7 +6,7 @@ import contextlib
 import dis
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,6 +54,8 @@ class Trace:
         self.site = Site(location)
         self.blocks = [Block(0, is_loop=False)]
         self.blocks_opened = 0
+        #: The loops that `with` statements have opened.
+        self.open_turns: list[Iterator[Any]] = []
         self.python_iterations = 0
         self.macro_depth = 0
         self.macro_calls = 0
@@ -73,12 +75,18 @@ class Trace:
         #: By buffer: each reducer's operator, and the tiles whose layouts are annotated.
         self.reducers: dict[int, str] = {}
         self.laid_out: set[int] = set()
+        #: Those of them that are not just swizzled, and the mbarriers that other blocks signal.
+        self.reordered: set[int] = set()
+        self.cluster_barriers: set[int] = set()
         #: By buffer: each tensor that is found by an address, and that address.
         self.addressed: dict[int, tuple[_core.Buffer, _core.Expr]] = {}
         #: The layouts of smalti.layout, by the id of their fragment or view.
         self.explicit_layouts: dict[int, Any] = {}
         #: By id: each list or dict that got items inside a block that has ended.
         self.filled_in_blocks: dict[int, Any] = {}
+        #: By fingerprint: each variable of a T.Let, or result that depends on one, with what makes
+        #: it and from which operands. None until it is bound.
+        self.pending: dict[int, tuple[Callable[..., _core.Expr], Sequence[_core.Expr]] | None] = {}
         #: The function of the enclosing T.comm_reducer.
         self.thread_merge: Callable[..., Any] | None = None
 

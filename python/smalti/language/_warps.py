@@ -44,7 +44,7 @@ def tvm_storage_sync(storage_scope: str, *barrier: Any) -> None:
 
 
 def sync_grid() -> None:
-    """Waits for every block. It ends a launch, so a loop around it is unrolled."""
+    """Waits for every block. It ends a launch, so the host runs the loops around it."""
     builder().grid_barrier()
 
 

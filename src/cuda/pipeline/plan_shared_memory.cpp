@@ -37,6 +37,13 @@ class Lifetimes {
         if (loop.meets(span) && (!inside || reads_old_contents(*body, buffer))) span.cover(loop);
       }
     }
+    // Imported code and other blocks reach a tile at times that the text does not show.
+    visit(state.kernel.body, [&](const Stmt& stmt) {
+      if (stmt.kind() != StmtKind::Extern && as_issue(stmt, Meaning::MoveRemote) == nullptr) return;
+      for (const Buffer& tile : effects_of(stmt).writes) {
+        if (tile->scope == Scope::Shared) spans_[tile] = {0, position_};
+      }
+    });
   }
 
   const BufferMap<Span>& spans() const { return spans_; }

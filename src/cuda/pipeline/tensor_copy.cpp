@@ -18,7 +18,8 @@ bool is_aligned(const Expr& elements, DataType type, int64_t bytes, const Analyz
   return analyzer.divisor(analyzer.simplify(elements)) * type.bytes() % bytes == 0;
 }
 
-const char* tensor_obstacle(const Lowering& state, const Region& tensor, const Analyzer& analyzer) {
+const char* tensor_obstacle(const Lowering& state, const Region& tensor, const Analyzer& analyzer,
+                            bool is_demanded) {
   const Buffer& buffer = tensor.buffer();
   if (!state.machine.offers(Meaning::TensorLoad) || !state.options.tensor_maps)
     return "TMA is not available";
@@ -35,7 +36,9 @@ const char* tensor_obstacle(const Lowering& state, const Region& tensor, const A
       return "an axis may be too long for TMA";
     const Expr& step = axis + 1 < buffer->rank() ? strides[axis] : tensor.origin.arg(axis);
     if (strides[axis].as_int().value_or(0) < 0) return "a stride is negative";
-    if (!is_aligned(step, buffer->type, kVectorBytes, analyzer)) {
+    const bool is_promised =
+        is_demanded && axis + 1 == buffer->rank() && !analyzer.simplify(step).as_int();
+    if (!is_promised && !is_aligned(step, buffer->type, kVectorBytes, analyzer)) {
       return "its rows may not start on 16 bytes";
     }
   }
@@ -91,15 +94,7 @@ bool fits_tile(const Lowering& state, const TensorCopy& copy, const Analyzer& an
 
 Buffer map_handle(Lowering& state, const TensorMap& wanted) {
   std::vector<TensorMap>& maps = state.kernel.launch.tensor_maps;
-  const auto equal = [](const std::vector<Expr>& a, const std::vector<Expr>& b) {
-    return std::equal(a.begin(), a.end(), b.begin(), b.end(), same);
-  };
-  for (const TensorMap& map : maps) {
-    if (map.tensor == wanted.tensor && map.box == wanted.box && equal(map.sizes, wanted.sizes) &&
-        equal(map.stride_bytes, wanted.stride_bytes) && map.swizzle_bytes == wanted.swizzle_bytes) {
-      return map.handle;
-    }
-  }
+  if (const auto found = std::ranges::find(maps, wanted); found != maps.end()) return found->handle;
   TensorMap& map = maps.emplace_back(wanted);
   map.handle = make_tile(wanted.tensor->name + "_map", kUInt8, Scope::Parameter, {128});
   return map.handle;
@@ -109,12 +104,13 @@ Buffer map_handle(Lowering& state, const TensorMap& wanted) {
 
 std::optional<TensorCopy> plan_tensor_copy(const Lowering& state, const Region& tensor,
                                            const Region& tile, const Analyzer& analyzer,
-                                           std::string* obstacle) {
+                                           std::string* obstacle, bool is_demanded) {
   const auto refuse = [&](const char* reason) {
     if (obstacle != nullptr) *obstacle = reason;
     return std::nullopt;
   };
-  if (const char* reason = tensor_obstacle(state, tensor, analyzer)) return refuse(reason);
+  if (const char* reason = tensor_obstacle(state, tensor, analyzer, is_demanded))
+    return refuse(reason);
   const Buffer& buffer = tensor.buffer();
   if (tile.type() != buffer->type || buffer->type != storage_of(buffer)->type) {
     return refuse("it changes the type");

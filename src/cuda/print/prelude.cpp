@@ -182,7 +182,13 @@ using uint32_t = unsigned;
 using uint64_t = unsigned long long;
 using half_t = half;
 using bfloat16_t = __nv_bfloat16;
+#define __builtin_memcpy memcpy
 #define TL_DEVICE __device__ __forceinline__
+struct alignas(64) CUtensorMap { unsigned char bytes[128]; };
+TL_DEVICE void reached_by_descriptor(const void*) {}
+template <int Words> TL_DEVICE void pin_words(void* first) {
+  _Pragma("unroll") for (int i = 0; i < Words; ++i) asm volatile("" : "+f"(((float*)first)[i]) :: "memory");
+}
 TL_DEVICE unsigned __pack_half2(half low, half high) {
   return (unsigned)__half_as_ushort(high) << 16 | __half_as_ushort(low);
 }

@@ -308,7 +308,9 @@ class KernelPrinter {
   void external_call(const Extern& call) {
     std::vector<std::string> arguments;
     for (const Expr& argument : call.arguments) {
-      if (argument.op() == Op::Address) {
+      if (argument.op() == Op::Address && argument->buffer->scope == Scope::Parameter) {
+        arguments.push_back("(const CUtensorMap&)" + name(argument->buffer));
+      } else if (argument.op() == Op::Address) {
         arguments.push_back(fmt::format("({}*)&{}", header_type(argument->buffer->type),
                                         source_.element(argument)));
       } else if (argument.type().is_narrow_float()) {

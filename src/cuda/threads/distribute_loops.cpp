@@ -148,7 +148,8 @@ class Distributor {
     std::string obstacle = "it does not go from a tensor to a shared tile";
     std::optional<TensorCopy> plan;
     if (copy.source.scope() == Scope::Global && copy.destination.scope() == Scope::Shared) {
-      plan = plan_tensor_copy(state_, copy.source, copy.destination, site.analyzer, &obstacle);
+      plan =
+          plan_tensor_copy(state_, copy.source, copy.destination, site.analyzer, &obstacle, true);
     }
     if (!plan) {
       throw CompileError(at, "this copy cannot use TMA: " + obstacle,
@@ -163,7 +164,10 @@ class Distributor {
     const bool is_shared = copy.shared_axis >= 0;
     if (is_shared) operands.push_back(neighbours_along(copy.shared_axis));
     const char* alone = state_.machine.offers("tma.load.1d") ? "load" : "block_load";
-    append(body, issue_tensor_copy(state_, *plan, is_shared ? "multicast" : alone, operands, at));
+    constexpr std::array kHints{"", ".evict_first", ".evict_last"};
+    const std::string family =
+        std::string(is_shared ? "multicast" : alone) + kHints[static_cast<size_t>(copy.eviction)];
+    append(body, issue_tensor_copy(state_, *plan, family, operands, at));
     out.push_back(stmt.with(If{eq(site.thread, 0), body}));
   }
 
