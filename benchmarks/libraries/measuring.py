@@ -67,9 +67,15 @@ def disagreement(ours: Prepared, theirs: Prepared) -> float:
 def sample(tensor: torch.Tensor) -> Sample:
     flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
     count = flat.numel()
-    places = np.random.default_rng(0).integers(0, count, SAMPLED) if count > SAMPLED else range(count)
+    places = (
+        np.random.default_rng(0).integers(0, count, SAMPLED) if count > SAMPLED else range(count)
+    )
     # PyTorch cannot index every type, but can index its bytes.
-    rows = flat.contiguous().view(torch.uint8).view(count, flat.element_size())
+    rows = (
+        flat.clone(memory_format=torch.contiguous_format)
+        .view(torch.uint8)
+        .view(count, flat.element_size())
+    )
     picked = rows[torch.as_tensor(places, dtype=torch.int64, device=flat.device)].cpu()
     is_number = flat.is_floating_point() and "x2" not in str(flat.dtype)
     is_number |= flat.dtype in (torch.int32, torch.int64)

@@ -22,7 +22,10 @@ class Failure:
     reason: str
 
 
-def _serve(pipe: Connection, make_bench: Callable[[], Any], log: Path) -> None:
+def _serve(
+    pipe: Connection, other_end: Connection, make_bench: Callable[[], Any], log: Path
+) -> None:
+    other_end.close()  # So that it ends if the parent does.
     os.setpgrp()  # So that the compilers that it starts end with it.
     file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):
@@ -44,7 +47,7 @@ class _Worker:
         self.compiler = compiler
         self.pipe, theirs = multiprocessing.Pipe()
         context = multiprocessing.get_context("fork")
-        self._process = context.Process(target=_serve, args=(theirs, make_bench, log))
+        self._process = context.Process(target=_serve, args=(theirs, self.pipe, make_bench, log))
         self._process.start()
         theirs.close()
         #: The cases that it has prepared, and the one that it is at.
