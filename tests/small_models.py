@@ -26,6 +26,12 @@ STRETCHED = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1000.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 OPTIONS = {
     "llama": {**SIZES, "rope_parameters": STRETCHED},
     "mistral": {**SIZES, "sliding_window": 20},
@@ -37,6 +43,35 @@ OPTIONS = {
         "query_pre_attn_scalar": 24,
         "attn_logit_softcapping": 2.0,
         "final_logit_softcapping": 3.0,
+    },
+    "qwen3": {**SIZES, "head_dim": 32, "rope_parameters": YARN},
+    "qwen3_moe": {
+        **SIZES,
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "mlp_only_layers": [0],
+    },
+    "mixtral": {**SIZES, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "gemma3_text": {
+        **SIZES,
+        "head_dim": 32,
+        "sliding_window": 20,
+        "query_pre_attn_scalar": 24,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            "full_attention": {"rope_type": "linear", "rope_theta": 5000.0, "factor": 4.0},
+        },
+    },
+    "gpt_oss": {
+        **SIZES,
+        "head_dim": 16,
+        "sliding_window": 20,
+        "swiglu_limit": 1.5,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "rope_parameters": {**YARN, "truncate": False},
     },
     "gpt2": {
         "vocab_size": 320,

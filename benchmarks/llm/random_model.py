@@ -5,17 +5,19 @@ import copy
 import dataclasses
 import functools
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from smalti.llm import Model
-from smalti.llm._checkpoint import Checkpoint
+from smalti.llm._checkpoint import EXPERT_ROLES, Checkpoint
 from smalti.llm._config import read_config
 from smalti.llm._device import Device
 from smalti.llm._engine import Engine
 from smalti.llm._network import Layer, Network
 from smalti.llm._parallel import Team
+from smalti.llm._projection import Projection
 from smalti.llm._weights import Weights
 from smalti.quant._formats import format_of
 from smalti.quant._parts import Parts
@@ -50,6 +52,10 @@ class RandomCheckpoint(Checkpoint):
         zeros = points[0] | points[1] << 4
         return Parts(stated, columns, codes.reshape(rows, -1), scales.astype("bfloat16"), zeros)
 
+    def find_experts(self, layer: int) -> Iterator[list[Any]]:
+        one = [self.find_weight(role, role) for role in EXPERT_ROLES]
+        return iter([one] * self.architecture.shape_of("router")[0])
+
     def find_bias(self, role: str, name: str) -> Any:
         rows = self.architecture.shape_of(role)[0]
         return np.arange(rows) % 7 / 8 if role in self.architecture.biases else None
@@ -64,14 +70,15 @@ class RandomCheckpoint(Checkpoint):
 def _duplicate(layer: Layer) -> Layer:
     def own(product: Any) -> Any:
         twin = copy.copy(product)
+        if isinstance(product, Projection):
+            twin.products = [own(each) for each in product.products]
+            return twin
         twin.weight = product.weight.with_tensors([copy.deepcopy(each) for each in product.tensors])
         return twin
 
     twin = copy.copy(layer)
-    twin.out, twin.down = own(layer.out), own(layer.down)
-    twin.qkv, twin.up = copy.copy(layer.qkv), copy.copy(layer.up)
-    for projection in (twin.qkv, twin.up):
-        projection.products = [own(each) for each in projection.products]
+    twin.mlp = mlp = copy.copy(layer.mlp)
+    twin.qkv, twin.out, mlp.up, mlp.down = map(own, (layer.qkv, layer.out, mlp.up, mlp.down))
     return twin
 
 

@@ -9,6 +9,9 @@
 
 namespace smalti::carver {
 
+/// The most queries that take dot products with the keys.
+constexpr int64_t kMostDots = 4;
+
 CpuAttention cpu_attention_tiles(const Machine& machine, const programs::AttentionKind& kind,
                                  const programs::AttentionSizes& sizes) {
   constexpr int64_t kMostQueries = 1024;      // In a block.
@@ -37,7 +40,7 @@ CpuAttention cpu_attention_tiles(const Machine& machine, const programs::Attenti
   const int64_t query_bytes = t.depth * t.operand.bytes() + t.width * sum.bytes();
   t.panels = std::max<int64_t>(std::min(kQueryBytes / query_bytes, kMostQueries) / t.panel, 1);
 
-  t.takes_dots = sizes.queries <= 4 && !is_wide;
+  t.takes_dots = sizes.queries <= kMostDots && !is_wide;
   if (t.takes_dots) {
     t.panel = sizes.queries > 2 ? 4 : sizes.queries;
     t.panels = 1;
@@ -69,7 +72,8 @@ CpuAttention cpu_paged_tiles(const Machine& machine, const programs::AttentionKi
                              const PagedSizes& sizes) {
   // Each class of sizes costs a compile, so there are three: dots, one vector, and wide panels.
   constexpr int64_t kManyRows = 1024;
-  const int64_t rows = sizes.typical_rows();
+  const bool is_decoding = sizes.tokens <= sizes.sequences;
+  const int64_t rows = std::max(sizes.typical_rows(), is_decoding ? 1 : kMostDots + 1);
   const int64_t heads = sizes.sequences * sizes.key_heads;
   CpuAttention chosen = cpu_attention_tiles(machine, kind, {1, heads, rows, sizes.keys});
   programs::CpuAttentionTiles& t = chosen.tiles;

@@ -1,6 +1,7 @@
 """Safetensors in each packing, against what its maker specifies, and files that are refused."""
 
 import json
+import re
 import shutil
 
 import ml_dtypes
@@ -8,8 +9,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+import transformers
 
 import smalti
+import smalti.torch
 from small_models import assert_logits_match, logits_of, random_model, tokens
 from smalti.llm._folder import Folder
 
@@ -57,6 +60,50 @@ def mxfp4(rng, shape, **_):
     return tensors, codes.view(ml_dtypes.float4_e2m1fn).astype(float) * scales
 
 
+def in_blocks(rng, shape, block, size):
+    """Random scales, and each element's."""
+    scales = rng.uniform(size / 2, size, [-(-a // b) for a, b in zip(shape, block, strict=True)])
+    scales = scales.astype(np.float16)
+    return scales, np.kron(scales.astype(float), np.ones(block))[: shape[0], : shape[1]]
+
+
+def fp8(rng, shape, weight_block_size=None, **_):
+    codes = rng.normal(size=shape).astype(ml_dtypes.float8_e4m3fn)
+    scales, spread = in_blocks(rng, shape, weight_block_size or shape, 0.2)
+    tensors = {"weight_scale_inv": scales}
+    if not weight_block_size:
+        tensors = {"weight_scale": scales.ravel(), "input_scale": scales.ravel()}
+    return {"weight": codes, **tensors}, codes.astype(float) * spread
+
+
+def integers(rng, shape, format, config_groups, **_):
+    stated = config_groups["group_0"]["weights"]
+    bits, half = stated["num_bits"], 1 << stated["num_bits"] - 1
+    scales, spread = in_blocks(rng, shape, (1, stated.get("group_size", shape[1])), 0.2 / half)
+    codes, zeros = rng.integers(-half, half, shape), rng.integers(-half, half, scales.shape)
+    if format == "int-quantized":
+        return {"weight": codes.astype(np.int8), "weight_scale": scales}, codes * spread
+    tensors = {"weight_packed": words_of(codes + half, bits), "weight_shape": np.array(shape)}
+    if not stated.get("symmetric", True):
+        tensors["weight_zero_point"] = words_of(zeros.T + half, bits).T
+        codes = codes - zeros.repeat(shape[1] // zeros.shape[1], axis=1)
+    return {**tensors, "weight_scale": scales}, codes * spread
+
+
+def nvfp4(rng, shape, **_):
+    codes = rng.integers(16, size=shape, dtype=np.uint8)
+    scales = rng.uniform(50, 400, (shape[0], shape[1] // 16)).astype(ml_dtypes.float8_e4m3fn)
+    divisor = np.float32([2 ** rng.integers(11, 14)])
+    tensors = {"weight_packed": codes[:, ::2] | codes[:, 1::2] << 4, "weight_scale": scales}
+    values = codes.view(ml_dtypes.float4_e2m1fn).astype(float) * scales.astype(float).repeat(16, 1)
+    return {**tensors, "weight_global_scale": divisor}, values / divisor
+
+
+def compressed(format, **weights):
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
+
+
 def edit_config(folder, **changes):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps({**config, **changes}))
@@ -95,6 +142,16 @@ PACKINGS = {
     "GPTQModel": (gptq, {"method": "gptq", "quant_method": "gptq", "bits": 4, "group_size": 32}),
     "awq": (awq, {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "gemm"}),
     "mxfp4": (mxfp4, {"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"}),
+    "fp8 blocks": (fp8, {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [64, 32]}),
+    "fp8 tensors": (fp8, {"quant_method": "fp8", "activation_scheme": "static"}),
+    "W4A16": (integers, compressed("pack-quantized", num_bits=4, group_size=32)),
+    "W4A16 with zeros": (
+        integers,
+        compressed("pack-quantized", num_bits=4, group_size=16, symmetric=False),
+    ),
+    "W8A16": (integers, compressed("pack-quantized", num_bits=8)),
+    "W8A8": (integers, compressed("int-quantized", num_bits=8)),
+    "nvfp4": (nvfp4, compressed("nvfp4-pack-quantized", num_bits=4, group_size=16)),
 }
 
 
@@ -111,6 +168,57 @@ def test_a_model_with_an_activation_order_runs(tmp_path):
     reference = packed_model(tmp_path, *PACKINGS["ordered"])
     found = smalti.llm.load(tmp_path, device="cpu", chunk_tokens=1).logits(tokens(20))
     assert_logits_match(found, logits_of(reference, tokens(20)))
+
+
+def test_experts_may_each_have_a_factor_of_their_own(tmp_path):
+    model, rng = random_model("mixtral"), np.random.default_rng(0)
+    model.save_pretrained(tmp_path)
+
+    def swap(tensors):
+        for name in [each.removesuffix(".weight") for each in tensors if ".experts." in each]:
+            parts, values = nvfp4(rng, tensors.pop(f"{name}.weight").shape)
+            tensors.update({f"{name}.{part}": array for part, array in parts.items()})
+            layer, expert, which = map(int, re.findall(r"\d+", name))
+            own = model.model.layers[layer].mlp.experts
+            gate, up = own.gate_up_proj.data[expert].chunk(2)
+            (gate, own.down_proj.data[expert], up)[which - 1][...] = torch.from_numpy(values)
+
+    edit_tensors(tmp_path, swap)
+    edit_config(tmp_path, quantization_config=PACKINGS["nvfp4"][1])
+    found = smalti.llm.load(tmp_path, device="cpu", chunk_tokens=1).logits(tokens(9))
+    assert_logits_match(found, logits_of(model, tokens(9)))
+
+
+def test_the_mxfp4_experts_of_gpt_oss_are_those_that_transformers_reads(tmp_path):
+    rng = np.random.default_rng(0)
+    random_model("gpt_oss").save_pretrained(tmp_path)
+
+    def swap(tensors):
+        for name in [each for each in tensors if re.search(r"experts\.\w+_proj$", each)]:
+            experts, columns, rows = tensors.pop(name).shape
+            blocks = experts, rows, columns // 32
+            tensors[f"{name}_blocks"] = rng.integers(256, size=(*blocks, 16), dtype=np.uint8)
+            tensors[f"{name}_scales"] = rng.integers(121, 124, blocks, dtype=np.uint8)
+
+    edit_tensors(tmp_path, swap)
+    edit_config(tmp_path, quantization_config={"quant_method": "mxfp4"})
+    reference = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, dtype=torch.float32, quantization_config=transformers.Mxfp4Config(dequantize=True)
+    ).float()
+    found = smalti.llm.load(tmp_path, device="cpu", chunk_tokens=1).logits(tokens(9))
+    assert_logits_match(found, logits_of(reference, tokens(9)))
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_converted_experts_are_read_here_and_by_transformers(saved, tmp_path, family):
+    errors = smalti.llm.convert(saved(family)[1], tmp_path, "uint4")
+    assert 0.05 < errors["layers.1.mlp.experts.down_proj"] < 0.12
+    reference = smalti.torch.dequantize_(
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    )
+    for arguments in [tmp_path], [saved(family)[1], "uint4"]:
+        found = smalti.llm.load(*arguments, device="cpu", chunk_tokens=1).logits(tokens(9))
+        assert_logits_match(found, logits_of(reference, tokens(9)))
 
 
 def test_shards_of_bfloat16_are_read(tmp_path):
@@ -154,10 +262,10 @@ def folder(saved, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "mamba"}, "model_type = 'mamba'"),
+        ({"model_type": "mamba"}, "model_type = 'mamba'.* runs in transformers"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"hidden_act": "relu2"}, "relu2"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "longrope", "factor": 4}}, "longrope"),
         ({"clip_qkv": 8.0}, "unknown options: clip_qkv"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
@@ -165,6 +273,9 @@ def folder(saved, tmp_path):
         ({"quantization_config": {**PACKINGS["v2"][1], "dynamic": {"a": 1}}}, "dynamic"),
         ({"quantization_config": {**PACKINGS["v2"][1], "method": "awq"}}, "quant_method = 'gptq'"),
         ({"quantization_config": {**PACKINGS["v2"][1], "group_size": "32"}}, "group_size = '32'"),
+        ({"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "fmt = 'e5m2'"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": 128}}, "size = 128"),
+        ({"quantization_config": compressed("marlin-24")}, "marlin-24"),
         ({"hidden_size": "wide", "head_dim": None}, "hidden_size = 'wide'"),
         ({"num_hidden_layers": 2.5}, "num_hidden_layers = 2.5"),
         ({"rms_norm_eps": "1,0e-5"}, "rms_norm_eps = '1,0e-5'"),

@@ -1,11 +1,15 @@
 """Each family of models against transformers."""
 
+import copy
+
 import pytest
 import torch
 import transformers
 
 import smalti
 from small_models import OPTIONS, assert_logits_match, greedy, logits_of, random_model, tokens
+from smalti.llm._architecture import UNBOUNDED
+from smalti.llm._config import read_config
 from targets import gpu_targets
 
 
@@ -25,6 +29,62 @@ def test_every_projection_may_have_a_bias(tmp_path):
     assert_logits_match(found, logits_of(reference, tokens(9)))
 
 
+def test_gemma_3_with_a_vision_tower_gives_its_text_model(tmp_path):
+    sizes = dict.fromkeys(["hidden_size", "intermediate_size", "image_size", "patch_size"], 16)
+    vision = {**sizes, "num_hidden_layers": 1, "num_attention_heads": 1}
+    reference = random_model("gemma3_text")
+    config = transformers.Gemma3Config(
+        text_config=reference.config, vision_config=vision, mm_tokens_per_image=1
+    )
+    whole = transformers.Gemma3ForConditionalGeneration(config)
+    whole.model.language_model.load_state_dict(reference.model.state_dict())
+    whole.save_pretrained(tmp_path)
+    found = smalti.llm.load(tmp_path, device="cpu").logits(tokens(30))
+    assert_logits_match(found, logits_of(reference, tokens(30)))
+
+
+OLD_SIZES = {"hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 7}
+OLD_SIZES |= {"num_attention_heads": 4, "vocab_size": 8, "max_position_embeddings": 512}
+YARN = {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {
+            "model_type": "gemma3_text",
+            "sliding_window_pattern": 3,
+            "sliding_window": 9,
+            "rope_local_base_freq": 50.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+        {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 1},
+        {"model_type": "qwen2", "rope_theta": 1e6, "rope_scaling": YARN},
+        {
+            "model_type": "llama",
+            "rope_scaling": {**YARN, "beta_fast": 4.0, "mscale": 2.0, "mscale_all_dim": 0.5},
+        },
+    ],
+    ids=lambda stated: stated["model_type"],
+)
+def test_older_and_sparser_configurations_mean_what_they_do_to_transformers(stated):
+    stated = {**OLD_SIZES, "num_key_value_heads": 2, **stated}
+    ours = read_config(stated, ())
+    theirs = transformers.AutoModel.from_config(
+        transformers.AutoConfig.for_model(**copy.deepcopy(stated))
+    )
+    for number, layer in enumerate(theirs.layers):
+        assert ours.windows[number] == (
+            getattr(layer.self_attn, "sliding_window", None) or UNBOUNDED
+        )
+        kind = f"{layer.self_attn.layer_type}_" if ours.is_gemma else ""
+        frequencies, gain, _ = ours.rotations[ours.rotation_of(number)]
+        assert frequencies == pytest.approx(
+            getattr(theirs.rotary_emb, f"{kind}inv_freq").tolist(), 1e-5
+        )
+        assert gain == pytest.approx(getattr(theirs.rotary_emb, f"{kind}attention_scaling"))
+
+
 def check_gpu_programs(reference, model, tolerance):
     prompts = [tokens(70), tokens(3), tokens(20)]
     for found, ids in zip(model.logits(prompts), prompts, strict=True):
@@ -34,15 +94,16 @@ def check_gpu_programs(reference, model, tolerance):
         assert (wanted.max(1) - wanted[range(4), made] <= 5 * tolerance * wanted.std()).all()
 
 
-def test_the_programs_of_a_gpu_match_in_the_emulator(saved, monkeypatch):
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_moe"])
+def test_the_programs_of_a_gpu_match_in_the_emulator(saved, monkeypatch, family):
     monkeypatch.setenv("SMALTI_TARGET", "emulator:sm_90a")
-    reference, folder = saved("gemma2")
+    reference, folder = saved(family)
     check_gpu_programs(reference, smalti.llm.load(folder, dtype="float16", chunk_tokens=32), 5e-3)
 
 
 @pytest.mark.skipif(not gpu_targets(), reason="needs a GPU")
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 5e-3), ("float32", 1e-4)])
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2", "gpt2", "qwen3_moe", "gpt_oss"])
 def test_each_family_matches_on_a_gpu(saved, family, dtype, tolerance):
     reference, folder = saved(family)
     model = smalti.llm.load(folder, device="cuda", dtype=dtype, chunk_tokens=64)

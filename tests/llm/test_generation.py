@@ -144,3 +144,12 @@ def test_a_chat_goes_through_the_template(saved, tmp_path, capsys):
 def test_a_request_that_cannot_be_met_is_refused(llama, prompt, options, words):
     with pytest.raises(smalti.ArgumentError, match=words):
         llama.generate(prompt, **options)
+
+
+def test_a_request_that_cannot_fit_in_memory_is_refused_before_it_starts(tmp_path):
+    random_model("llama", max_position_embeddings=1 << 29).save_pretrained(tmp_path)
+    model = smalti.llm.load(tmp_path, device="cpu", chunk_tokens=1)
+    before = model.generate([1], 3)
+    with pytest.raises(smalti.ArgumentError, match=r"a cache of \d+ tokens would take 1\d.* TB"):
+        model.generate([[1]] * 64, 1 << 29)
+    assert model.generate([1], 3) == before

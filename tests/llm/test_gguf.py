@@ -9,7 +9,7 @@ import tokenizers
 
 import smalti
 from benchmarks.llm.gguf_files import random_blocks, write_gguf
-from small_models import assert_logits_match, logits_of, random_model, tokens
+from small_models import OPTIONS, assert_logits_match, logits_of, random_model, tokens
 from smalti.llm._device import Device
 from smalti.llm._gguf import block_matrix
 from smalti.llm._gguf_blocks import READERS
@@ -33,7 +33,7 @@ def test_blocks_have_exactly_the_librarys_values(name):
     assert (parts[1:3].take_columns(96, 512).dequantize() == values[1:3, 96:512]).all()
 
 
-@pytest.mark.parametrize("name", ["Q5_K", "Q6_K"])
+@pytest.mark.parametrize("name", ["Q2_K", "Q5_K", "Q6_K"])
 @pytest.mark.parametrize(
     ("where", "rows"),
     [("cpu", 1), ("cpu", 5), ("cpu", 60), ("emulator:sm_90a", 3)]
@@ -48,12 +48,41 @@ def test_the_product_takes_scales_of_two_levels(where, rows, name, monkeypatch):
     assert_logits_match(found, x @ values.astype(float).T, 2e-6 if where == "cpu" else 1e-3)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2", "gpt2"])
+#: What a file has no field for.
+PLAIN = {
+    "qwen2": {"use_sliding_window": False},
+    "gemma2": {"query_pre_attn_scalar": 32},
+    "qwen3_moe": {"norm_topk_prob": True, "mlp_only_layers": []},
+    "gemma3_text": {
+        "num_hidden_layers": 6,
+        "layer_types": None,
+        "rope_parameters": None,
+        "query_pre_attn_scalar": 32,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+}
+
+
+@pytest.mark.parametrize("family", sorted(OPTIONS.keys() - {"mistral", "gpt_oss"}))
 def test_each_family_is_read(tmp_path, family):
-    plain = {"qwen2": {"use_sliding_window": False}, "gemma2": {"query_pre_attn_scalar": 32}}
-    reference = random_model(family, **plain.get(family, {}))
+    reference = random_model(family, **PLAIN.get(family, {}))
     model = smalti.llm.load(write_gguf(tmp_path / "model.gguf", reference), device="cpu")
     assert_logits_match(model.logits(tokens(70)), logits_of(reference, tokens(70)))
+
+
+def test_the_parts_of_a_file_are_read_together(tmp_path):
+    reference = random_model("llama")
+    write_gguf(tmp_path / "model.gguf", reference, split_max_tensors=9)
+    first, second, third = sorted(tmp_path.iterdir())
+    assert_logits_match(
+        smalti.llm.load(second, device="cpu").logits([1, 2]), logits_of(reference, [1, 2])
+    )
+    with pytest.raises(
+        smalti.ArgumentError, match=r"part 3 of 3, so its name must end in -00003-of"
+    ):
+        smalti.llm.load(third.rename(tmp_path / "model.gguf"))
+    with pytest.raises(smalti.ArgumentError, match=f"{third.name} is not in the folder"):
+        smalti.llm.load(first)
 
 
 def test_a_file_may_mix_formats_and_quantise_its_embeddings(tmp_path):
@@ -69,8 +98,8 @@ def test_a_file_may_mix_formats_and_quantise_its_embeddings(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
-        (lambda writer: writer.add_expert_count(8), "expert_count"),
-        (lambda writer: writer.add_rope_scaling_type(gguf.RopeScalingType.YARN), "yarn"),
+        (lambda writer: writer.add_expert_shared_count(8), "expert_shared_count"),
+        (lambda writer: writer.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE), "longrope"),
         (lambda writer: writer.add_string("general.architecture", "rwkv6"), "rwkv6"),
         (lambda writer: writer.add_tokenizer_model("bert"), "bert"),
     ],

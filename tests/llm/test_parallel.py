@@ -26,10 +26,12 @@ np.savez(
 """
 
 
-def test_two_processes_give_what_one_gives(tmp_path):
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_two_processes_give_what_one_gives(tmp_path, family):
     """The shares are uneven and cut groups of scales, and each bias must count once."""
     (tmp_path / "script.py").write_text(SCRIPT)
-    random_model("llama", attention_bias=True, mlp_bias=True).save_pretrained(tmp_path / "model")
+    biases = {"attention_bias": True, "mlp_bias": True} if family == "llama" else {}
+    random_model(family, **biases).save_pretrained(tmp_path / "model")
     environment = {**os.environ, "PYTHONPATH": str(Path(smalti.__file__).parents[1])}
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

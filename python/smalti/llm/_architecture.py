@@ -4,14 +4,31 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from smalti._errors import ArgumentError
+from smalti.llm._rotation import Rotation
 
 #: The window of a layer that sees every earlier token.
 UNBOUNDED = 1 << 30
+
+
+class Activation(NamedTuple):
+    name: str
+    #: Of "clamped_silu", which gpt-oss has.
+    slope: float = 1.0
+    limit: float = 0.0
+
+
+class Mixture(NamedTuple):
+    experts: int
+    #: By each token.
+    chosen: int
+    inner: int
+    #: Else the shares are those of a softmax over all the experts.
+    shares_add_to_one: bool = True
+    #: The layers that have a plain feed-forward network instead.
+    plain_layers: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -27,10 +44,11 @@ class Architecture:
     #: For each layer, how many tokens a query sees, its own included.
     windows: tuple[int, ...]
     epsilon: float
-    activation: str
+    activation: Activation
     ties_head: bool
-    #: The angle of one position for each pair of a head. Empty where positions are learnt.
-    frequencies: tuple[float, ...] = ()
+    #: None where positions are learnt. A second one is for the layers that have a window.
+    rotations: tuple[Rotation, ...] = ()
+    mixture: Mixture | None = None
     #: The roles that must have a bias.
     biases: tuple[str, ...] = ()
     #: Scores are divided by the root of this, or else of the head size.
@@ -49,6 +67,10 @@ class Architecture:
             )
         if not self.windows or min(self.windows) < 1:
             raise ArgumentError("the model has no layer, or a window of no token")
+        if self.mixture and self.mixture.chosen > self.mixture.experts:
+            raise ArgumentError(
+                f"a token cannot choose {self.mixture.chosen} of {self.mixture.experts} experts"
+            )
 
     @property
     def is_gpt2(self) -> bool:
@@ -58,16 +80,34 @@ class Architecture:
     @property
     def is_gemma(self) -> bool:
         """It scales its embeddings, and normalises the output of each sublayer too."""
-        return self.family == "gemma2"
+        return self.family in ("gemma2", "gemma3")
 
     @property
-    def score_scale(self) -> float:
-        return 1 / math.sqrt(self.query_scalar or self.head_size)
+    def norms_heads(self) -> bool:
+        """Each head of queries and of keys is normalised before it is turned."""
+        return self.family in ("gemma3", "qwen3", "qwen3_moe")
+
+    @property
+    def is_gpt_oss(self) -> bool:
+        """Its attention has sinks, and its experts have biases."""
+        return self.family == "gpt_oss"
+
+    def rotation_of(self, layer: int) -> int:
+        """Its number among `rotations`."""
+        return int(len(self.rotations) > 1 and self.windows[layer] < UNBOUNDED)
+
+    def score_scale(self, layer: int) -> float:
+        gain = self.rotations[self.rotation_of(layer)].gain if self.rotations else 1
+        return gain**2 / math.sqrt(self.query_scalar or self.head_size)
+
+    def mixture_of(self, layer: int) -> Mixture | None:
+        return None if self.mixture is None or layer in self.mixture.plain_layers else self.mixture
 
     def shape_of(self, role: str) -> tuple[int, ...]:
         """Of a weight. A bias has the first axis."""
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        matrices = {
+        experts, inner = (self.mixture.experts, self.mixture.inner) if self.mixture else (0, 0)
+        shapes = {
             "embedding": (self.vocabulary, self.width),
             "head": (self.vocabulary, self.width),
             "positions": (self.context, self.width),
@@ -79,16 +119,17 @@ class Architecture:
             "gate": (self.inner, self.width),
             "up": (self.inner, self.width),
             "down": (self.width, self.inner),
+            "router": (experts, self.width),
+            "expert_gate": (inner, self.width),
+            "expert_up": (inner, self.width),
+            "expert_down": (self.width, inner),
+            "q_norm": (self.head_size,),
+            "k_norm": (self.head_size,),
+            "sinks": (self.heads,),
         }
-        return matrices.get(role, (self.width,))
+        return shapes.get(role, (self.width,))
 
 
-def rotary_frequencies(base: float, head_size: int) -> NDArray[np.float64]:
-    if not base > 0:
-        raise ArgumentError(f"the base of the rotary embedding is {base!r}")
-    return np.power(float(base), -np.arange(0, head_size, 2) / head_size)
-
-
-def alternating_windows(window: int, layers: int) -> tuple[int, ...]:
-    """Gemma-2's."""
-    return tuple(UNBOUNDED if layer % 2 else window for layer in range(layers))
+def windows_in_turns(window: int, layers: int, period: int) -> tuple[int, ...]:
+    """The last layer of each `period` sees every token."""
+    return tuple(window if (layer + 1) % period else UNBOUNDED for layer in range(layers))

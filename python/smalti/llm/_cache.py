@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from smalti.llm._device import require_room
 from smalti.llm._kernels import PAGE
 from smalti.llm._network import Network
 
@@ -30,6 +31,7 @@ class Cache:
 
     def reserve(self, pages: int, before_moving: Callable[[], None]) -> None:
         if self._reserved + pages > self.capacity:
+            self._check_room(self._reserved + pages)
             before_moving()
             self._grow(self._reserved + pages)
         self._reserved += pages
@@ -41,6 +43,16 @@ class Cache:
     def release(self, pages: list[int], reserved: int) -> None:
         self._free += reversed(pages)
         self._reserved -= reserved
+
+    def _check_room(self, capacity: int) -> None:
+        """A pool that is in use moves a layer at a time, and that layer is then held twice."""
+        heads, layers = self._heads, len(self.layers)
+        page = 2 * heads.kv * PAGE * heads.size * self.layers[0][0].itemsize
+        spare = self._device.spare_bytes() + page * self.capacity * (layers - bool(self._reserved))
+        way_out = "give fewer or shorter prompts at once, or a lower max_new_tokens"
+        require_room(
+            f"a cache of {capacity * PAGE} tokens", page * capacity * layers, spare, way_out
+        )
 
     def _grow(self, capacity: int) -> None:
         if not self._reserved:  # Nothing need be kept, so the old pool goes first.

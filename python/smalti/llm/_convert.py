@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Collection
@@ -15,7 +16,7 @@ import numpy as np
 from smalti._errors import ArgumentError
 from smalti._frameworks import require
 from smalti.llm._checkpoint import about
-from smalti.llm._folder import WEIGHTS, Folder
+from smalti.llm._folder import WEIGHTS, Folder, gate_and_up_rows
 from smalti.llm._sources import COMPANIONS, open_checkpoint, progress_of
 from smalti.llm._weights import Recipe
 from smalti.quant import _files
@@ -50,28 +51,50 @@ def convert(
     return errors
 
 
+def _matrices(source: Folder, role: str, layer: int | None) -> dict[str, Any]:
+    """By the name of the tensor that each becomes."""
+    model, name = source.architecture, source.name_of(role, layer)
+    if role != "experts" or layer is None:
+        own = "embedding" if role == "head" and model.ties_head else role
+        return {f"{name}.weight": source.weight(own, layer)}
+    gates, ups, downs = (np.stack(each) for each in zip(*source.find_experts(layer), strict=True))
+    both = np.empty((len(gates), 2 * gates.shape[1], model.width), gates.dtype)
+    for rows, part in zip(gate_and_up_rows(model), (gates, ups), strict=True):
+        both[:, rows] = part
+    return {f"{name}.gate_up_proj": both, f"{name}.down_proj": downs}
+
+
 def _write(source: Folder, folder: Path, recipe: Recipe, progress: bool | None) -> dict[str, float]:
     model, config = source.architecture, dict(source.config)
-    roles = ("qkv",) if model.is_gpt2 else ("q", "k", "v", "gate")
-    wanted: list[tuple[str, int | None]] = [
-        (role, layer)
-        for layer in range(len(model.windows))
-        for role in (*roles, "out", "up", "down")
-    ]
+    wanted: list[tuple[str, int | None]] = []
+    for layer in range(len(model.windows)):
+        roles = ["qkv"] if model.is_gpt2 else ["q", "k", "v"]
+        plain = ["up", "down"] if model.is_gpt2 else ["gate", "up", "down"]
+        roles += ["out", *(["experts"] if model.mixture_of(layer) else plain)]
+        wanted += [(role, layer) for role in roles]
     if recipe.head_dtype is not None:
         wanted.append(("head", None))
         config["tie_word_embeddings"] = False
+        if "text_config" in config:
+            config["text_config"] = {**config["text_config"], "tie_word_embeddings": False}
     files, errors = {}, {}
-    for role, layer in progress_of(wanted, "Quantising", progress):
-        name = source.name_of(role, layer)
-        matrix = source.weight("embedding" if role == "head" and model.ties_head else role, layer)
-        with about(name):
-            packed: Any = recipe.apply(role, matrix)
-        data = _files.encode(packed._header, packed._weight, model.is_gpt2 and role != "head")
-        files[f"{name}.weight"] = np.frombuffer(data, np.uint8)
-        errors[name] = packed.error
-    names = source.tensors.names
+    for role, number in progress_of(wanted, "Quantising", progress):
+        for name, matrix in _matrices(source, role, number).items():
+            with about(subject := name.removesuffix(".weight")):
+                packed: Any = recipe.apply(role, matrix)
+            is_transposed = (
+                model.is_gpt_oss if role == "experts" else model.is_gpt2 and role != "head"
+            )
+            data = _files.encode(packed._header, packed._weight, is_transposed)
+            files[name], errors[subject] = np.frombuffer(data, np.uint8), packed.error
+    # The folder has the layout of transformers' own modules, in which the experts are stacked.
+    names = {
+        name: key.replace(".block_sparse_moe.", ".mlp.")
+        for name, key in source.tensors.names.items()
+        if not re.search(r"\.experts\.\d", name)
+    }
     tensors = {**{name: source.tensors.find(name) for name in names.keys() - files.keys()}, **files}
+    names |= {name: f"model.{name}" for name in files if ".experts." in name}
     require("safetensors.numpy", "saving a model").save_file(
         {names.get(name, name): each for name, each in tensors.items()},
         folder / WEIGHTS,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Hashable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from smalti import _core
 from smalti._errors import ArgumentError
+from smalti._figures import with_prefix
 from smalti._frameworks import allocate, numpy_type, require, torch_type
 from smalti._kernel import Kernel, compile
 from smalti._operator_calls import operators_on
@@ -30,6 +32,18 @@ def compiled(
     options: Any = {PassConfigKey.TL_ENABLE_FAST_MATH: is_approximate}
     last = list(range(-outputs, 0))
     return compile(program(on_gpu, *fixed), last, target, pass_configs=options)
+
+
+def host_spare_bytes() -> int:
+    lines = Path("/proc/meminfo").read_text().splitlines()
+    sizes = {name: int(size.split()[0]) for name, size in (line.split(":") for line in lines)}
+    return 1024 * (sizes["MemAvailable"] + sizes["SwapFree"])
+
+
+def require_room(what: str, needed: int, spare: int, way_out: str) -> None:
+    if needed > spare:
+        sizes = with_prefix(needed, "B"), with_prefix(spare, "B")
+        raise ArgumentError(f"{what} would take {sizes[0]}, and {sizes[1]} is free: {way_out}")
 
 
 class Device:
@@ -69,6 +83,14 @@ class Device:
         tensor = allocate(None, list(shape), self.dtype, self._ordinal)
         tensor[...] = 0
         return tensor
+
+    def spare_bytes(self) -> int:
+        """What could be allocated now."""
+        if self.torch is None:
+            return host_spare_bytes()
+        cuda = self.torch.cuda
+        kept = cuda.memory_reserved(self.name) - cuda.memory_allocated(self.name)
+        return int(cuda.mem_get_info(self.name)[0] + kept)
 
     def return_memory(self) -> None:
         """What PyTorch keeps of freed tensors, which a larger one could not use."""

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from smalti._errors import Error
 from smalti.llm._cache import Cache, pages_for
+from smalti.llm._device import host_spare_bytes, require_room
 from smalti.llm._kernels import FIELDS, PAGE, sampling
 from smalti.llm._network import Network, Tables
 
@@ -85,8 +86,8 @@ class Engine:
         counts = {self._padded(rows) for rows in range(1, self._chunk + 1)}
         if not device.has_gpu_programs:
             counts = {min(rows, self._chunk) for rows in _CPU_ROWS}
-        products = {each.kind: each for layer in network.layers for each in layer.products()}
-        cases = [(each, rows) for rows in sorted(counts) for each in products.values()]
+        products = {each.kind: each for layer in network.layers for each in layer.steps()}
+        cases: list[Any] = [(each, rows) for rows in sorted(counts) for each in products.values()]
         cases += [(network.head, rows) for rows in sorted(counts) if rows <= _MOST_PICKS]
         inputs = {each.columns: device.zeros([max(counts), each.columns]) for each, _ in cases}
 
@@ -103,8 +104,9 @@ class Engine:
         # A layer with each window: for one sequence, short and long, and for many that decode.
         layers = {window: number for number, window in enumerate(network.architecture.windows)}
         lengths = {min(1 << bits, self._chunk) for bits in range(12)}
-        steps = [(tokens, 1, pages) for tokens in lengths for pages in (_LEAST_PAGES, 1024)]
-        steps += [(_MOST_PICKS, _MOST_PICKS, _LEAST_PAGES)]
+        widths = _LEAST_PAGES, min(pages_for(network.architecture.context), 1024)
+        steps = [(tokens, 1, pages) for tokens in lengths for pages in widths]
+        steps += [(many := min(_MOST_PICKS, self._chunk), many, _LEAST_PAGES)]
         jobs: list[Any] = [(run, *case) for case in cases]
         jobs += [(attend, layer, *step) for layer in layers.values() for step in steps]
         with ThreadPoolExecutor(None if device.torch else 1) as compilers:
@@ -152,7 +154,11 @@ class Engine:
         """Of every token, sequence after sequence."""
         model = self.network.architecture
         finish = self._kernel(sampling.finish_logits, model.vocabulary, model.logit_cap)
-        result = np.empty((sum(len(each.tokens) for each in sequences), model.vocabulary), "f")
+        shape = sum(len(each.tokens) for each in sequences), model.vocabulary
+        require_room(
+            "the logits", 4 * shape[0] * shape[1], host_spare_bytes(), "ask for fewer at once"
+        )
+        result = np.empty(shape, np.float32)
         done = 0
         for work in self._chunks(sequences, min(self._chunk, _MOST_PICKS)):
             rows = sum(count for _, count in work)

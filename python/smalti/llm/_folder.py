@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from smalti._errors import ArgumentError
-from smalti._frameworks import require
-from smalti.llm._checkpoint import Checkpoint, Matrix, about
+from smalti._frameworks import numpy_type, require
+from smalti.llm._architecture import Architecture
+from smalti.llm._checkpoint import EXPERT_ROLES, Checkpoint, Matrix, about, checked, unstacked
 from smalti.llm._config import read_config
 from smalti.llm._options import Options, read_json
 from smalti.llm._packed import packing_of
@@ -31,14 +33,20 @@ _LLAMA_NAMES = {
     "out": "layers.{}.self_attn.o_proj",
     **{role: f"layers.{{}}.self_attn.{role}_proj" for role in ("q", "k", "v")},
     **{role: f"layers.{{}}.mlp.{role}_proj" for role in ("gate", "up", "down")},
+    **{role: f"layers.{{}}.self_attn.{role}" for role in ("q_norm", "k_norm", "sinks")},
+    "router": "layers.{}.mlp.gate",
+    "experts": "layers.{}.mlp.experts",
+}
+_GEMMA_NAMES = {
+    **_LLAMA_NAMES,
+    "after_attention_norm": "layers.{}.post_attention_layernorm",
+    "mlp_norm": "layers.{}.pre_feedforward_layernorm",
+    "after_mlp_norm": "layers.{}.post_feedforward_layernorm",
 }
 _NAMES = {
-    "gemma2": {
-        **_LLAMA_NAMES,
-        "after_attention_norm": "layers.{}.post_attention_layernorm",
-        "mlp_norm": "layers.{}.pre_feedforward_layernorm",
-        "after_mlp_norm": "layers.{}.post_feedforward_layernorm",
-    },
+    "gemma2": _GEMMA_NAMES,
+    "gemma3": _GEMMA_NAMES,
+    "gpt_oss": {**_LLAMA_NAMES, "router": "layers.{}.mlp.router"},
     "gpt2": {
         "embedding": "wte",
         "positions": "wpe",
@@ -52,13 +60,39 @@ _NAMES = {
         "down": "h.{}.mlp.c_proj",
     },
 }
-#: Masks and frequencies that older checkpoints hold.
-_REDUNDANT = re.compile(r"(\.attn\.(masked_)?bias|\.inv_freq)$")
+#: Masks and frequencies that older checkpoints hold, and what is only for images.
+_REDUNDANT = re.compile(
+    r"(\.attn\.(masked_)?bias|\.inv_freq)$|^(vision_tower|multi_modal_projector)\."
+)
+
+
+def gate_and_up_rows(model: Architecture) -> tuple[slice, slice]:
+    """In an expert's matrix that has both."""
+    inner = model.shape_of("expert_up")[0]
+    return np.s_[::2, 1::2] if model.is_gpt_oss else np.s_[:inner, inner:]
 
 
 def names_of(family: str) -> dict[str, str]:
     """By role, with a place for the layer."""
     return _NAMES.get(family, _LLAMA_NAMES)
+
+
+def _plain_name(key: str) -> str:
+    """As a layer of transformers 5 calls the tensor."""
+    name = re.sub(r"^((model|transformer|language_model)\.)+", "", key)
+    name = name.replace(".block_sparse_moe.", ".mlp.")
+    for old, new in (("w1", "gate_proj"), ("w3", "up_proj"), ("w2", "down_proj")):
+        name = re.sub(rf"(\.experts\.\d+\.){old}\.", rf"\g<1>{new}.", name)
+    return name
+
+
+def _float8_tensor(path: Path, key: str) -> NDArray[Any]:
+    """safetensors has checked the file, but gives NumPy no such type."""
+    with path.open("rb") as file:
+        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[key]
+        start, end = entry["data_offsets"]
+        data = np.fromfile(file, np.uint8, end - start, offset=start)
+    return data.view(numpy_type("float8_e4m3fn")).reshape(entry["shape"])
 
 
 class Tensors:
@@ -77,7 +111,7 @@ class Tensors:
                 f"there is no {WEIGHTS}. Files such as pytorch_model.bin are pickles, which can "
                 "run code and are never loaded: save the model as safetensors"
             )
-        self._places: dict[str, tuple[Any, str, str]] = {}
+        self._places: dict[str, tuple[Any, str, Path]] = {}
         for name in files:
             if Path(name).name != name or not (folder / name).is_file():
                 raise ArgumentError(f"the shard {name} is not in the folder")
@@ -86,7 +120,7 @@ class Tensors:
             except self._safetensors.SafetensorError as error:
                 raise ArgumentError(f"{name} is truncated or damaged ({error})") from None
             for key in file.keys():  # noqa: SIM118
-                self._places[re.sub(r"^(model|transformer)\.", "", key)] = file, key, name
+                self._places[_plain_name(key)] = file, key, folder / name
         #: Each tensor's name in its file.
         self.names = {name: key for name, (_, key, _) in self._places.items()}
         self.unread = set(self._places)
@@ -97,9 +131,10 @@ class Tensors:
         self.unread.discard(name)
         file, key, shard = self._places[name]
         try:
-            return file.get_tensor(key)
+            is_float8 = file.get_slice(key).get_dtype() == "F8_E4M3"
+            return _float8_tensor(shard, key) if is_float8 else file.get_tensor(key)
         except (self._safetensors.SafetensorError, AttributeError, TypeError) as error:
-            raise ArgumentError(f"{key} of {shard} cannot be read ({error})") from None
+            raise ArgumentError(f"{key} of {shard.name} cannot be read ({error})") from None
 
 
 class Folder(Checkpoint):
@@ -135,6 +170,8 @@ class Folder(Checkpoint):
             packed = self.packing.read(self.tensors.find, name, shape)
             if packed is not None:
                 return packed
+        if role == "sinks":
+            return self._floats(name)
         weight = self._floats(f"{name}.weight")
         if weight is None:
             return None
@@ -144,6 +181,46 @@ class Folder(Checkpoint):
 
     def find_bias(self, role: str, name: str) -> NDArray[Any] | None:
         return self._floats(f"{name}.bias")
+
+    def find_experts(self, layer: int) -> Iterator[list[Any]]:
+        model, prefix = self.architecture, self.name_of("experts", layer)
+        experts, inner = model.shape_of("router")[0], model.shape_of("expert_up")[0]
+        both = self._stack(f"{prefix}.gate_up_proj", (experts, 2 * inner, model.width))
+        if both is None:
+            for expert in range(experts):
+                yield [
+                    self.matrix(role, f"{prefix}.{expert}.{role.removeprefix('expert_')}_proj")
+                    for role in EXPERT_ROLES
+                ]
+            return
+        downs = self._stack(f"{prefix}.down_proj", (experts, model.width, inner))
+        if downs is None:
+            raise ArgumentError(f"{prefix}.down_proj: the tensor is missing")
+        for own, down in zip(both, downs, strict=True):
+            yield [*(own[rows] for rows in gate_and_up_rows(model)), down]
+
+    def expert_biases(self, layer: int) -> list[Any] | None:
+        model, prefix = self.architecture, self.name_of("experts", layer)
+        if not model.is_gpt_oss:
+            return None
+        found, experts = [], model.shape_of("router")[0]
+        for name, rows in (("gate_up", 2 * model.inner), ("down", model.width)):
+            with about(name := f"{prefix}.{name}_proj_bias"):
+                found.append(checked(self._floats(name), (experts, rows)))
+        return [*(found[0][:, rows] for rows in gate_and_up_rows(model)), found[1]]
+
+    def _stack(self, name: str, shape: tuple[int, int, int]) -> list[Matrix] | None:
+        """Each expert's (out, in), if one tensor has them all. gpt-oss keeps them transposed."""
+        is_transposed, (experts, rows, columns) = self.architecture.is_gpt_oss, shape
+        with about(name):
+            if self.packing is not None:
+                packed = self.packing.read_stack(self.tensors.find, name, shape, is_transposed)
+                if packed is not None:
+                    return unstacked(checked(packed, (experts * rows, columns)), experts)
+            if (floats := self._floats(name)) is None:
+                return None
+            checked(floats, (experts, columns, rows) if is_transposed else shape)
+            return list(floats.swapaxes(1, 2) if is_transposed else floats)
 
     def unread(self) -> list[str]:
         return sorted(name for name in self.tensors.unread if not _REDUNDANT.search(name))

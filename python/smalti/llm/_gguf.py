@@ -1,9 +1,10 @@
-"""A model as one GGUF file."""
+"""A model as a GGUF file, or as the parts of one."""
 
 from __future__ import annotations
 
+import re
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,12 @@ from numpy.typing import NDArray
 
 from smalti._errors import ArgumentError
 from smalti._frameworks import numpy_type, require
-from smalti.llm._architecture import (
-    UNBOUNDED,
-    Architecture,
-    alternating_windows,
-    rotary_frequencies,
-)
-from smalti.llm._checkpoint import Checkpoint, Matrix
+from smalti.llm._architecture import UNBOUNDED, Activation, Architecture, Mixture, windows_in_turns
+from smalti.llm._checkpoint import EXPERT_ROLES, Checkpoint, Matrix, about, checked, unstacked
 from smalti.llm._gguf_blocks import READERS
 from smalti.llm._gguf_vocabulary import stops_of, tokenizer_of
 from smalti.llm._options import Options
+from smalti.llm._rotation import Rotation, read_rotation
 from smalti.llm._text import Tokenizer
 
 NAMES = {
@@ -34,16 +31,29 @@ NAMES = {
     "mlp_norm": "blk.{}.ffn_norm",
     "after_mlp_norm": "blk.{}.post_ffw_norm",
     "out": "blk.{}.attn_output",
-    **{role: f"blk.{{}}.attn_{role}" for role in ("q", "k", "v", "qkv")},
+    **{role: f"blk.{{}}.attn_{role}" for role in ("q", "k", "v", "qkv", "q_norm", "k_norm")},
+    "router": "blk.{}.ffn_gate_inp",
+    "experts": "blk.{}.ffn_*_exps",
+    **{f"expert_{role}": f"blk.{{}}.ffn_{role}_exps" for role in ("gate", "up", "down")},
     **{role: f"blk.{{}}.ffn_{role}" for role in ("gate", "up", "down")},
 }
-_ACTIVATIONS = {"gemma2": "gelu_tanh", "gpt2": "gelu_tanh", "llama": "silu", "qwen2": "silu"}
+#: By the file's architecture. Mixtral's is "llama".
+_FAMILIES = {name: name for name in ("gemma2", "gemma3", "gpt2", "llama", "qwen2", "qwen3")}
+_FAMILIES["qwen3moe"] = "qwen3_moe"
 _BIASES = {
     "gpt2": ("qkv", "out", "up", "down", "attention_norm", "mlp_norm", "final_norm"),
     "qwen2": ("q", "k", "v"),
 }
-#: A file does not say how scores are scaled. The Gemma-2 with this many layers has its own way.
-_GEMMA_27B_LAYERS = 46
+#: A file does not say how scores are scaled. The Gemma with this many layers has its own way.
+_GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}
+_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+
+
+def parts_of(name: str) -> list[str]:
+    """The names of all the files of a model, as llama-gguf-split gives them."""
+    if (found := _PART.fullmatch(name)) is None:
+        return [name]
+    return [f"{found[1]}-{i + 1:05}-of-{found[3]}.gguf" for i in range(max(int(found[3]), 1))]
 
 
 def block_matrix(kind: str, data: NDArray[Any], block_bytes: int) -> Matrix:
@@ -85,25 +95,42 @@ def _reader_of(gguf: Any, path: Path) -> Any:
 class GgufFile(Checkpoint):
     def __init__(self, path: Path, ignored: Collection[str]) -> None:
         self._gguf = require("gguf", "reading a GGUF file")
-        try:
-            reader = _reader_of(self._gguf, path)
-            self._fields = {name: field.contents() for name, field in reader.fields.items()}
-        except (ValueError, IndexError, KeyError, OverflowError, struct.error) as error:
-            raise ArgumentError(f"it is truncated, or is no GGUF file ({error})") from None
-        if reader.byte_order != "I":
-            raise ArgumentError("its byte order is not this machine's")
-        if self._fields.get("split.count", 1) > 1:
-            raise ArgumentError("it is one of several parts: join them with llama-gguf-split")
-        self._tensors = {tensor.name: tensor for tensor in reader.tensors}
+        names = parts_of(path.name)
+        parts = [
+            self._open(path.with_name(name), number, len(names))
+            for number, name in enumerate(names)
+        ]
+        self._fields = parts[0][0]
+        self._tensors = {tensor.name: tensor for _, tensors in parts for tensor in tensors}
         self._unread = set(self._tensors)
         self.architecture = self._read_architecture(ignored)
         self.stops = stops_of(self._fields)
 
+    def _open(self, path: Path, number: int, count: int) -> tuple[dict[str, Any], list[Any]]:
+        """The fields and the tensors of one part."""
+        subject = "it" if count == 1 else path.name
+        if not path.is_file():
+            raise ArgumentError(f"the part {path.name} is not in the folder")
+        try:
+            reader = _reader_of(self._gguf, path)
+            fields = {name: field.contents() for name, field in reader.fields.items()}
+        except (ValueError, IndexError, KeyError, OverflowError, struct.error) as error:
+            raise ArgumentError(f"{subject} is truncated, or is no GGUF file ({error})") from None
+        if reader.byte_order != "I":
+            raise ArgumentError("its byte order is not this machine's")
+        stated = fields.get("split.no", 0), fields.get("split.count") or 1
+        if stated != (number, count):
+            raise ArgumentError(
+                f"{subject} is part {stated[0] + 1} of {stated[1]}, so its name must end in "
+                f"-{stated[0] + 1:05}-of-{stated[1]:05}.gguf"
+            )
+        return fields, reader.tensors
+
     def _read_architecture(self, ignored: Collection[str]) -> Architecture:
-        family = Options(self._fields, "the file").one_of("general.architecture", _ACTIVATIONS)
-        prefix = f"{family}."
+        kind = Options(self._fields, "the file").one_of("general.architecture", _FAMILIES)
+        family, prefix = _FAMILIES[kind], f"{kind}."
         own = {k.removeprefix(prefix): v for k, v in self._fields.items() if k.startswith(prefix)}
-        options = Options(own, f"the file's {family} section")
+        options = Options(own, f"the file's {kind} section")
         if "token_embd.weight" not in self._tensors:
             raise ArgumentError("token_embd.weight is missing")
         width, heads = options.count("embedding_length"), options.count("attention.head_count")
@@ -112,42 +139,64 @@ class GgufFile(Checkpoint):
             options.one_of(name, [size], size)
         layers = options.count("block_count")
         windows, gemma = (UNBOUNDED,) * layers, {}
-        if family == "gemma2":
-            windows = alternating_windows(options.count("attention.sliding_window", 4096), layers)
+        is_gemma, is_third = kind.startswith("gemma"), kind == "gemma3"
+        rotations = (
+            [] if kind == "gpt2" else [self._rotation(options, size, 1e6 if is_third else 1e4)]
+        )
+        if is_gemma:
+            window = options.count("attention.sliding_window", 4096)
+            windows = windows_in_turns(window, layers, 6 if is_third else 2)
             gemma = {
-                "query_scalar": float(width // heads if layers == _GEMMA_27B_LAYERS else size),
-                "attention_cap": options.cap("attn_logit_softcapping", 50),
-                "logit_cap": options.cap("final_logit_softcapping", 30),
+                "query_scalar": float(
+                    width // heads if layers == _GEMMA_27B_LAYERS[kind] else size
+                ),
+                "attention_cap": 0 if is_third else options.cap("attn_logit_softcapping", 50),
+                "logit_cap": options.cap("final_logit_softcapping", 0 if is_third else 30),
             }
+        if is_third:
+            local = {"rope_theta": options.number("rope.freq_base_swa", 10000)}
+            rotations.append(read_rotation(local, size, ()))
+        inner, mixture = options.count("feed_forward_length"), None
+        if experts := options.count("expert_count", 0, least=0):
+            of_expert = options.count("expert_feed_forward_length", inner)
+            mixture = Mixture(experts, options.count("expert_used_count"), of_expert)
         norm = "layer_norm_epsilon" if family == "gpt2" else "layer_norm_rms_epsilon"
         found = Architecture(
             family=family,
             vocabulary=int(self._tensors["token_embd.weight"].shape[-1]),
             width=width,
-            inner=options.count("feed_forward_length"),
+            inner=inner,
             heads=heads,
             kv_heads=options.count("attention.head_count_kv", heads),
             head_size=size,
             context=options.count("context_length"),
             windows=windows,
             epsilon=options.number(f"attention.{norm}", may_be_zero=True),
-            activation=_ACTIVATIONS[family],
+            activation=Activation("gelu_tanh" if is_gemma or kind == "gpt2" else "silu"),
             ties_head="output.weight" not in self._tensors,
-            frequencies=() if family == "gpt2" else self._frequencies(options, size),
+            rotations=tuple(rotations),
+            mixture=mixture,
             biases=_BIASES.get(family, ()),
             **gemma,
         )
         options.finish({"vocab_size", *ignored})
         return found
 
-    def _frequencies(self, options: Options, size: int) -> tuple[float, ...]:
-        frequencies = rotary_frequencies(options.number("rope.freq_base", 10000), size)
-        if options.one_of("rope.scaling.type", ["none", "linear"], "linear") == "linear":
-            frequencies /= options.number("rope.scaling.factor", 1, may_be_zero=True) or 1
-        stretches = self._find("rope_freqs.weight")
-        if stretches is not None and stretches.shape != frequencies.shape:
-            raise ArgumentError(f"rope_freqs.weight is {stretches.shape}, not {frequencies.shape}")
-        return tuple((frequencies if stretches is None else frequencies / stretches).tolist())
+    def _rotation(self, options: Options, size: int, base: float) -> Rotation:
+        stated: dict[str, Any] = {"rope_theta": options.number("rope.freq_base", base)}
+        kind = options.one_of("rope.scaling.type", ["none", "linear", "yarn"], "linear")
+        if kind != "none":
+            factor = options.number("rope.scaling.factor", 1, may_be_zero=True) or 1
+            stated |= {"rope_type": kind, "factor": factor}
+        if kind == "yarn":
+            original = options.count("rope.scaling.original_context_length")
+            stated["original_max_position_embeddings"] = original
+        rotation = read_rotation(stated, size, ())
+        if (stretches := self._find("rope_freqs.weight")) is None:
+            return rotation
+        with about("rope_freqs.weight"):
+            frequencies = rotation.frequencies / checked(stretches, (size // 2,))
+        return rotation._replace(frequencies=tuple(frequencies.tolist()))
 
     def _find(self, name: str, role: str = "") -> Any:
         if name not in self._tensors:
@@ -160,8 +209,19 @@ class GgufFile(Checkpoint):
             size = self.architecture.head_size
             if len(data) % size == 0:
                 data = data[np.arange(len(data)).reshape(-1, size // 2, 2).swapaxes(1, 2).ravel()]
+        if role in EXPERT_ROLES:
+            data = data.reshape(-1, data.shape[-1])
         _, block_bytes = self._gguf.GGML_QUANT_SIZES[tensor.tensor_type]
         return block_matrix(tensor.tensor_type.name, data, block_bytes)
+
+    def find_experts(self, layer: int) -> Iterator[list[Any]]:
+        experts, stacks = self.architecture.shape_of("router")[0], []
+        for role in EXPERT_ROLES:
+            rows, columns = self.architecture.shape_of(role)
+            with about(name := self.name_of(role, layer)):
+                stack = checked(self.find_weight(role, name), (experts * rows, columns))
+            stacks.append(unstacked(stack, experts))
+        return map(list, zip(*stacks, strict=True))
 
     def name_of(self, role: str, layer: int | None) -> str:
         return NAMES[role].format(layer)

@@ -78,6 +78,20 @@ def _six_bit_pairs(blocks: Bytes) -> tuple[Bytes, Bytes]:
     )
 
 
+def _q2_k(blocks: Bytes) -> Parts:
+    pairs = blocks[..., :16].reshape(len(blocks), -1)
+    of_blocks = {"block_scales": _half(blocks, 80), "block_minimums": _half(blocks, 82)}
+    return _parts(
+        _fields(blocks[..., 16:80], 2, 32), 2, 16, pairs & 15, minimums=pairs >> 4, **of_blocks
+    )
+
+
+def _q3_k(blocks: Bytes) -> Parts:
+    codes = _fields(blocks[..., 32:96], 2, 32) | _fields(blocks[..., :32], 1, 32) << 2
+    scales = _fields(blocks[..., 96:104], 4, 8) | _fields(blocks[..., 104:108], 2, 4) << 4
+    return _parts(codes, 3, 16, scales.view(np.int8) - 32, block_scales=_half(blocks, 108))
+
+
 def _q4_k(blocks: Bytes) -> Parts:
     return _with_minimums(blocks, _fields(blocks[..., 16:], 4, 32), 4, *_six_bit_pairs(blocks))
 
@@ -104,6 +118,8 @@ READERS: dict[str, Callable[[Bytes], Parts]] = {
     "Q5_0": _q5_0,
     "Q5_1": _q5_1,
     "Q8_0": _q8_0,
+    "Q2_K": _q2_k,
+    "Q3_K": _q3_k,
     "Q4_K": _q4_k,
     "Q5_K": _q5_k,
     "Q6_K": _q6_k,

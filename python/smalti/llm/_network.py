@@ -10,6 +10,7 @@ import numpy as np
 
 from smalti.llm._checkpoint import Matrix, about
 from smalti.llm._device import Device
+from smalti.llm._feedforward import Experts, Feedforward
 from smalti.llm._kernels import attention, rows
 from smalti.llm._parallel import Team
 from smalti.llm._projection import Dense, Product, Projection, product_of
@@ -41,14 +42,14 @@ class Embedding:
         else:
             kind = rows.Table(model.vocabulary, model.width, device.dtype)
             self.tensors = [device.upload(table, device.dtype), None, None]
-        learnt = checkpoint.weight("positions") if model.is_gpt2 else None
-        learnt = learnt.dequantize() if isinstance(learnt, Parts) else learnt
-        frequencies = np.array(model.frequencies, np.float32) if model.frequencies else None
+        learnt = checkpoint.floats("positions") if model.is_gpt2 else None
+        pairs = [each for rotation in model.rotations for each in rotation.frequencies]
+        frequencies = np.array(pairs, np.float32) if pairs else None
         self.tensors += [device.upload(learnt, device.dtype), device.upload(frequencies)]
         factor = math.sqrt(model.width) if model.is_gemma else 1.0
         context = model.context if model.is_gpt2 else 0
         self._kernel = device.kernel(
-            rows.embed, kind, factor, context, len(model.frequencies), outputs=2, is_exact=True
+            rows.embed, kind, factor, context, len(pairs), outputs=2, is_exact=True
         )
 
     @staticmethod
@@ -116,35 +117,47 @@ class Layer:
         self.attention_norm = Norm(device, weights, ("attention_norm", number), before)
         self.mlp_norm = Norm(device, weights, ("mlp_norm", number), ("out", number))
         qkv, qkv_bias = weights.by_rows(("qkv",) if model.is_gpt2 else ("q", "k", "v"), number)
-        up, up_bias = weights.by_rows(("up",) if model.is_gpt2 else ("gate", "up"), number)
-        out, down = weights.by_columns("out", number), weights.by_columns("down", number)
+        out = weights.by_columns("out", number)
         with about(f"layer {number}"):
             self.qkv = Projection(device, qkv, activations)
             self.out = product_of(device, [out], activations)
-            self.up = Projection(device, up, activations)
-            self.down = product_of(device, [down], activations)
+        given, mixture = (device, weights, number, activations), model.mixture_of(number)
+        self.mlp = Feedforward(*given) if mixture is None else Experts(*given, mixture)
         self.qkv_bias = device.upload(qkv_bias, "float32")
-        self.up_bias = (
-            None if up_bias is None else device.upload(up_bias.reshape(len(up), -1), "float32")
+        self.norms = self.sinks = None
+        read = weights.checkpoint.weight
+        if model.norms_heads:
+            norms = np.stack([read("q_norm", number), read("k_norm", number)])
+            self.norms = device.upload(norms, "float32")
+        if model.is_gpt_oss:
+            self.sinks = device.upload(
+                weights.checkpoint.floats("sinks", number)[weights.own_heads], "float32"
+            )
+        turning = attention.Turning(
+            qkv_bias is not None,
+            model.epsilon if model.norms_heads else None,
+            len(model.rotations),
+            model.rotation_of(number),
         )
         self.rotate = device.kernel(
-            attention.rotate_and_store,
-            weights.heads,
-            self.qkv.places,
-            qkv_bias is not None,
-            bool(model.frequencies),
-        )
-        self.activate = device.kernel(
-            rows.activate, model.activation, len(weights.inner), self.up.places, up_bias is not None
+            attention.rotate_and_store, weights.heads, self.qkv.places, turning
         )
 
     def products(self) -> list[Product]:
-        return [*self.qkv.products, self.out, *self.up.products, self.down]
+        return [*self.qkv.products, self.out, *self.mlp.products()]
+
+    def steps(self) -> list[Product | Experts]:
+        """What takes rows, and has kernels for each class of their number."""
+        return (
+            [*self.qkv.products, self.out, self.mlp]
+            if isinstance(self.mlp, Experts)
+            else [*self.products()]
+        )
 
     def tensors(self) -> Iterator[Any]:
-        for part in (self.attention_norm, self.mlp_norm, *self.products()):
+        for part in (self.attention_norm, self.mlp_norm, *self.qkv.products, self.out, self.mlp):
             yield from part.tensors
-        yield from (self.qkv_bias, self.up_bias)
+        yield from (self.qkv_bias, self.norms, self.sinks)
 
 
 class Network:
@@ -183,11 +196,13 @@ class Network:
     def attend(self, number: int, queries: Any, cache: tuple[Any, Any], tables: Tables) -> Any:
         """That of a layer, with the heads of a token end to end."""
         model = self.architecture
-        left = model.windows[number] - 1 if model.windows[number] < model.context else -1
-        scoring = True, model.score_scale, left, -1, model.attention_cap
+        sinks = self.layers[number].sinks
+        # If any layer has a window, all take the kernels that have one.
+        left = model.windows[number] - 1 if min(model.windows) < model.context else -1
+        scoring = True, model.score_scale(number), left, -1, model.attention_cap
         keys, values = (each.swapaxes(1, 2) for each in cache)
         attend = self.device.operators.paged_attention
-        return attend(queries, keys, values, *tables[2:], None, scoring, False).reshape(
+        return attend(queries, keys, values, *tables[2:], sinks, scoring, False).reshape(
             len(queries), -1
         )
 
@@ -198,9 +213,7 @@ class Network:
         addend = None
         for number, (layer, own) in enumerate(zip(self.layers, cache, strict=True)):
             x = layer.attention_norm(residual, addend)
-            x = layer.rotate(*layer.qkv(x), layer.qkv_bias, tokens, turns, *own)
+            x = layer.rotate(*layer.qkv(x), layer.qkv_bias, layer.norms, tokens, turns, *own)
             x = self.attend(number, x, own, tables)
-            x = layer.up(layer.mlp_norm(residual, add_up(layer.out(x))))
-            x = layer.activate(x[0], x[-1], layer.up_bias)
-            addend = add_up(layer.down(x))
+            addend = add_up(layer.mlp(layer.mlp_norm(residual, add_up(layer.out(x)))))
         return self.head(self.final_norm(residual, addend, picks)) if len(picks) else None

@@ -48,6 +48,10 @@ class Options:
         self._left = dict(values)
         self._where = where
 
+    def assume(self, defaults: Mapping[str, Any]) -> None:
+        """For options that are absent, and have not been read."""
+        self._left = {**defaults, **self._left}
+
     def refuse(self, name: str, value: Any, wanted: str) -> NoReturn:
         raise ArgumentError(f"{self._where} has {name} = {value!r:.200}; {wanted}")
 

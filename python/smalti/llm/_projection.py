@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from smalti._errors import ArgumentError
 from smalti._frameworks import numpy_type
 from smalti.llm._checkpoint import Matrix
 from smalti.llm._device import Device
@@ -15,26 +16,30 @@ from smalti.quant._parts import Parts
 
 
 class Dense:
-    def __init__(self, device: Device, weight: Any) -> None:
+    def __init__(self, device: Device, weight: Any, result: str | None = None) -> None:
         self._multiply = device.operators.matmul
-        self._weight = weight.T
-        self.columns = weight.shape[1]
+        self._weight, self._result = weight.swapaxes(-1, -2), result
+        self.columns = weight.shape[-1]
         self.tensors = [weight]
         #: Equal for products that use the same kernels.
         self.kind: Hashable = tuple(weight.shape)
 
-    def __call__(self, x: Any) -> Any:
-        return self._multiply(x, self._weight, None, None, None, None, False)
+    def __call__(self, x: Any, counts: Any = None) -> Any:
+        return self._multiply(
+            x, self._weight, None, None, None, self._result, False, None, None, counts
+        )
 
 
 class Packed:
     """Keeps only the device's packing of the weight."""
 
-    def __init__(self, device: Device, parts: Parts, activations: str | None) -> None:
+    def __init__(
+        self, device: Device, parts: Parts, activations: str | None, experts: int = 0
+    ) -> None:
         self._multiply = device.operators.quant_matmul
         upload = device.upload if device.torch else np.asarray
         self.weight = device.operators.repack(
-            parts.weight(), device.zeros([1]), activations, False, upload
+            parts.weight(experts or 1), device.zeros([1]), activations, experts > 0, upload
         )
         self.columns = parts.columns
         self.kind: Hashable = parts.shape, parts.format, parts.block, bool(parts.order)
@@ -43,8 +48,8 @@ class Packed:
     def tensors(self) -> list[Any]:
         return self.weight.tensors
 
-    def __call__(self, x: Any) -> Any:
-        return self._multiply(x, self.weight, None)
+    def __call__(self, x: Any, counts: Any = None) -> Any:
+        return self._multiply(x, self.weight, counts)
 
 
 Product = Dense | Packed
@@ -56,12 +61,22 @@ def _can_join(first: Matrix, second: Matrix) -> bool:
     return not isinstance(first, Parts) and not isinstance(second, Parts)
 
 
-def product_of(device: Device, matrices: Sequence[Any], activations: str | None) -> Product:
+def product_of(
+    device: Device, matrices: Sequence[Any], activations: str | None, experts: int = 0
+) -> Product:
+    """Of the rows of all the matrices, which that many `experts` share out evenly."""
+    if len({getattr(each, "factor", 1) for each in matrices}) > 1:
+        matrices = [each.without_factor() if isinstance(each, Parts) else each for each in matrices]
     first, *others = matrices
+    if not all(_can_join(first, each) for each in others):
+        raise ArgumentError(
+            "they differ in format or in activation order, so one product cannot take them"
+        )
     if isinstance(first, Parts):
-        return Packed(device, first.join(others) if others else first, activations)
+        return Packed(device, first.join(others) if others else first, activations, experts)
     if others:
         first = np.concatenate(matrices, dtype=numpy_type(device.dtype), casting="unsafe")
+    first = first.reshape(experts, -1, first.shape[1]) if experts else first
     return Dense(device, device.upload(first, device.dtype))
 
 

@@ -13,7 +13,7 @@ from smalti._errors import ArgumentError
 from smalti._frameworks import require
 from smalti.llm._checkpoint import Checkpoint
 from smalti.llm._folder import Folder
-from smalti.llm._gguf import GgufFile
+from smalti.llm._gguf import GgufFile, parts_of
 from smalti.llm._text import TOKENIZER_FILES
 
 #: What a model needs beside its weights. No pattern here matches a pickle or code.
@@ -38,7 +38,8 @@ def _download(name: str, progress: bool | None) -> Path:
         if hides:
             bars.disable_progress_bars()
         if parts[2]:
-            return Path(hub.hf_hub_download(parts[1], parts[2]))
+            paths = [hub.hf_hub_download(parts[1], each) for each in parts_of(parts[2])]
+            return Path(paths[0])
         patterns = [*COMPANIONS, *_WEIGHTS, "quantize_config.json"]
         return Path(hub.snapshot_download(parts[1], allow_patterns=patterns))
     except Exception as error:  # The hub's errors, and its HTTP library's, share no base.

@@ -40,11 +40,14 @@ class Weights:
         group, size = model.heads // model.kv_heads, model.head_size
         own = team.share(model.kv_heads, "key heads")
         self.heads = Heads(len(own), group, size)
-        self.inner = team.share(model.inner, "inner columns", _UNITS)
+        self._team = team
+        #: This process's heads of queries.
+        self.own_heads = slice(own.start * group, own.stop * group)
         queries, keys = (range(own.start * n, own.stop * n) for n in (group * size, size))
         #: This process's rows of each weight, or for `out` and `down` its columns.
         self._shares = {"q": queries, "k": keys, "v": keys, "out": queries}
-        self._shares.update(dict.fromkeys(("gate", "up", "down"), self.inner))
+        inner = team.share(model.inner, "inner columns", _UNITS)
+        self._shares.update(dict.fromkeys(("gate", "up", "down"), inner))
 
     def quantized(self, role: str, layer: int | None, matrix: Matrix) -> Matrix:
         with about(self.checkpoint.name_of(role, layer)):
@@ -74,8 +77,28 @@ class Weights:
         )
 
     def by_columns(self, role: str, layer: int) -> Matrix:
-        whole, share = self.matrix(role, layer), self._shares[role]
-        if not isinstance(whole, Parts):
-            return whole[:, share.start : share.stop]
-        with about(f"{self.checkpoint.name_of(role, layer)} cannot be shared among the processes"):
-            return whole.take_columns(share.start, share.stop)
+        name = self.checkpoint.name_of(role, layer)
+        return _columns_of(self.matrix(role, layer), self._shares[role], name)
+
+    def experts(self, layer: int) -> tuple[list[Matrix], list[Matrix], Any, Any]:
+        """Each expert's gate and up in turn, and their downs; then the biases of each list."""
+        checkpoint, ups, downs = self.checkpoint, [], []
+        inner = checkpoint.architecture.shape_of("expert_up")[0]
+        share = self._team.share(inner, "inner columns of an expert", _UNITS)
+        name, own = checkpoint.name_of("experts", layer), slice(share.start, share.stop)
+        for matrices in checkpoint.find_experts(layer):
+            gate, up, down = (self.quantized("experts", layer, each) for each in matrices)
+            ups += [gate[own], up[own]]
+            downs.append(_columns_of(down, share, name))
+        if (biases := checkpoint.expert_biases(layer)) is None:
+            return ups, downs, None, None
+        # The processes' results are added up, so only one has that bias.
+        of_ups = np.stack([each[:, own] for each in biases[:2]], axis=1)
+        return ups, downs, of_ups, biases[2] if self._team.rank == 0 else None
+
+
+def _columns_of(whole: Matrix, share: range, name: str) -> Matrix:
+    if not isinstance(whole, Parts):
+        return whole[:, share.start : share.stop]
+    with about(f"{name} cannot be shared among the processes"):
+        return whole.take_columns(share.start, share.stop)

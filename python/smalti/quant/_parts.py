@@ -38,13 +38,15 @@ class Parts:
 
     @classmethod
     def of(cls, source: QuantizedWeight) -> Parts:
+        """The rows of any experts come in turn."""
         stated, weight = source._header.format, source._weight
-        if stated.sparse or len(source.shape) != 2:
-            raise ArgumentError("a model's weight cannot be sparse or have experts")
+        if stated.sparse:
+            raise ArgumentError("a model's weight cannot be sparse")
         stated = stated._replace(table=tuple(stated.table))
-        rows, columns = source.shape
+        rows, columns = len(weight.codes), source.shape[-1]
         scales, zeros = (
-            np.broadcast_to(a, (rows, a.shape[1])) for a in (weight.scales, weight.zeros)
+            a if len(a) == rows else a.repeat(rows // len(a), axis=0)
+            for a in (weight.scales, weight.zeros)
         )
         return cls(
             stated._replace(group_size="channel") if stated.group_size == "tensor" else stated,
@@ -72,9 +74,13 @@ class Parts:
     def block(self) -> int:
         return 0 if self.block_scales is None else self.columns // self.block_scales.shape[1]
 
-    def weight(self) -> _core.Weight:
+    def weight(self, experts: int = 1) -> _core.Weight:
         """Refuses arrays that stand for no finite weight."""
-        weight = self.format.empty(self.shape, self.block, self.minimums is not None)
+        weight = self.format.empty(
+            (experts, len(self.codes) // experts, self.columns),
+            self.block,
+            self.minimums is not None,
+        )
         for name, array in self._arrays().items():
             getattr(weight, name)[...] = array
         weight.factor, weight.order = self.factor, list(self.order)
@@ -115,6 +121,13 @@ class Parts:
         arrays["codes"] = self.codes[:, start * self.bits // 8 : -(-stop * self.bits // 8)]
         stated = self.format if is_whole else self.format._replace(group_size=group)
         return self._with({**arrays, "format": stated, "columns": stop - start})
+
+    def without_factor(self) -> Parts:
+        """The same values to within float32's rounding, so that other weights can join."""
+        scales = self.scales * np.float32(self.factor)
+        return self._with(
+            {"format": self.format._replace(scale_dtype="float32"), "scales": scales, "factor": 1.0}
+        )
 
     def can_join(self, other: Parts) -> bool:
         def kind(each: Parts) -> Any:

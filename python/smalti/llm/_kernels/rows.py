@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import smalti.language as T
+from smalti.llm._architecture import Activation
 from smalti.llm._kernels import FIELDS, POSITION, ROW, TOKEN, Place, threads_for
 
 
@@ -120,7 +121,11 @@ def add_and_norm(on_gpu: bool, kind: NormKind, dtype: str) -> Any:
     return add_and_norm
 
 
-def _activated(name: str, x: Any) -> Any:
+def _activated(activation: Activation, x: Any) -> Any:
+    name, slope, limit = activation
+    if name == "clamped_silu":
+        x = T.if_then_else(x > limit, limit, x)
+        return x / (1 + T.exp(-slope * x))
     if name == "gelu":
         return 0.5 * x * (1 + T.erf(x * math.sqrt(0.5)))
     # (1 + tanh(y)) / 2 is the logistic function of 2y.
@@ -129,9 +134,17 @@ def _activated(name: str, x: Any) -> Any:
 
 
 def activate(
-    on_gpu: bool, name: str, width: int, places: tuple[Place, ...], has_bias: bool, dtype: str
+    on_gpu: bool,
+    activation: Activation,
+    width: int,
+    places: tuple[Place, ...],
+    biases: int,
+    dtype: str,
 ) -> Any:
-    """The activation of the first place, times the second if there is one."""
+    """The activation of the first place, times the second if there is one.
+
+    Where there are several `biases`, a row has that of its owner.
+    """
     tokens = T.dynamic("tokens")
     first, last = places[0], places[-1]
     run = 1024 if on_gpu else min(width, 2048)
@@ -140,17 +153,21 @@ def activate(
     def activate(
         First: T.Tensor((tokens, first.pitch), dtype),
         Last: T.Tensor((tokens, last.pitch), dtype),
-        Bias: T.Tensor((len(places), width), T.float32),
+        Bias: T.Tensor((biases or 1, len(places), width), T.float32),
+        Owners: T.Tensor(tokens, T.int32),
         Out: T.Tensor((tokens, width), dtype),
     ):
         with T.Kernel(T.ceildiv(width, run), tokens) as (part, t):
             T.annotate_plan({"early_launch": True})
+            own = Owners[t] if biases > 1 else 0
             for i in T.Parallel(run):
                 j = part * run + i
-                x = T.float32(First[t, first.start + j]) + (Bias[0, j] if has_bias else 0)
-                value = _activated(name, x)
+                x = T.float32(First[t, first.start + j]) + (Bias[own, 0, j] if biases else 0)
+                value = _activated(activation, x)
                 if len(places) > 1:
-                    value = value * (Last[t, last.start + j] + (Bias[1, j] if has_bias else 0.0))
+                    up = T.float32(Last[t, last.start + j]) + (Bias[own, 1, j] if biases else 0)
+                    limit = activation.limit
+                    value = value * (T.clamp(up, -limit, limit) + 1 if limit else up)
                 Out[t, j] = value
 
     return activate
