@@ -260,6 +260,8 @@ def compile_for(
     options = compile_options(*asked, fast_math, mix)
     func = func._after(prelude(*asked))
     options.fast_math |= func._uses_tfloat32
+    if func._must_be_exact:
+        options.fast_math = options.approximate_functions = False
     options.line_info |= bool(line_info)
     has_prelude = func._pointers or emulated_call is not None
     kind: type[Kernel] = func._kernel_type or (_KernelWithPrelude if has_prelude else Kernel)

@@ -2,6 +2,7 @@
 
 #include "ir/verifier.h"
 #include "passes/access.h"
+#include "passes/canonical.h"
 #include "passes/split_kernels.h"
 #include "plan/carry_out.h"
 #include "plan/pins.h"
@@ -20,7 +21,8 @@ Function canonical_of(const Function& function) {
 Signature signature_of(const Function& function, const Function& changed, DeviceKind device,
                        const std::vector<int>& outputs) {
   BufferSet written;
-  for (const Kernel& kernel : function.kernels) written.merge(effects_of(kernel.body).writes);
+  const Function marked = find_read_only_pointers(function);
+  for (const Kernel& kernel : marked.kernels) written.merge(effects_of(kernel.body).writes);
   Function called = function;
   called.workspaces = changed.workspaces;
   called.requirements = changed.requirements;

@@ -163,7 +163,8 @@ struct Extern {
   static constexpr StmtKind kKind = StmtKind::Extern;
   std::string function;
   std::vector<Expr> arguments;
-  Expr variable;  ///< Optional: receives the result.
+  Expr variable;           ///< Optional: receives the result.
+  uint64_t read_only = 0;  ///< A bit for each argument through which it only reads.
 };
 
 /// Runs an entry of the instruction table, with one expression for each of its operands.

@@ -150,7 +150,11 @@ void for_each_mention(const Stmt& stmt, const std::function<void(const Mention&)
         .atomic = true,
         .operation = atomic->op});
   } else if (const auto* call = stmt.as<Extern>()) {
-    for (const Expr& argument : call->arguments) pointer(argument, true, true);
+    uint64_t read_only = call->read_only;
+    for (const Expr& argument : call->arguments) {
+      pointer(argument, true, (read_only & 1) == 0);
+      read_only >>= 1;
+    }
   } else if (const auto* issue = stmt.as<Issue>()) {
     for (size_t i = 0; i < issue->operands.size(); ++i) {
       const Operand& operand = issue->instruction->operands[i];

@@ -10,6 +10,9 @@ namespace smalti {
 ///   for i in 4: B[i] = A[-1 - i] + A[i - 4]   ->   for i in 4: B[i] = A[n - 1 - i] + A[i - 4]
 Function count_from_ends(const Function& function);
 
+/// Marks the arguments that an imported function takes as pointers to constants.
+Function find_read_only_pointers(const Function& function);
+
 /// Marks the int32 and int64 arithmetic that may wrap. The rest is exact, as the analysis takes it.
 Function wrap_integers(const Function& function);
 

@@ -46,6 +46,7 @@ Function run_passes(Function function, const std::vector<Pass>& passes) {
 
 std::vector<Pass> canonical_passes() {
   return {
+      {"find_read_only_pointers", find_read_only_pointers},
       {"count_from_ends", count_from_ends},
       {"inline_register_views", inline_register_views},
       // Before anything takes a sum to be exact.

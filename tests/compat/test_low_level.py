@@ -194,6 +194,14 @@ def test_a_kernel_in_cuda_gets_the_functions_parameters_by_name(target, tmp_path
     assert_array_equal(y, 2 * x[::-1].transpose(0, 2, 1))
 
 
+def test_a_tensor_that_imported_source_takes_as_constant_is_not_written():
+    def written(source):
+        return smalti.compile(in_cuda(source), target="cuda:sm_90a")._written
+
+    assert written(TRANSPOSE) == [0]
+    assert written(TRANSPOSE.replace("const float* X", "float* const X")) == [0, 1]
+
+
 def test_a_kernel_in_cuda_that_does_not_match_is_refused():
     with pytest.raises(smalti.CompileError, match="no __global__ function other"):
         in_cuda(TRANSPOSE, entry_name="other")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import smalti
 import smalti.language as T
 from snippets import refused, run
 
@@ -78,3 +79,23 @@ def test_only_float32_takes_a_direction():
         @run(np.ones(1))
         def _(X):
             X[0] = T.ieee_add(X[0], X[0], "rz")  # <-
+
+
+def test_stated_roundings_are_neither_fused_nor_approximate(target):
+    @T.prim_func
+    def main(X: T.Tensor((3, 256), T.float32), Y: T.Tensor((4, 256), T.float32)):
+        with T.Kernel(1):
+            for i in T.Parallel(256):
+                a, b, c = X[0, i], X[1, i], X[2, i]
+                Y[0, i] = T.ieee_mul(a, b) + c
+                Y[1, i] = T.ieee_add(a * c, b)
+                Y[2, i] = T.ieee_sub(a, b * c)
+                Y[3, i] = T.ieee_fdiv(a, b)
+
+    x = np.random.default_rng(0).standard_normal((3, 256)).astype(np.float32)
+    (a, b, c), y = x, np.zeros((4, 256), np.float32)
+    target.run(main, x, y, fast_math=True)
+    assert (y == [a * b + c, a * c + b, a - b * c, a / b]).all()
+    if target == "emulator:sm_90a":
+        source = smalti.compile(main, target="cuda:sm_90a", fast_math=True).get_kernel_source()
+        assert "fast_divide" not in source

@@ -211,6 +211,7 @@ from smalti.language._reducers import (
 )
 from smalti.language._refused import missing_name as _missing_name
 from smalti.language._rounding import (
+    fast_rcp,
     ieee_add,
     ieee_fdiv,
     ieee_fmaf,
@@ -325,7 +326,7 @@ abs2, fabs, fma2, max2, min2 = abs, abs, fma, max, min
 FloatImm = IntImm = Cast
 WarpSpecialize, break_loop, gemm_v1, gemm_v2, wgmma_gemm_sp = ws, loop_break, gemm, gemm, gemm_sp
 Assert, FloorDiv, FloorMod, Div, Mod = device_assert, floordiv, floormod, div, truncmod
-c2d_im2col, call_pure_extern, fast_rcp, inline = im2col, call_extern, ieee_frcp, macro
+c2d_im2col, call_pure_extern, inline = im2col, call_extern, macro
 sync_global, meta_class = sync_grid, likely
 __exp, __exp2, __exp10, __log, __log2, __log10 = exp, exp2, exp10, log, log2, log10
 pdl_trigger, prefetchu_l1, fmul = pdl_sync, prefetch_l1, ieee_mul

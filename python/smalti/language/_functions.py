@@ -209,6 +209,7 @@ class PrimFunc:
         self._function = function
         self._outputs = outputs
         self._uses_tfloat32 = trace.uses_tfloat32
+        self._must_be_exact = trace.must_be_exact
         self._pass_configs = trace.pass_configs
         self._compile_flags = trace.compile_flags
         self._calls_out = trace.calls_out

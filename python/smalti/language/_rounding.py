@@ -5,6 +5,7 @@ A directed float32 result comes from the float64 one, and from what that one los
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +13,8 @@ from typing import Any
 from smalti._errors import refusal
 from smalti.language import _math
 from smalti.language._math import if_then_else, reinterpret
-from smalti.language._trace import builder, unsupported
-from smalti.language._values import Value, cast, node_of
+from smalti.language._trace import builder, current, unsupported
+from smalti.language._values import Lanewise, Value, cast, lanewise, node_of
 
 
 def _named(value: Any) -> Value:
@@ -53,11 +54,21 @@ def _sum(mode: str, a: Value, b: Value) -> Value:
 
 
 def _operation(
-    name: str, arity: int, nearest: Callable[..., Any], directed: Callable[..., Value] | None = None
+    name: str,
+    arity: int,
+    nearest: Callable[..., Any],
+    directed: Callable[..., Value] | None = None,
+    is_exact: bool = False,
 ) -> Callable[..., Any]:
+    """`is_exact` is for those that fast maths would make approximate."""
+
     def rounded(*operands: Any, rounding_mode: str = "rn") -> Any:
         mode = operands[arity] if len(operands) > arity else rounding_mode
+        if any(isinstance(each, Lanewise) for each in operands):
+            return lanewise(functools.partial(rounded, rounding_mode=mode), *operands[:arity])
         values = [Value(node_of(each)) for each in operands[:arity]]
+        if is_exact:
+            current().must_be_exact = True
         result = nearest(*values)
         if mode == "rn":
             return result
@@ -72,13 +83,31 @@ def _operation(
     return rounded
 
 
-ieee_add = _operation("ieee_add", 2, operator.add, _sum)
-ieee_sub = _operation("ieee_sub", 2, operator.sub, lambda mode, a, b: _sum(mode, a, -b))
-ieee_mul = _operation("ieee_mul", 2, operator.mul)
-ieee_fdiv = _operation("ieee_fdiv", 2, operator.truediv)
+def _alone(operation: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    """As a whole multiply-add, which no native compiler fuses with the operations around it."""
+
+    def fused(a: Value, b: Value) -> Value:
+        kind = operation(a, b).dtype
+        a, b = cast(a, kind), cast(b, kind)
+        if operation is operator.mul:
+            return _math.fma(a, b, cast(-0.0, kind))
+        return _math.fma(b, cast(1 if operation is operator.add else -1, kind), a)
+
+    return fused
+
+
+ieee_add = _operation("ieee_add", 2, _alone(operator.add), _sum)
+ieee_sub = _operation("ieee_sub", 2, _alone(operator.sub), lambda mode, a, b: _sum(mode, a, -b))
+ieee_mul = _operation("ieee_mul", 2, _alone(operator.mul))
+ieee_fdiv = _operation("ieee_fdiv", 2, operator.truediv, is_exact=True)
 ieee_fmaf = _operation("ieee_fmaf", 3, _math.fma, lambda mode, a, b, c: _sum(mode, a * b, c))
-ieee_frcp = _operation("ieee_frcp", 1, lambda x: 1 / x)
-ieee_fsqrt = _operation("ieee_fsqrt", 1, _math.sqrt)
+ieee_frcp = _operation("ieee_frcp", 1, lambda x: 1 / x, is_exact=True)
+ieee_fsqrt = _operation("ieee_fsqrt", 1, _math.sqrt, is_exact=True)
+
+
+def fast_rcp(x: Any) -> Any:
+    """`1 / x`, which is approximate under fast maths."""
+    return 1 / (x if isinstance(x, Lanewise) else Value(node_of(x)))
 
 
 def ieee_frsqrt(x: Any, rounding_mode: str = "rn") -> Value:

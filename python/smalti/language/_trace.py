@@ -67,6 +67,8 @@ class Trace:
         self.sources: list[str] = []
         #: Whether a buffer is a tfloat32, which allows the instructions for that type.
         self.uses_tfloat32 = False
+        #: Whether it asks for a correctly rounded quotient or root, which rules out fast maths.
+        self.must_be_exact = False
         self.has_mbarriers = False
         self.prints = False
         self.calls_out = False

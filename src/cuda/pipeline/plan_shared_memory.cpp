@@ -40,8 +40,9 @@ class Lifetimes {
     // Imported code and other blocks reach a tile at times that the text does not show.
     visit(state.kernel.body, [&](const Stmt& stmt) {
       if (stmt.kind() != StmtKind::Extern && as_issue(stmt, Meaning::MoveRemote) == nullptr) return;
-      for (const Buffer& tile : effects_of(stmt).writes) {
-        if (tile->scope == Scope::Shared) spans_[tile] = {0, position_};
+      const Effects effects = effects_of(stmt);
+      for (auto& [tile, span] : spans_) {
+        if (tile->scope == Scope::Shared && effects.touches(tile)) span = {0, position_};
       }
     });
   }
