@@ -101,6 +101,8 @@ class Kernel(CompiledFunction):
         """The bytes, bank conflicts and uncoalesced accesses of each line, in the last call."""
         lines = _core.traffic_of(self)
         if lines is None:
+            if self.target.startswith("emulator"):
+                raise Error("traffic is not counted where the host runs a loop around T.sync_grid")
             raise Error(f'only target="emulator" counts traffic, and this is {self.target}')
         return Traffic(LineTraffic(*line) for line in lines)
 

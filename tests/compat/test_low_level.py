@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import smalti
 import smalti.language as T
+from printed_kernels import assert_round_trip
 from smalti import _kernel
 from smalti.compat._modules import ALIASES
 from targets import require_hopper
@@ -61,6 +62,11 @@ def test_a_load_through_a_descriptor_lands_in_a_swizzled_tile(target):
     expected[:13] = np.roll(x[7:], 64, 1)
     target.run(described(3), x, y, 7)
     assert_array_equal(y, expected)
+
+
+def test_printing_a_descriptor_as_python_is_refused():
+    with pytest.raises(smalti.CompileError, match="to_python cannot print"):
+        smalti.compile(described(3), target="emulator").to_python()
 
 
 def test_a_descriptor_whose_swizzle_is_not_the_tiles_is_refused():
@@ -158,6 +164,7 @@ def test_hints_change_no_result_and_reach_the_gpus_code(target):
     assert_array_equal(y, x + 1)
     if target == "emulator:sm_90a":
         assert kernel.plan["early_launch"]
+        assert_round_trip(kernel)
         assert re.search(r"griddepcontrol.wait.*prefetch.global.L2", source_of(main), re.DOTALL)
 
 

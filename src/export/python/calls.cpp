@@ -57,7 +57,16 @@ class Calls {
     return call("T.print", {shown, when(!s.text.empty(), "msg=" + string_literal(s.text))});
   }
 
+  [[noreturn]] static void refuse(const std::string& what, const SourceLocation& location) {
+    throw CompileError(location, "to_python cannot print " + what,
+                       "Descriptors and cluster barriers are only in the kernel's own source.");
+  }
+
   std::string of(const Extern& s) const {
+    for (const Expr& argument : s.arguments) {
+      if (argument->buffer && argument->buffer->scope == Scope::Parameter)
+        refuse("a descriptor", {});
+    }
     if (s.function == kGridBarrier) return "T.sync_grid()";
     std::vector<std::string> arguments{
         s.variable.defined() ? type_source(s.variable.type()) : string_literal("void"),
@@ -80,9 +89,14 @@ class Calls {
         {"mbarrier.arrive", "mbarrier_arrive"},
         {"mbarrier.arrive_expect", "mbarrier_arrive_expect_tx"},
         {"mbarrier.expect", "mbarrier_expect_tx"},
+        {"mbarrier.release_remote", "mbarrier_arrive"},
         {"mbarrier.wait", "mbarrier_wait_parity"},
+        {"prefetch.L1", "prefetch_l1"},
+        {"prefetch.L2", "prefetch_l2"},
         {"registers.grow", "inc_max_nreg"},
         {"registers.shrink", "dec_max_nreg"},
+        {"tma.commit", "tma_store_arrive"},
+        {"tma.wait_read", "tma_store_wait"},
         {"wgmma.commit", "warpgroup_commit_batch"},
         {"wgmma.fence", "warpgroup_arrive"},
         {"wgmma.wait", "wait_wgmma"}};
@@ -94,9 +108,14 @@ class Calls {
                   {entry.transposed ? "True" : "False", fmt::to_string(entry.operands[0].count),
                    print_.element(s.operands[1]), print_.element(s.operands[0])});
     }
+    if (entry.meaning == Meaning::TensorWait)
+      return call("T.tma_store_wait", {print_.converted(s.operands[0]), "read=False"});
+    if (const std::string start = "prefetch.L2::"; entry.name.starts_with(start)) {
+      return call("T.prefetch_l2",
+                  {print_.element(s.operands[0]), string_literal(entry.name.substr(start.size()))});
+    }
     const auto found = kFunctions.find(entry.name);
-    if (found == kFunctions.end())
-      internal_error("the language has no words for " + entry.name, location);
+    if (found == kFunctions.end()) refuse(entry.name, location);
     std::vector<std::string> operands;
     for (const Expr& operand : s.operands) {
       operands.push_back(operand.op() == Op::Address ? print_.element(operand)
@@ -114,6 +133,8 @@ class Calls {
                 {print_.region_beside(s.source, s.destination),
                  print_.region_beside(s.destination, s.source),
                  when(s.path == CopyPath::NoTensorMap, "disable_tma=True"),
+                 when(s.eviction == Eviction::First, "eviction_policy=\"evict_first\""),
+                 when(s.eviction == Eviction::Last, "eviction_policy=\"evict_last\""),
                  s.barrier.defined() ? "barrier=" + print_.element(s.barrier) : ""});
   }
 
