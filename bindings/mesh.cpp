@@ -1,5 +1,7 @@
 // Plans for a mesh, and their simulations.
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
 
 #include <cmath>
 
@@ -7,7 +9,9 @@
 #include "driver/compile.h"
 #include "mesh/emit/emit.h"
 #include "mesh/plan/planner.h"
+#include "mesh/simulate/replay.h"
 #include "mesh/simulate/simulator.h"
+#include "mesh/simulate/threads.h"
 
 namespace smalti::python {
 namespace {
@@ -30,16 +34,17 @@ class PlanRun final : public Executable {
 };
 
 std::vector<mesh::Plan> plan(const Function& function, const Machine& machine, size_t topk,
-                             const std::string& dataflow, bool fast_math,
-                             const std::map<std::string, int64_t>& sizes) {
+                             const std::string& dataflow, bool fast_math, int fidelity,
+ const std::map<std::string, int64_t>& sizes, const std::map<std::string, int>& block_floats,
+ const std::map<std::string, std::vector<int32_t>>& examples) {
   const auto family =
       enumerator<mesh::Family>(dataflow, {"any", "no-reuse", "multicast-1d", "multicast-2d"});
   const nb::gil_scoped_release release;
   return mesh::plan(canonical_form(function, DeviceKind::Cpu).function, machine,
-                    {topk, family, fast_math, sizes});
+                    {topk, family, fast_math, fidelity, sizes, block_floats, examples});
 }
 
-/// The seconds, the DRAM bytes, the links and channels that carried any, and the timeline.
+/// The seconds, the DRAM bytes, the links and channels that carried any, the timeline, and the calls.
 nb::tuple simulate(const mesh::Plan& plan, const Function& function, const nb::tuple& values) {
   mesh::Simulation result;
   if (values.size() == 0) {
@@ -69,7 +74,7 @@ nb::tuple simulate(const mesh::Plan& plan, const Function& function, const nb::t
                                    span.start / hertz, span.end / hertz));
   }
   return nb::make_tuple(result.cycles / hertz, result.dram_bytes, links, result.channel_bytes,
-                        timeline);
+                        timeline, result.calls);
 }
 
 /// For each kernel: the label of each core that is used, and each load's multicasts.
@@ -110,11 +115,50 @@ nb::tuple floor_plan(const mesh::Plan& plan) {
   return nb::make_tuple(mesh.width, mesh.height, mesh.columns, mesh.rows, channels);
 }
 
+const Mesh& mesh_of(const Machine& machine) {
+  if (!machine.mesh) throw CompileError({}, machine.name + " is not a mesh");
+  return *machine.mesh;
+}
+
+/// A call is its entry's name, and then the fields of a CallSize. "on_second" is work of that many
+/// cycles on the thread of the matrix unit.
+using NamedCall = std::tuple<std::string, int64_t, int64_t, int64_t, int64_t, double, bool>;
+
+double time_calls(const Machine& machine, const std::vector<NamedCall>& calls) {
+  mesh_of(machine);
+  mesh::Threads threads;
+  for (const auto& [name, a_bytes, b_bytes, height, width, cycles, adds] : calls) {
+    threads.run(name == "on_second"
+                    ? mesh::CallCost{.matrix = cycles}
+                    : mesh::cost_of(mesh::tensix(name), {a_bytes, b_bytes, height, width, cycles, adds}, machine));
+  }
+  return threads.finished();
+}
+
+/// The fields of a ReplayStep, with its kind by name.
+using NamedStep = std::tuple<std::string, int, int64_t, std::vector<int64_t>>;
+
+/// In seconds.
+double replay(const Machine& machine, const std::vector<std::pair<int, std::vector<NamedStep>>>& named) {
+  std::vector<mesh::Script> scripts;
+  for (const auto& [core, steps] : named) {
+    scripts.push_back({core});
+    for (const auto& [kind, number, amount, items] : steps) {
+      scripts.back().steps.push_back(
+          {enumerator<mesh::ReplayStep::Kind>(kind, {"read", "write", "send", "finish", "signal", "await", "work"}),
+           number, amount, items});
+    }
+  }
+  return mesh::replay(mesh_of(machine), scripts) / machine.hertz;
+}
+
 }  // namespace
 
 void bind_mesh(nb::module_& module) {
   module.def("mesh_machine", [](const std::string& name) { return mesh_machine(name); });
   module.def("plan_mesh", plan);
+  module.def("time_mesh_calls", time_calls);
+  module.def("replay_on_mesh", replay);
   nb::class_<mesh::Plan>(module, "MeshPlan")
       .def_prop_ro("seconds",
                    [](const mesh::Plan& self) {

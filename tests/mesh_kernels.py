@@ -1,5 +1,6 @@
-"""The four kernels that meshes are measured on, small and at sizes that do not divide."""
+"""The kernels that meshes are measured on, small and at sizes that do not divide."""
 
+import operator
 import re
 from pathlib import Path
 
@@ -7,10 +8,12 @@ import torch
 
 import smalti
 import smalti.language as T
+from examples.expert_product import expert_product
 from examples.flash_attention import flash_attention
 from examples.flash_decode import flash_decode
 from examples.gemm import gemm
 from examples.mamba_chunk_scan import mamba_chunk_scan
+from examples.paged_attention import paged_attention
 
 WORMHOLE = Path(__file__).parents[1] / "machines" / "wormhole.toml"
 CHIPS = ["mesh:wormhole", "mesh:blackhole"]
@@ -19,6 +22,15 @@ SMALL = {
     "attention": lambda: flash_attention(1, 3, 150, 32, 32, 64, dtype="bfloat16", causal=True),
     "decode": lambda: flash_decode(2, 2, 5, 300, 64, 64, 3),
     "mamba": lambda: mamba_chunk_scan(1, 4, 2, 2, 80, 40, 24, 32, 32),
+    "experts": lambda: expert_product(150, 4, 100, 70, 64, 64, 64),
+    "paged": lambda: paged_attention(3, 2, 5, 64, 14, 64, 4),
+}
+#: What the tensors of integers hold, by their names. One expert has no rows.
+INDICES = {
+    "Offsets": [0, 71, 71, 96, 149],
+    "Table": [[9, 2, 13, 0], [4, 0, 0, 0], [7, 11, 1, 5]],
+    "Lengths": [150, 17, 256],
+    "Labels": [(i * i * 37) % 300 for i in range(70)],
 }
 
 
@@ -41,11 +53,21 @@ def arguments(func: T.PrimFunc) -> list:
         if not isinstance(parameter, T.Tensor):
             tensors.append(1.5)
             continue
-        tensor = torch.randn([int(size) for size in parameter.shape], generator=generator)
+        shape = [int(size) for size in parameter.shape]
+        dtype = str(parameter.dtype)
+        if parameter.name in INDICES:
+            tensors.append(torch.tensor(INDICES[parameter.name], dtype=getattr(torch, dtype)))
+            continue
+        if dtype in ("int4", "uint4", "int8", "uint8"):
+            shape[-1] //= 2 if "4" in dtype else 1
+            codes = torch.randint(256, shape, generator=generator, dtype=torch.uint8)
+            tensors.append(codes.view(torch.int8) if dtype == "int8" else codes)
+            continue
+        tensor = torch.randn(shape, generator=generator)
         if parameter.name == "Decay":
             tensor = -(tensor.abs() / 16).cumsum(-1)
-        tensors.append(tensor.to(getattr(torch, str(parameter.dtype))))
-    tensors[-1].fill_(float("nan"))
+        tensors.append(tensor.to(getattr(torch, dtype)))
+    tensors[-1].fill_(float("nan") if tensors[-1].is_floating_point() else 0)
     return tensors
 
 
@@ -53,6 +75,72 @@ def interpreted(func: T.PrimFunc) -> torch.Tensor:
     tensors = arguments(func)
     smalti.compile(func, target="reference")(*tensors)
     return tensors[-1]
+
+
+@T.prim_func
+def cross_entropy(
+    Logits: T.Tensor((70, 300), T.bfloat16),
+    Labels: T.Tensor((70,), T.int32),
+    Loss: T.Tensor((70,), T.float32),
+):
+    with T.Kernel(3) as block:
+        x = T.alloc_fragment((32, 320), T.float32)
+        part = T.alloc_fragment((32, 320), T.float32)
+        labels = T.alloc_fragment((32,), T.int32)
+        peak = T.alloc_fragment((32,), T.float32)
+        chosen = T.alloc_fragment((32,), T.float32)
+        total = T.alloc_fragment((32,), T.float32)
+        T.copy(Logits[block * 32, 0], x)
+        T.copy(Labels[block * 32], labels)
+        T.reduce_max(x, peak, dim=1)
+        for i, j in T.Parallel(32, 320):
+            part[i, j] = T.if_then_else(j == labels[i], x[i, j], 0)
+        T.reduce_sum(part, chosen, dim=1)
+        for i, j in T.Parallel(32, 320):
+            part[i, j] = T.if_then_else(j < 300, T.exp(x[i, j] - peak[i]), 0)
+        T.reduce_sum(part, total, dim=1)
+        for i in T.Parallel(32):
+            Loss[block * 32 + i] = T.log(total[i]) + peak[i] - chosen[i]
+
+
+def widened(dtype: str) -> T.PrimFunc:
+    """Every integer of the type, and a margin of the zeros that lie outside a tensor."""
+
+    @T.prim_func
+    def main(Codes: T.Tensor((40, 50), dtype), Out: T.Tensor((96, 64), T.int32)):
+        with T.Kernel(1):
+            codes = T.alloc_shared((96, 64), dtype)
+            T.copy(Codes[0, 0], codes)
+            for i, j in T.Parallel(96, 64):
+                Out[i, j] = T.max(T.cast(codes[i, j], T.int32) * 3 - j, -300) + i
+
+    return main
+
+
+@T.prim_func
+def matrix_unit_work(
+    X: T.Tensor((64, 160), T.bfloat16),
+    Y: T.Tensor((64, 160), T.float32),
+    Out: T.Tensor((7, 64, 160), T.float32),
+):
+    """With fast_math, each layer of the output takes another call of the matrix unit."""
+    with T.Kernel(1):
+        x = T.alloc_shared((64, 160), T.bfloat16)
+        y = T.alloc_shared((64, 160), T.float32)
+        rows = T.alloc_fragment((64,), T.float32)
+        columns = T.alloc_fragment((160,), T.float32)
+        T.copy(X, x)
+        T.copy(Y, y)
+        for layer, value in enumerate([operator.add, operator.sub, operator.mul]):
+            for i, j in T.Parallel(64, 160):
+                Out[layer, i, j] = value(y[i, j], x[i, j])
+        for layer, (reduce, tile) in enumerate([(T.reduce_max, y), (T.reduce_sum, x)]):
+            reduce(tile, rows, dim=1)
+            reduce(tile, columns, dim=0)
+            for i, j in T.Parallel(64, 160):
+                Out[3 + 2 * layer, i, j] = rows[i]
+            for i, j in T.Parallel(64, 160):
+                Out[4 + 2 * layer, i, j] = columns[j]
 
 
 @T.prim_func

@@ -11,22 +11,17 @@ import smalti
 MODEL = Path(__file__).parent / "mesh" / "metalium_model"
 #: Headers whose contents the model has in others.
 EMPTY_HEADERS = [
-    "compute_kernel_api/tile_move_copy.h",
-    "compute_kernel_api/transpose_wh.h",
-    "llk_math_eltwise_unary_sfpu_init.h",
-    "llk_math_eltwise_unary_sfpu_params.h",
-    "tt-metalium/allocator.hpp",
-    "tt-metalium/device.hpp",
-    "tt-metalium/mesh_trace_id.hpp",
-    "tt-metalium/tt_metal.hpp",
+    *(f"api/compute/{name}.h" for name in ("eltwise_binary", "matmul", "reduce", "tile_move_copy", "transpose")),
+    *(f"tt-metalium/{name}.hpp" for name in ("allocator", "device", "host_api")),
 ]
 
 
-def check(*command: object) -> None:
+def check(*command: object) -> str:
     done = subprocess.run(
         [str(word) for word in command], capture_output=True, text=True, timeout=900
     )
     assert done.returncode == 0, (done.stdout + done.stderr)[-4000:]
+    return done.stdout
 
 
 def build_on_model(plan: smalti.mesh.Plan, folder: Path) -> Path:
@@ -35,12 +30,10 @@ def build_on_model(plan: smalti.mesh.Plan, folder: Path) -> Path:
     for header in EMPTY_HEADERS:
         (folder / "empty" / header).parent.mkdir(parents=True, exist_ok=True)
         (folder / "empty" / header).write_text("")
-    lines = ["#define SMALTI_FAST_MATH"] if "HiFi2" in (folder / "main.cpp").read_text() else []
-    lines += ['#include "kernels/squares.h"', '#include "kernels/transfers.h"']
+    lines = ['#include "kernels/units.h"', '#include "kernels/transfers.h"']
     for path in sorted(folder.glob("kernels/*.cpp")):
-        main = "compute::kernel_main" if path.stem.endswith("compute") else "kernel_main"
         lines += [f"namespace {path.stem} {{", f'#include "kernels/{path.name}"']
-        lines += [f'const auto known = model::kernels["{path.name}"] = {main};', "}"]
+        lines += [f'const auto known = model::kernels["{path.name}"] = kernel_main;', "}"]
     # The host and the kernels are separate programs on a chip, and share some names.
     lines += ["#define smalti smalti_host", '#include "main.cpp"']
     (folder / "all.cpp").write_text("\n".join(lines) + "\n")
@@ -65,8 +58,8 @@ def build_with_metalium(plan: smalti.mesh.Plan, folder: Path, prefix: str) -> Pa
     return folder / "build" / "run"
 
 
-def run(program: Path, func: smalti.language.PrimFunc, values: list) -> torch.Tensor:
-    """Gives the last tensor."""
+def run(program: Path, func: smalti.language.PrimFunc, values: list) -> tuple[torch.Tensor, str]:
+    """Gives the last tensor, and what the program printed."""
     scalars = []
     for parameter, value in zip(func.params, values, strict=True):
         if isinstance(value, torch.Tensor):
@@ -74,5 +67,5 @@ def run(program: Path, func: smalti.language.PrimFunc, values: list) -> torch.Te
             path.write_bytes(value.view(torch.uint8).numpy().tobytes())
         else:
             scalars.append(f"{parameter.name}={value}")
-    check(program, program.parent, *scalars)
-    return torch.frombuffer(bytearray(path.read_bytes()), dtype=last.dtype).view(last.shape)
+    printed = check(program, program.parent, *scalars)
+    return torch.frombuffer(bytearray(path.read_bytes()), dtype=last.dtype).view(last.shape), printed

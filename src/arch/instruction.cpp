@@ -2,13 +2,15 @@
 
 #include <unordered_map>
 
+#include "arch/mesh.h"
+
 namespace smalti {
 
 const std::vector<Handle<Instruction>>& instruction_table() {
   static const std::vector<Handle<Instruction>> table = [] {
     std::vector<Handle<Instruction>> entries;
     for (const auto family : {gpu_matrix_instructions, gpu_memory_instructions,
-                              gpu_scalar_instructions, cpu_instructions}) {
+                              gpu_scalar_instructions, cpu_instructions, mesh_instructions}) {
       for (Instruction& entry : family()) {
         std::string name = entry.name;
         entries.push_back({std::make_shared<const Instruction>(std::move(entry)), std::move(name)});

@@ -58,6 +58,8 @@ struct Mesh {
   double link_bytes = 0;
   double hop_cycles = 0;
   int64_t packet_bytes = 0;  ///< The most data in a packet. Its header takes a cycle more.
+  /// What a router holds of the writes that come over one link; 0 for no limit.
+  int64_t buffer_bytes = 0;
   std::vector<Place> channels;
   double channel_bytes = 0;
   double channel_cycles = 0;
@@ -76,6 +78,10 @@ struct Mesh {
   Place neighbour(Place place, Port direction) const;
   std::array<Leg, 2> route(int network, Place from, Place to) const;
 };
+
+/// The feature of the instruction table's entries for a mesh's cores, and their family.
+inline constexpr const char* kTensix = "tensix";
+std::vector<Instruction> mesh_instructions();
 
 /// "wormhole", "blackhole", "ring" or "wafer". Another name is a CompileError.
 Machine mesh_machine(std::string_view name);

@@ -112,7 +112,8 @@ class MeshReader : FieldReader {
   }
 
   void read_link(const toml::table& link) {
-    allow_only(link, {"bandwidth", "latency", "packet"});
+    allow_only(link, {"bandwidth", "latency", "packet", "buffer"});
+    if (const toml::node* buffer = link.get("buffer")) mesh_.buffer_bytes = size(*buffer);
     mesh_.link_bytes = rate(link, "bandwidth");
     mesh_.hop_cycles = quantity(field(link, "latency"), kDelays);
     mesh_.packet_bytes = size(field(link, "packet"));

@@ -1,10 +1,11 @@
 """Emitted projects give the interpreter's results.
 
 They always run on the host-side model in metalium_model/. With SMALTI_METALIUM set to the prefix of
-a TT-Metalium 0.59, they are also built against it; and with TT_METAL_HOME too, they are run by it,
+a TT-Metalium, they are also built against it; and with TT_METAL_HOME too, they are run by it,
 on the card or the simulator (TT_METAL_SIMULATOR) of the chip that SMALTI_METALIUM_CHIP names.
 """
 
+import copy
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -14,8 +15,11 @@ import torch
 
 import smalti
 import smalti.language as T
+from examples.expert_product import expert_product
+from examples.flash_attention import flash_attention
 from examples.gemm import gemm
-from mesh_kernels import SMALL, arguments, every_operation, interpreted, small_mesh
+from examples.paged_attention import paged_attention
+from mesh_kernels import (SMALL, arguments, cross_entropy, every_operation, interpreted, matrix_unit_work, small_mesh, widened)
 from metalium_runs import build_on_model, build_with_metalium, run
 
 
@@ -30,8 +34,8 @@ def long_rows(X: T.Tensor((5, 3000), T.float16), Out: T.Tensor((5, 3000), T.floa
             Out[row, i] = x[i] * 3000 / total[0] + i * 0.001
 
 
-def with_feature(func: T.PrimFunc, machine: smalti.Machine, *features: str) -> smalti.mesh.Plan:
-    plans = smalti.mesh.plan(func, machine, topk=300)
+def with_feature(func: T.PrimFunc, machine: str | smalti.Machine, *features: str, **options) -> smalti.mesh.Plan:
+    plans = smalti.mesh.plan(func, machine, topk=300, **options)
     return next(plan for plan in plans if all(each in plan.explain() for each in features))
 
 
@@ -44,7 +48,35 @@ CASES: dict[str, Callable[[str, smalti.Machine], smalti.mesh.Plan]] = {
     "kept": lambda _, small: with_feature(SMALL["gemm"](), small, "kept", "bundles", "multicast"),
     "split": lambda chip, _: with_feature(gemm(30, 100, 2000, 32, 64, 64, relu=True), chip, "tree"),
     "long rows": lambda chip, _: smalti.mesh.plan(long_rows, chip, fast_math=True)[0],
+    "cross-entropy": lambda chip, _: smalti.mesh.plan(cross_entropy, chip)[0],
+    "4-bit experts": lambda chip, _: with_feature(
+        expert_product(150, 4, 100, 70, 32, 64, 64, weight_dtype="int4"), chip, "floats of 4 bits"
+    ),
 }
+#: The same, with fast_math.
+FAST: dict[str, Callable[[str], smalti.mesh.Plan]] = {
+    **{
+        name: lambda chip, make=SMALL[name]: smalti.mesh.plan(make(), chip, fast_math=True)[0]
+        for name in ("decode", "mamba")
+    },
+    **{
+        f"{dtype} attention": lambda chip, dtype=dtype: with_feature(
+            flash_attention(1, 1, 300, 64, 128, 256, dtype=dtype, causal=dtype == "bfloat16"),
+            chip, "row_maximum", "subtract + exp2.quadratic", "while the vector unit", fast_math=True,
+        )
+        for dtype in ("bfloat16", "float16")
+    },
+    "split softmax": lambda chip: with_feature(
+        paged_attention(3, 2, 5, 64, 14, 64, 4, skip_unused=False), chip, "split (4)", fast_math=True
+    ),
+    "block floats": lambda chip: with_feature(
+        SMALL["gemm"](), chip, "floats of 8 bits", fidelity="HiFi2", formats={"B": "bfloat8_b"}
+    ),
+}
+
+
+#: The model sees these as any use of a circular buffer.
+TOKENS = ("tensix.publish", "tensix.await")
 
 
 @pytest.fixture(params=["model", "metalium"])
@@ -55,13 +87,24 @@ def execute(request: pytest.FixtureRequest, tmp_path: Path) -> Callable:
 
     def build_and_run(plan: smalti.mesh.Plan, values: list) -> torch.Tensor:
         if request.param == "model":
-            return run(build_on_model(plan, tmp_path), plan.func, values)
+            calls = plan.simulate(*copy.deepcopy(values)).calls
+            found, printed = run(build_on_model(plan, tmp_path), plan.func, values)
+            # The simulator has timed the very calls that the kernels make.
+            made = {f"tensix.{name}": int(count) for name, count in map(str.split, printed.splitlines())}
+            assert made == {name: count for name, count in calls.items() if count and name not in TOKENS}
+            return found
         program = build_with_metalium(plan, tmp_path, prefix)
         if "TT_METAL_HOME" not in os.environ:
             pytest.skip("the host program was built; TT_METAL_HOME is not set, so it was not run")
-        return run(program, plan.func, values)
+        return run(program, plan.func, values)[0]
 
     return build_and_run
+
+
+def assert_near(found: torch.Tensor, expected: torch.Tensor, share: float) -> None:
+    """Within that share of the largest element. What no block writes keeps its NaNs."""
+    margin = share * expected.float().nan_to_num().abs().max().item()
+    torch.testing.assert_close(found.float(), expected.float(), rtol=1e-2, atol=margin, equal_nan=True)
 
 
 CHIP = os.environ.get("SMALTI_METALIUM_CHIP", "wormhole")
@@ -73,7 +116,28 @@ def test_an_emitted_kernel_matches_the_interpreter(name: str, execute, tmp_path:
     expected = interpreted(plan.func).float()
     found = execute(plan, arguments(plan.func)).float()
     # The matrix unit keeps few bits of its partial sums.
-    torch.testing.assert_close(found, expected, rtol=1e-2, atol=2e-3 * expected.abs().max().item())
+    assert_near(found, expected, 2e-3)
+
+
+@pytest.mark.parametrize("name", FAST)
+def test_a_fast_kernel_is_near_the_interpreter(name: str, execute) -> None:
+    plan = FAST[name](CHIP)
+    assert_near(execute(plan, arguments(plan.func)), interpreted(plan.func), 1e-2)
+
+
+def test_the_matrix_unit_adds_multiplies_and_reduces(execute) -> None:
+    [plan] = smalti.mesh.plan(matrix_unit_work, CHIP, fast_math=True)
+    kinds = ("add", "subtract", "multiply", "row_maximum", "column_maximum", "product")
+    assert {f"tensix.{kind}" for kind in kinds} <= set(plan.simulate().calls)
+    found, expected = execute(plan, arguments(plan.func)), interpreted(plan.func)
+    assert_near(found[:5], expected[:5], 3e-4)
+    assert_near(found[5:], expected[5:], 3e-3)
+
+
+@pytest.mark.parametrize("dtype", ["int4", "uint4", "int8", "uint8"])
+def test_narrow_integers_are_exact_as_block_floats(dtype: str, execute) -> None:
+    plan = with_feature(widened(dtype), CHIP, f"floats of {dtype[-1]} bits")
+    assert torch.equal(execute(plan, arguments(plan.func)), interpreted(plan.func))
 
 
 def test_every_routine_matches_the_interpreter(execute) -> None:

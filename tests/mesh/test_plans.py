@@ -1,6 +1,7 @@
 """The planner's plans give the interpreter's results, and its model agrees with the simulator."""
 
 import functools
+import itertools
 import xml.dom.minidom
 from pathlib import Path
 
@@ -9,13 +10,16 @@ import torch
 
 import smalti
 import smalti.language as T
+from benchmarks import ttnn
+from examples.expert_product import expert_product
 from examples.flash_attention import flash_attention
 from examples.flash_decode import flash_decode
 from examples.gemm import gemm
 from examples.mamba_chunk_scan import mamba_chunk_scan
+from examples.paged_attention import paged_attention
 from generator.compare import Verdict, compare
 from generator.programs import generate
-from mesh_kernels import CHIPS, SMALL, arguments, interpreted, small_mesh
+from mesh_kernels import CHIPS, INDICES, SMALL, arguments, interpreted, small_mesh
 
 FIXED = ["no-reuse", "multicast-1d", "multicast-2d"]
 MEDIUM = {
@@ -69,7 +73,7 @@ def test_the_chunk_scan_matches_pytorch() -> None:
 def test_every_top_plan_matches_the_interpreter(name: str, chip: str) -> None:
     func, expected = small(name)
     for plan in smalti.mesh.plan(func, chip, topk=5):
-        torch.testing.assert_close(simulated(plan), expected)
+        torch.testing.assert_close(simulated(plan), expected, equal_nan=True)
 
 
 @pytest.mark.parametrize(
@@ -131,6 +135,81 @@ def test_a_long_reduction_with_few_results_is_split(machine: str) -> None:
 def test_a_loop_that_carries_more_than_sums_is_not_split() -> None:
     func = flash_attention(1, 1, 2048, 32, 1024, 32)
     assert not any("split" in plan.explain() for plan in smalti.mesh.plan(func, "ring", topk=50))
+
+
+def test_a_running_softmax_is_split_only_with_fast_math() -> None:
+    """The second sequence is so short that three of its four cores see only hidden scores."""
+    func = paged_attention(3, 2, 5, 64, 14, 64, 4, skip_unused=False)
+    assert not any("split" in plan.explain() for plan in smalti.mesh.plan(func, "wormhole", 50))
+    plans = smalti.mesh.plan(func, "wormhole", 50, fast_math=True)
+    plan = next(each for each in plans if "split (4)" in each.explain())
+    torch.testing.assert_close(simulated(plan), interpreted(func), atol=1e-2, rtol=1e-2)
+
+
+def test_the_time_follows_a_table_and_the_results_ignore_its_example() -> None:
+    func, expected = small("paged")
+    short, long = (
+        smalti.mesh.plan(func, "wormhole", examples={"Lengths": [length] * 3})[0]
+        for length in (1, 256)
+    )
+    assert short.dram_bytes < long.dram_bytes / 2
+    for plan in (short, long):
+        assert plan.simulate().dram_bytes == pytest.approx(plan.dram_bytes, rel=0.1)
+        torch.testing.assert_close(simulated(plan), expected)
+
+
+def test_an_expert_product_matches_pytorch() -> None:
+    func, found = small("experts")
+    x, w, scale, _, _ = (tensor.float() for tensor in arguments(func))
+    for expert, (first, end) in enumerate(itertools.pairwise(INDICES["Offsets"])):
+        expected = x[first:end] @ w[expert] * scale[expert]
+        torch.testing.assert_close(found[first:end].float(), expected, atol=1e-2, rtol=1e-2)
+
+
+def test_paged_attention_matches_pytorch() -> None:
+    func, found = small("paged")
+    q, k, v, table, lengths, _ = arguments(func)
+    for b, length in enumerate(lengths):
+        keys, values = (
+            each[table[b]].transpose(0, 1).flatten(1, 2)[:, :length].float() for each in (k, v)
+        )
+        expected = torch.nn.functional.scaled_dot_product_attention(q[b].float(), keys, values)
+        torch.testing.assert_close(found[b].float(), expected, atol=1e-2, rtol=1e-2)
+
+
+def test_fewer_bits_and_phases_take_less_time() -> None:
+    def seconds(func: T.PrimFunc, **options) -> float:
+        return smalti.mesh.plan(func, "blackhole", **options)[0].simulate().seconds
+
+    offsets = {"Offsets": range(0, 17 * 32, 32)}
+    wide, bytes_, nibbles = (
+        seconds(
+            expert_product(512, 16, 1024, 1024, 32, 128, 256, weight_dtype=dtype), examples=offsets
+        )
+        for dtype in ("bfloat16", "int8", "int4")
+    )
+    assert nibbles < bytes_ < 0.75 * wide
+    func = gemm(1280, 1536, 2048, 128, 128, 128, dtype="bfloat16")
+    formats = {"A": "bfloat8_b", "B": "bfloat4_b"}
+    assert seconds(func, fidelity="LoFi", formats=formats) < 0.7 * seconds(func, formats=formats)
+
+
+def test_attention_keeps_its_rate() -> None:
+    func = flash_attention(1, 15, 2048, 128, 128, 512)
+    [plan] = smalti.mesh.plan(func, "blackhole", fast_math=True)
+    assert 4 * 15 * 2048**2 * 128 / plan.simulate().seconds > 80e12
+
+
+def test_the_simulator_is_near_what_tenstorrent_measured() -> None:
+    for predicted, measured in (
+        (ttnn.gemm(ttnn.N150, (1024, 1024, 2048)), ttnn.N150_GEMM[1024, 1024, 2048]),
+        (ttnn.gemm(ttnn.P150, (1280, 3328, 3328)), ttnn.P150_GEMM[1280, 3328, 3328]),
+        (ttnn.attention(ttnn.P100, 4096), ttnn.P100_ATTENTION[4096]),
+        (ttnn.decode(ttnn.N150, 16384), ttnn.N150_DECODE[16384]),
+    ):
+        assert predicted * 1e6 == pytest.approx(measured, rel=0.25)
+    for case, measured in ttnn.WORMHOLE_DRAM.items():
+        assert ttnn.scattered(*case) == pytest.approx(measured, rel=0.25), case
 
 
 def test_a_wafer_is_planned() -> None:
@@ -200,6 +279,14 @@ def test_tiles_that_do_not_fit_are_refused_at_their_line() -> None:
         ({"dataflow": "2d"}, "multicast-2d"),
         ({"rerank": "card"}, "simulator"),
         ({"func": gemm}, "prim_func"),
+        ({"fidelity": "HiFi1"}, "LoFi, HiFi2"),
+        ({"formats": {"B": "int8"}}, "bfloat8_b, bfloat4_b"),
+        ({"formats": {"W": "bfloat8_b"}}, "no tensor called 'W'"),
+        ({"formats": {"C": "bfloat8_b"}}, "no kernel writes"),
+        ({"formats": "bfloat8_b"}, "by the tensors' names"),
+        ({"examples": {"A": [1]}}, "no table called 'A'"),
+        ({"func": SMALL["paged"](), "examples": {"Lengths": [1]}}, "has 3 elements"),
+        ({"examples": {"A": [0.5]}}, "integers of 32 bits"),
     ],
 )
 def test_a_wrong_argument_is_refused(options: dict, words: str) -> None:

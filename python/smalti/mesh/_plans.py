@@ -8,6 +8,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from smalti import _core
 from smalti._errors import CompileError, refusal
 from smalti._explanation import Explanation
@@ -17,6 +20,8 @@ from smalti.mesh._drawing import draw
 from smalti.mesh._simulation import LinkLoad, Simulation, Span
 
 _DATAFLOWS = ("any", "no-reuse", "multicast-1d", "multicast-2d")
+_FIDELITIES = (None, "LoFi", "HiFi2", "HiFi3", "HiFi4")
+_BLOCK_FLOATS = {"bfloat8_b": 8, "bfloat4_b": 4}
 _MOST_PLANS = 1000
 
 
@@ -41,13 +46,14 @@ class Plan:
         With no arguments it moves no data, and only takes the time and the traffic.
         """
         result = self._plan.simulate(self.func._function, tensors)
-        seconds, dram_bytes, links, channels, timeline = result
+        seconds, dram_bytes, links, channels, timeline, calls = result
         return Simulation(
             seconds,
             dram_bytes,
             [LinkLoad(*link) for link in links],
             channels,
             [Span(*span) for span in timeline],
+            calls,
         )
 
     def emit(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
@@ -111,6 +117,29 @@ def _whole_number(value: Any, what: str, least: int, most: int) -> int:
     return operator.index(value)
 
 
+def _by_name(given: Mapping[str, Any] | None, what: str) -> Iterable[tuple[str, Any]]:
+    if not isinstance(given, Mapping | None):
+        raise refusal(f"{what} is {given!r}", "It is a dictionary, by the tensors' names.")
+    return ((str(name), each) for name, each in (given or {}).items())
+
+
+def _block_bits(name: str, format: str) -> int:
+    if not isinstance(format, str) or format not in _BLOCK_FLOATS:
+        raise refusal(
+            f"the format of {name} is {format!r}", f"Choose from: {', '.join(_BLOCK_FLOATS)}."
+        )
+    return _BLOCK_FLOATS[format]
+
+
+def _words(name: str, example: ArrayLike) -> list[int]:
+    words = np.asarray(example)
+    if words.dtype.kind not in "iu" or (words != words.astype(np.int32)).any():
+        raise refusal(
+            f"the example of {name} holds {words.dtype}", "A table holds integers of 32 bits."
+        )
+    return list(words.ravel().tolist())
+
+
 def plan(
     func: PrimFunc | Kernel | Iterable[PrimFunc],
     machine: str | Machine,
@@ -120,13 +149,18 @@ def plan(
     sizes: Mapping[str, int] | None = None,
     fast_math: bool = False,
     dataflow: str = "any",
+    fidelity: str | None = None,
+    formats: Mapping[str, str] | None = None,
+    examples: Mapping[str, ArrayLike] | None = None,
 ) -> list[Plan]:
     """The `topk` best plans, the best first.
 
     `func` may be a list of one kernel at several tile shapes, which then compete. `rerank` orders
     the model's best by the simulator, or by a function that gives a plan's seconds. `sizes` gives
     dynamic sizes and integer parameters their values. `dataflow` keeps the search to "no-reuse",
-    "multicast-1d" or "multicast-2d".
+    "multicast-1d" or "multicast-2d". `fidelity` is that of the products, from "LoFi" to "HiFi4".
+    `formats` names inputs to hold as "bfloat8_b" or "bfloat4_b". `examples` gives tables, such as
+    page tables, the contents that times are predicted for.
     """
     functions = _functions(func)
     if isinstance(machine, str):
@@ -140,6 +174,11 @@ def plan(
         raise refusal(f"dataflow is {dataflow!r}", f"Choose from: {', '.join(_DATAFLOWS)}.")
     if not (rerank is None or rerank == "simulator" or callable(rerank)):
         raise refusal(f"rerank is {rerank!r}", 'It is "simulator", or a function of a plan.')
+    if fidelity not in _FIDELITIES:
+        raise refusal(f"fidelity is {fidelity!r}", "Choose from: LoFi, HiFi2, HiFi3, HiFi4.")
+    phases = _FIDELITIES.index(fidelity)
+    bits = {name: _block_bits(name, each) for name, each in _by_name(formats, "formats")}
+    tables = {name: _words(name, each) for name, each in _by_name(examples, "examples")}
     values = {
         str(name): _whole_number(value, f"the size {name}", -(2**63), 2**63 - 1)
         for name, value in (sizes or {}).items()
@@ -150,7 +189,15 @@ def plan(
     for each in functions:
         try:
             found = _core.plan_mesh(
-                each._function, machine, topk, dataflow, bool(fast_math), values
+                each._function,
+                machine,
+                topk,
+                dataflow,
+                bool(fast_math),
+                phases,
+                values,
+                bits,
+                tables,
             )
         except CompileError as error:
             errors.append(error)

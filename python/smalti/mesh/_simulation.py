@@ -36,3 +36,5 @@ class Simulation:
     links: list[LinkLoad] = field(repr=False)
     channel_bytes: list[int] = field(repr=False)
     timeline: list[Span] = field(repr=False)
+    #: How often the compute kernels make each call, such as "tensix.product".
+    calls: dict[str, int] = field(repr=False)

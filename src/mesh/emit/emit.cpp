@@ -8,6 +8,7 @@
 
 #include "ir/names.h"
 #include "mesh/emit/core_sources.h"
+#include "mesh/emit/kernel_text.h"
 #include "passes/access.h"
 
 namespace smalti::mesh {
@@ -23,14 +24,17 @@ target_compile_definitions(run PRIVATE SMALTI_KERNELS="${{PROJECT_SOURCE_DIR}}/k
 target_link_libraries(run PRIVATE TT::Metalium)
 )";
 
-std::string tensor_table(const Setting& setting) {
+std::string element_of(DataType type) {
+  return fmt::format("{{Element::{}, {}}}", type.is_float() ? "Float" : type.is_signed() ? "Signed" : "Unsigned", type.bits);
+}
+
+std::string tensor_table(const Setting& setting, NameTable& names) {
   Effects effects;
   for (const Kernel& kernel : setting.function.kernels) {
     Effects own = effects_of(kernel.body);
     effects.reads.merge(own.reads);
     effects.writes.merge(own.writes);
   }
-  NameTable names;
   std::string text;
   for (const auto& [tensor, pages] : setting.pages) {
     constexpr std::array kForms{"Matrix", "Flat", "Row", "Row", "Scalar"};
@@ -40,10 +44,10 @@ std::string tensor_table(const Setting& setting) {
                       : effects.reads.contains(storage) ? "InputAndOutput"
                                                         : "Output";
     text += fmt::format(
-        "          {{\"{}\", Use::{}, {}, Form::{}, {{{}}}, {{{}}}, {{{}}}, {}, {}}},\n",
-        names.of(storage), use, tensor->type.bytes(), kForms[static_cast<size_t>(pages.form)],
+        "          {{\"{}\", Use::{}, {}, {}, Form::{}, {{{}}}, {{{}}}, {{{}}}, {}, {}}},\n",
+        names.of(storage), use, element_of(tensor->type), name_of(setting.formats.at(tensor)), kForms[static_cast<size_t>(pages.form)],
         fmt::join(pages.shape, ", "), fmt::join(pages.sides, ", "), fmt::join(pages.strides, ", "),
-        pages.count, pages.page_bytes(tensor->type));
+        pages.count, pages.page_bytes(setting.formats.at(tensor)));
   }
   return text;
 }
@@ -62,8 +66,10 @@ std::map<std::string, std::string> emit_metalium(const Setting& setting,
 #include "embedded/metalium.inc"
   };
   std::map<std::string, std::string> files;
-  for (const auto& [name, text] : routines)
-    files[name == "host.h" ? name : "kernels/" + name] = text;
+  for (const auto& [name, text] : routines) {
+    const bool is_hosts = name == "host.h" || name == "chip.h" || name == "pages.h";
+    files[is_hosts ? name : "kernels/" + name] = text;
+  }
   files["CMakeLists.txt"] = fmt::format(kBuildFile, to_identifier(setting.function.name));
 
   std::string kernels;
@@ -83,8 +89,16 @@ std::map<std::string, std::string> emit_metalium(const Setting& setting,
     scalars.push_back(
         fmt::format("{{{}, {}}}", to_string_literal(scalar->name), scalar.type().is_float()));
   }
+  NameTable names;
+  const std::string tensors = tensor_table(setting, names);
+  std::vector<std::string> tables;
+  for (const Table& table : setting.tables) {
+    tables.push_back(fmt::format("{{\"{}\", {}, {}}}", names.of(table.tensor), element_of(table.tensor->type), product(table.shape)));
+  }
   // Tenstorrent advises against HiFi4 with float32 registers on Wormhole.
   const bool wormhole = machine.architecture == "wormhole_b0";
+  constexpr std::array kFidelities{"LoFi", "HiFi2", "HiFi3", "HiFi4"};
+  const int phases = setting.fidelity != 0 ? setting.fidelity : setting.fast_math ? 2 : wormhole ? 3 : 4;
   files["main.cpp"] =
       fmt::format(R"(// {}, planned by Smalti for {}. host.h says what each field is.
 //
@@ -100,6 +114,7 @@ int main(int argc, char** argv) {{
       .fidelity = MathFidelity::{},
       .tensors = {{
 {}      }},
+      .tables = {{{}}},
       .scalars = {{{}}},
       .kernels = {{
 {}      }},
@@ -109,10 +124,7 @@ int main(int argc, char** argv) {{
 )",
                   to_comment(setting.function.name), to_comment(machine.name),
                   wormhole ? "WORMHOLE_B0" : "BLACKHOLE",
-                  setting.fast_math ? "HiFi2"
-                  : wormhole        ? "HiFi3"
-                                    : "HiFi4",
-                  tensor_table(setting), fmt::join(scalars, ", "), kernels);
+                  kFidelities.at(phases - 1), tensors, fmt::join(tables, ", "), fmt::join(scalars, ", "), kernels);
   return files;
 }
 

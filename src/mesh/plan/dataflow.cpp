@@ -8,6 +8,8 @@
 
 #include "ir/printer.h"
 #include "ir/walk.h"
+#include "mesh/compute/chains.h"
+#include "mesh/compute/covers.h"
 #include "mesh/plan/index_values.h"
 #include "passes/access.h"
 #include "passes/liveness.h"
@@ -79,10 +81,14 @@ void fuse_alike_axes(StagedKernel& staged) {
   }
 }
 
-BufferSet tiles_where(const Block& body, const Copy* (*test)(const Stmt&), Region Copy::*side) {
-  BufferSet tiles;
+/// The tiles that come from DRAM, or those that go there.
+BufferMap<Format> moved_tiles(const Block& body, const Setting& setting, bool stored) {
+  BufferMap<Format> tiles;
   visit(body, [&](const Stmt& stmt) {
-    if (const Copy* copy = test(stmt)) tiles.insert((copy->*side).buffer());
+    const Copy* copy = stored ? as_store(stmt) : as_load(stmt);
+    if (copy == nullptr) return;
+    tiles[(stored ? copy->source : copy->destination).buffer()] =
+        setting.formats.at((stored ? copy->destination : copy->source).buffer());
   });
   return tiles;
 }
@@ -93,17 +99,20 @@ class Analysis {
       : flow_(flow),
         setting_(*flow.setting),
         staged_(staged),
-        squares_(staged.kernel.body, staged.kernel.thread, staged.kernel.threads, setting_.flat,
-                 setting_.fast_math, tiles_where(staged.kernel.body, as_load, &Copy::destination),
-                 tiles_where(staged.kernel.body, as_store, &Copy::source)) {
+        squares_(setting_, staged.kernel, moved_tiles(staged.kernel.body, setting_, false),
+                 moved_tiles(staged.kernel.body, setting_, true)) {
     for (const Axis& axis : flow.axes) analyzer_.bind_range(axis.variable, axis.extent);
+    visit(staged.kernel.body, [&](const Stmt& stmt) {
+      if (is_message(stmt, kSend)) squares_.sent.insert(stmt.as<Extern>()->arguments[0]->buffer);
+    });
   }
 
   void run() {
     flow_.body = nodes(staged_.kernel.body, {}, false);
+    schedule_tasks();
     flow_.counts.assign(next_id_, std::vector<double>(uneven_extent()));
     for (int64_t place = 0; place < uneven_extent(); ++place) {
-      IndexValues values;
+      IndexValues values(setting_.tables);
       if (flow_.uneven >= 0) values.set(flow_.axes[flow_.uneven].variable, place);
       count(flow_.body, values, 1, place);
     }
@@ -115,6 +124,7 @@ class Analysis {
       facts.carried = std::ranges::any_of(
           runs_, [&tile = tile](const Block& run) { return reads_old_contents(run, tile); });
     }
+    flow_.notes = squares_.notes;
     flow_.obstacle = squares_.first_obstacle;
   }
 
@@ -160,11 +170,15 @@ class Analysis {
       } else if (const Expr head = head_of(stmt); head.defined()) {
         flush();
         control(stmt, head, context, in_run, result);
+      } else if (is_message(stmt, kRowLimit)) {
+        row_limit_ = stmt.as<Extern>()->arguments[0];
       } else if (leaves(stmt)) {
         attach_store(stmt, context, result);
       } else {
-        result.push_back(node(Node::Kind::Task));
-        result.back().statement = {stmt};
+        // Statements share a task up to the next store, so that their values can stay in registers.
+        if (result.empty() || result.back().kind != Node::Kind::Task || !result.back().transfers.empty())
+          result.push_back(node(Node::Kind::Task));
+        result.back().statement.push_back(stmt);
       }
     }
     flush();
@@ -217,9 +231,10 @@ class Analysis {
     const auto is_other = [&](const Expr& node) {
       return node.op() == Op::Variable && !same(node, axis.variable);
     };
+    // A table's symbol is one of those.
     if (contains(extent, is_other)) return false;
     Shape table;
-    IndexValues values;
+    IndexValues values(setting_.tables);
     for (int64_t place = 0; place < axis.extent; ++place) {
       values.set(axis.variable, place);
       table.push_back(values(extent));
@@ -255,6 +270,7 @@ class Analysis {
       made.tile = (made.is_store ? copy.source : copy.destination).buffer();
       made.region = made.is_store ? copy.destination : copy.source;
       made.combine = copy.combine;
+      if (made.is_store) made.rows = std::exchange(row_limit_, {});
       made.tile_bytes = note_tile(made.tile);
       if (staged_.masks.contains(made.tile)) {
         made.tile_bytes += note_tile(made.mask = staged_.masks.at(made.tile));
@@ -276,14 +292,19 @@ class Analysis {
     const Tiling& pages = setting_.pages.at(region.buffer());
     const Tiling squares(region.extents, region.long_axes(),
                          setting_.flat ? Form::Flat : Form::Row);
-    bool aligned = squares.axes == pages.axes;
+    const Format format = setting_.formats.at(region.buffer());
+    const int row_axis = pages.form == Form::Matrix && format.block_bits == 0 ? pages.axes[0] : -1;
+    bool aligned = squares.axes == pages.axes && (row_axis >= 0 || !transfer.rows.defined());
+    transfer.by_rows = aligned && transfer.rows.defined();
     transfer.pages = 1;
-    transfer.page_bytes = pages.page_bytes(region.type());
+    transfer.page_bytes = pages.page_bytes(format);
     for (size_t axis = 0; axis < region.extents.size(); ++axis) {
       const int64_t side = pages.sides[axis];
       const int64_t extent = region.extents[axis];
       const int64_t step = std::gcd(analyzer_.divisor(region.origin.arg(axis)), side);
-      aligned = aligned && step == side && extent % side == 0;
+      const bool shifted = aligned && step != side && static_cast<int>(axis) == row_axis;
+      transfer.by_rows = transfer.by_rows || shifted;
+      aligned = aligned && (step == side || shifted) && extent % side == 0;
       transfer.pages *= ceil_div(extent + (side - step) / 2, side);
       const Interval reach = analyzer_.bounds(region.origin.arg(axis));
       if (!reach.is_finite() || reach.low < 0) continue;
@@ -291,6 +312,15 @@ class Analysis {
       const auto spanned = static_cast<double>(ceil_div(reach.high + extent, side) - first);
       transfer.inside *=
           std::clamp(static_cast<double>(pages.squares_on(axis) - first) / spanned, 0., 1.);
+    }
+    transfer.by_rows = transfer.by_rows && aligned;
+    if (transfer.by_rows && !transfer.is_store) {
+      Shape covering = region.long_extents();
+      covering[covering.size() - 2] += kSide;
+      transfer.spare = make_tile("spare", region.type(), Scope::Shared, covering, transfer.location);
+      squares_.formats[transfer.spare] = format;
+      note_tile(transfer.spare);
+      used_.insert(transfer.spare);
     }
     const auto refuse = [&](const std::string& cause, const std::string& way_out) {
       squares_.obstacle(transfer.location, fmt::format(fmt::runtime(cause), region.buffer()->name),
@@ -303,11 +333,12 @@ class Analysis {
     if (!aligned) {
       refuse("this tile of {} is not made of whole pages",
              "A tensor lies in pages of 32×32 elements, or of 32, or 1024, for vectors. Take its "
-             "tiles on the same axes everywhere, at multiples of the page.");
+             "tiles on the same axes everywhere. Only the rows of a matrix may start inside a page, if it is not "
+"held as block floats.");
     }
-    if (!is_native(region.type())) {
+    if (!format.is_native()) {
       refuse("{} holds " + region.type().name(),
-             "The emitted kernels take float16, bfloat16 and float32 tensors.");
+             "The emitted kernels take tensors of float16, bfloat16, float32 and integers.");
     }
     if (!transfer.is_store && staged_.kernel.safe_values.contains(region.buffer())) {
       refuse("{} has a safe value", "Loads outside a tensor give zero. Mask the tile afterwards.");
@@ -323,19 +354,51 @@ class Analysis {
     const Tiling& tiling = flow_.tilings.emplace(tile, squares_.tiling(tile)).first->second;
     const int64_t copies = tile->scope == Scope::Local ? staged_.kernel.threads : 1;
     const int64_t elements = std::max(tiling.count * kSquare, product(tiling.shape) * copies);
-    return flow_.tiles[tile].bytes = elements * tile->type.bytes();
+    const Format format = flow_.formats[tile] = squares_.format(tile);
+    return flow_.tiles[tile].bytes = ceil_div(elements, kSquare) * format.square_bytes();
   }
 
-  void lower(Node& task) {
+  void lower(const Node& task) {
+    std::vector<SquareOp>& ops = ops_[task.id];
     for (const Stmt& stmt : task.statement) {
       const Stmt whole = task.transfers.empty() ? stmt : zero_past_edges(stmt, task);
-      std::ranges::move(squares_.lower(whole, analyzer_), std::back_inserter(task.ops));
+      std::ranges::move(squares_.lower(whole, analyzer_), std::back_inserter(ops));
     }
-    visit_exprs(task.statement, [&](const Expr& expr) {
-      if (expr->buffer) note_tile(storage_of(expr->buffer));
+    fuse_chains(ops, squares_, [&](const Buffer& tile) {
+      return is_live_after(staged_.kernel.body, task.statement.back(), tile);
     });
-    for (const SquareOp& op : task.ops) {
-      if (op.result.tile) note_tile(op.result.tile);
+  }
+
+  void schedule_tasks() {
+    std::vector<const SquareOp*> all;
+    for (const auto& [task, ops] : ops_) {
+      for (const SquareOp& op : ops) all.push_back(&op);
+    }
+    narrow_intermediates(all, squares_);
+    schedule_tasks(flow_.body);
+    flow_.prologue.schedule = schedule_prologue(used_, squares_);
+    for (const Buffer& tile : used_) note_tile(tile);
+    for (auto& [tile, facts] : flow_.tiles) facts.bytes = used_.contains(tile) ? facts.bytes : 0;
+  }
+
+  void schedule_tasks(std::vector<Node>& body) {
+    for (Node& task : body) {
+      schedule_tasks(task.body);
+      if (task.kind != Node::Kind::Task) continue;
+      std::vector<Covered> ops;
+      for (const SquareOp& op : ops_.at(task.id))
+        std::ranges::move(cover(op, squares_), std::back_inserter(ops));
+      task.schedule = schedule(ops, squares_, !task.transfers.empty());
+      for_each_call(task.schedule.calls, [&](const UnitCall& call) {
+        if (call.a) used_.insert(call.a);
+        if (call.b) used_.insert(call.b);
+      });
+      const bool opaque = std::ranges::any_of(ops, [](const Covered& each) { return each.op.opaque_steps > 0; });
+      visit_exprs(task.statement, [&](const Expr& expr) {
+        if (!expr->buffer) return;
+        note_tile(storage_of(expr->buffer));
+        if (opaque) used_.insert(storage_of(expr->buffer));
+      });
     }
   }
 
@@ -404,45 +467,20 @@ class Analysis {
   SquareLowering squares_;
   Analyzer analyzer_;
   std::vector<Block> runs_;
+  std::map<int, std::vector<SquareOp>> ops_;  ///< By task.
+  BufferSet used_;  ///< The tiles that need memory.
+  Expr row_limit_;  ///< Of the next store.
   int next_id_ = 0;
   bool stored_ = false;
 };
 
 }  // namespace
 
-void lay_out_tensors(Setting& setting, const std::vector<StagedKernel>& kernels) {
-  BufferMap<std::vector<int>> axes;
-  bool matrices = false;
-  bool long_vectors = false;
-  for (const StagedKernel& staged : kernels) {
-    visit_exprs(staged.kernel.body, [&](const Expr& expr) {
-      if (!expr->buffer || expr->buffer->scope == Scope::Global) return;
-      const Shape extents = Region::whole(expr->buffer).long_extents();
-      matrices = matrices || extents.size() > 1;
-      long_vectors = long_vectors || product(extents) >= kSquare;
-    });
-    visit(staged.kernel.body, [&](const Stmt& stmt) {
-      if (as_load(stmt) == nullptr && as_store(stmt) == nullptr) return;
-      const Region& region = as_load(stmt) ? as_load(stmt)->source : as_store(stmt)->destination;
-      std::vector<int>& widest = axes[region.buffer()];
-      if (region.long_axes().size() > widest.size()) widest = region.long_axes();
-    });
-  }
-  setting.flat = long_vectors && !matrices;
-  for (const auto& [tensor, long_axes] : axes) {
-    Shape shape;
-    for (const Expr& size : tensor->shape) {
-      const Expr value = substitute(size, setting.values);
-      if (!value.as_int()) {
-        throw CompileError(tensor->location,
-                           fmt::format("a mesh's plan needs the shape of {}, and {} has no value",
-                                       tensor->name, to_string(value)),
-                           "Give each of its variables one, in sizes={...}.");
-      }
-      shape.push_back(*value.as_int());
-    }
-    setting.pages.emplace(tensor, Tiling(shape, long_axes, setting.flat ? Form::Flat : Form::Row,
-                                         setting.mesh().channel_count()));
+void for_each_node(const std::vector<Node>& nodes,
+                   const std::function<void(const Node&)>& visitor) {
+  for (const Node& node : nodes) {
+    visitor(node);
+    for_each_node(node.body, visitor);
   }
 }
 
@@ -451,8 +489,9 @@ Dataflow analyse(std::shared_ptr<const Setting> setting, StagedKernel staged, bo
       contains(staged.kernel.body, [](const Stmt& stmt) { return is_message(stmt, kSend); });
   if (one_axis) fuse_axes(staged, members((1U << staged.axes.size()) - 1));
   fuse_alike_axes(staged);
-  Dataflow flow{std::move(setting), staged.kernel, staged.axes};
   const std::vector<size_t> uneven = members(control_axes(staged.kernel.body, staged));
+  skip_idle_masks(staged, uneven);
+  Dataflow flow{std::move(setting), staged.kernel, staged.axes};
   if (!uneven.empty()) flow.uneven = static_cast<int>(uneven.front());
   if (split) flow.split = flow.uneven;
   Analysis(flow, staged).run();

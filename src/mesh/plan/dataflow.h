@@ -4,8 +4,7 @@
 
 #include <memory>
 
-#include "arch/mesh.h"
-#include "mesh/plan/square_ops.h"
+#include "mesh/compute/schedule.h"
 #include "mesh/plan/staging.h"
 
 namespace smalti::mesh {
@@ -14,6 +13,9 @@ namespace smalti::mesh {
 using AxisSet = uint32_t;
 
 constexpr bool has_axis(AxisSet set, size_t axis) { return ((set >> axis) & 1U) != 0; }
+
+/// The messages that move a square which starts at any row: two for each of its faces.
+inline constexpr int kRunsOfRows = 8;
 
 /// A tile that comes from DRAM or goes there, or a partial result on its way to another core.
 struct Transfer {
@@ -24,6 +26,11 @@ struct Transfer {
   Expr peer;      ///< Of a partial result: the other core's place on the split axis.
   std::optional<AtomicOp> combine;
   Buffer mask;
+  /// Its rows may start anywhere in a page, or a store may end at any row. A load then takes the
+  /// pages that cover it into a `spare` tile first.
+  bool by_rows = false;
+  Buffer spare;
+  Expr rows;  ///< Of a store, if it writes only so many of the tile's.
   bool after_stores = false;  ///< A load that must wait for the block's earlier stores.
   AxisSet axes = 0;
   /// If a block makes the load a fixed number of times, so that all can be kept: that number, and
@@ -44,7 +51,7 @@ struct Node {
     Branch,
     Loads,  ///< Their tiles last to the end of the body that holds this.
     Run,    ///< A body with no loads. A core runs it for each block of its bundle in turn.
-    Task,   ///< A statement, which fills the tiles of any `transfers`.
+    Task,   ///< Statements, the last of which fill the tiles of any `transfers`.
   };
 
   Kind kind = Kind::Run;
@@ -57,28 +64,13 @@ struct Node {
   std::vector<Node> body;
   std::vector<int> transfers;
   Block statement;
-  std::vector<SquareOp> ops;
+  Schedule schedule;
 };
 
 /// A tile that no transfer touches.
 struct PrivateTile {
-  int64_t bytes = 0;
+  int64_t bytes = 0;     ///< None if it never leaves the registers.
   bool carried = false;  ///< It outlives a Run, so each block of a bundle needs its own.
-};
-
-/// What the kernels of a function have in common.
-struct Setting {
-  Function function;
-  Machine machine;
-  ExprMap<Expr> values;
-  bool fast_math = false;
-  bool flat = false;
-  BufferMap<Tiling> pages;  ///< Of each tensor or view that is accessed.
-
-  const Mesh& mesh() const { return *machine.mesh; }
-  double matrix_flops() const {
-    return fast_math ? mesh().core.fast_matrix_flops : mesh().core.matrix_flops;
-  }
 };
 
 struct Dataflow {
@@ -88,10 +80,13 @@ struct Dataflow {
   int split = -1;         ///< The axis over which a reduction is split, if any. It has no waves.
   int uneven = -1;        ///< The axis on which loops and branches depend, if any.
   AxisSet unbundled = 0;  ///< Axes along which blocks cannot take their loads together.
+  Node prologue{Node::Kind::Task};
   std::vector<Node> body;
   std::vector<Transfer> transfers;
   BufferMap<PrivateTile> tiles;
   BufferMap<Tiling> tilings;
+  BufferMap<Format> formats;
+  std::vector<Note> notes;
   /// How often a block runs each node, by the block's place on the uneven axis.
   std::vector<std::vector<double>> counts;
   std::optional<CompileError> obstacle;  ///< Why it cannot be emitted.
@@ -99,8 +94,7 @@ struct Dataflow {
   double count(int node, int64_t place) const { return counts[node][uneven < 0 ? 0 : place]; }
 };
 
-/// Decides how the tensors lie in DRAM.
-void lay_out_tensors(Setting& setting, const std::vector<StagedKernel>& kernels);
+void for_each_node(const std::vector<Node>& nodes, const std::function<void(const Node&)>& visitor);
 
 /// With `one_axis`, the blocks are simply numbered, and share nothing.
 Dataflow analyse(std::shared_ptr<const Setting> setting, StagedKernel staged,
@@ -113,7 +107,7 @@ inline constexpr const char* kReceive = "mesh.receive";
 
 /// Shares the trips of the kernel's main loop among `ways` cores, which become the last axis of
 /// the grid, and merges their results in a tree. Nothing unless all that the loop carries are
-/// sums, maxima or minima, and every core gets a trip.
-std::optional<StagedKernel> split_reduction(StagedKernel staged, int64_t ways);
+/// sums, maxima or minima, or with `fast_math` a running softmax, and every core gets a trip.
+std::optional<StagedKernel> split_reduction(StagedKernel staged, int64_t ways, bool fast_math);
 
 }  // namespace smalti::mesh

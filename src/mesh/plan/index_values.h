@@ -5,12 +5,16 @@
 #include <vector>
 
 #include "ir/error.h"
-#include "ir/expr.h"
+#include "mesh/compute/tables.h"
 
 namespace smalti::mesh {
 
 class IndexValues {
  public:
+  IndexValues() = default;
+  /// Lookups give the tables' examples.
+  explicit IndexValues(const Tables& tables) : tables_(&tables) {}
+
   void set(const Expr& variable, int64_t value) {
     set(variable, Scalar::from_int(variable.type(), value));
   }
@@ -33,6 +37,11 @@ class IndexValues {
       }
       internal_error(expr->name + " has no value on a core");
     }
+    if (const int table = tables_ != nullptr ? tables_->looked_up(expr) : -1; table >= 0) {
+      const std::vector<int32_t>& words = (*tables_)[table].example;
+      const int64_t index = (*this)(expr.arg(1));
+      return Scalar::from_int(kInt32, index >= 0 && index < std::ssize(words) ? words[index] : 0);
+    }
     if (expr.op() == Op::Select) return scalar(expr.arg((*this)(expr.arg(0)) != 0 ? 1 : 2));
     std::array<Scalar, 3> arguments;
     for (size_t i = 0; i < expr->args.size(); ++i) arguments[i] = scalar(expr.arg(i));
@@ -42,6 +51,7 @@ class IndexValues {
   int64_t operator()(const Expr& expr) const { return scalar(expr).as_int(); }
 
  private:
+  const Tables* tables_ = nullptr;
   std::vector<std::pair<uint64_t, Scalar>> values_;
 };
 

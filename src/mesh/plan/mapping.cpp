@@ -28,6 +28,7 @@ Placement::Placement(const Dataflow& flow, const Mapping& mapping) : Mapping(map
   }
   if (waves[innermost] > 1) order.push_back(innermost);
 
+  scratchpad_bytes = flow.setting->tables.bytes();
   for (const auto& [tile, facts] : flow.tiles) {
     scratchpad_bytes += facts.bytes * (facts.carried ? bundle_size : 1);
   }
@@ -143,6 +144,13 @@ std::vector<Note> describe(const Dataflow& flow, const Placement& placement) {
         "{} ({}) is {}", transfer.region.buffer()->name,
         transfer.region.long_axes().empty() ? "1" : shape_text(transfer.region.long_extents()),
         transfer.is_store ? "stored" : "loaded");
+    const Format format = flow.formats.at(transfer.tile);
+    if (format.block_bits != 0) {
+      text += fmt::format(" as block floats of {} bits", format.block_bits);
+    } else if (format.type != transfer.tile->type) {
+      text += " as " + format.type.name();
+    }
+    if (transfer.by_rows) text += " row by row";
     if (route.group_size() > 1) {
       text += fmt::format(" by {} of {}×{} cores and multicast",
                           placement.spread_senders ? "one" : "the first", route.group[0],
@@ -154,6 +162,7 @@ std::vector<Note> describe(const Dataflow& flow, const Placement& placement) {
     notes.push_back({transfer.location, fmt::format("{}; {} buffer{}", text, route.entries,
                                                     route.entries > 1 ? "s" : "")});
   }
+  notes.insert(notes.end(), flow.notes.begin(), flow.notes.end());
   return notes;
 }
 

@@ -5,28 +5,6 @@
 #include <numeric>
 
 namespace smalti::mesh {
-namespace {
-
-double cycles_of(const Effort& effort, const Setting& setting) {
-  const Mesh::Core& core = setting.mesh().core;
-  const double unpack = real(effort.unpack_bytes) / core.unpack_bytes;
-  const double matrix = real(effort.products * 2 * kSide * kSquare) / setting.matrix_flops();
-  const double front =
-      std::max(unpack, matrix) + real(effort.vector_steps * 32) / core.vector_lanes;
-  const double back =
-      real(effort.pack_bytes) / (effort.accumulates ? core.accumulate_bytes : core.pack_bytes);
-  return real(effort.rounds) * std::max(front, back) + std::min(front, back) + core.issue_cycles;
-}
-
-void for_each_node(const std::vector<Node>& nodes,
-                   const std::function<void(const Node&)>& visitor) {
-  for (const Node& node : nodes) {
-    visitor(node);
-    for_each_node(node.body, visitor);
-  }
-}
-
-}  // namespace
 
 /// One prediction.
 class Forecast {
@@ -277,8 +255,12 @@ class Forecast {
     const Transfer& transfer = flow_.transfers[index];
     const double count = wave.shares[index].parts * real(transfer.pages);
     const double page = real(transfer.page_bytes);
-    return count * std::max({mesh_.core.issue_cycles, link_cycles(page, page),
-                             page / mesh_.channel_bytes / mesh_.channel_count()});
+    const double whole = count * std::max({mesh_.core.issue_cycles, link_cycles(page, page),
+                                           page / mesh_.channel_bytes / mesh_.channel_count()});
+    if (!transfer.by_rows) return whole;
+    const double squares = wave.shares[index].parts * real(flow_.tilings.at(transfer.tile).count);
+    const double runs = squares * kRunsOfRows * mesh_.core.issue_cycles;
+    return transfer.is_store ? runs : whole + runs + wave.shares[index].parts * latency(index);
   }
 
   double latency(int index) const {
@@ -471,8 +453,7 @@ Model::Model(const Dataflow& flow, LinkLoads& links)
       task_cycles_(flow.counts.size()),
       cycles_by_place_(flow.uneven < 0 ? 1 : flow.axes[flow.uneven].extent) {
   for_each_node(flow.body, [&](const Node& node) {
-    for (const SquareOp& op : node.ops)
-      task_cycles_[node.id] += cycles_of(op.effort, *flow.setting);
+    task_cycles_[node.id] += node.schedule.cycles;
   });
   for (size_t node = 0; node < flow.counts.size(); ++node) {
     const std::vector<double>& counts = flow.counts[node];

@@ -13,6 +13,7 @@
 #include <numeric>
 
 #include "ir/printer.h"
+#include "mesh/plan/tensors.h"
 #include "mesh/simulate/simulator.h"
 
 namespace smalti::mesh {
@@ -79,7 +80,7 @@ class KernelPlanner {
         2, 3, 4, 5, 6, 8, 16, 32, mesh_.column_count(), mesh_.row_count(), setting->machine.cores};
     for (const int64_t count : ways) {
       if (count < 2 || count > setting->machine.cores) continue;
-      if (auto split = split_reduction(staged, count)) add(analyse(setting, std::move(*split)));
+      if (auto split = split_reduction(staged, count, setting->fast_math)) add(analyse(setting, std::move(*split)));
     }
   }
 
@@ -310,19 +311,21 @@ ExprMap<Expr> values_of(const Function& function, const std::map<std::string, in
   return values;
 }
 
-std::vector<Plan> plan_for(const std::shared_ptr<Setting>& setting, size_t count, Family family) {
+std::vector<Plan> plan_for(const std::shared_ptr<Setting>& setting, const PlanOptions& options) {
+  const size_t count = options.topk;
   std::vector<StagedKernel> kernels;
   for (const Kernel& kernel : setting->function.kernels) {
-    if (auto staged = stage_kernel(setting->function, kernel, setting->values))
+    if (auto staged = stage_kernel(*setting, kernel))
       kernels.push_back(std::move(*staged));
   }
-  lay_out_tensors(*setting, kernels);
+  give_examples(*setting, options.examples);
+  lay_out_tensors(*setting, kernels, options.block_floats);
   LinkLoads links(setting->mesh());
   std::vector<Plan> plans{{setting}};
   for (const StagedKernel& staged : kernels) {
     KernelPlanner planner(setting, staged, links);
     std::vector<Plan> longer;
-    for (const KernelPlan& next : planner.best(count, family)) {
+    for (const KernelPlan& next : planner.best(count, options.family)) {
       for (const Plan& plan : plans) longer.emplace_back(plan).kernels.push_back(next);
     }
     std::ranges::stable_sort(longer, {}, [](const Plan& plan) { return plan.prediction().cycles; });
@@ -366,7 +369,7 @@ class MeshExecutable final : public Executable {
     if (!latest_ || !std::ranges::equal(latest_->setting->values, values, agree)) {
       const auto setting = std::make_shared<Setting>(setting_);
       setting->values = values;
-      latest_ = plan_for(setting, 1, Family::Any).front();
+      latest_ = plan_for(setting, {}).front();
     }
     return *latest_;
   }
@@ -397,6 +400,11 @@ std::vector<Program> Plan::programs() const {
 
 std::vector<Note> Plan::notes() const {
   std::vector<Note> result = setting->function.notes;
+  for (const Table& table : setting->tables) {
+    result.push_back({table.tensor->location,
+                      table.tensor->name + " is a table that every core holds" +
+                          (table.guessed ? "; with no example, the times take it to be all ones" : "")});
+  }
   for (const KernelPlan& kernel : kernels) {
     std::ranges::move(describe(*kernel.flow, kernel.placement), std::back_inserter(result));
     const std::optional<CompileError>& obstacle = kernel.flow->obstacle;
@@ -424,8 +432,8 @@ std::vector<Plan> plan(const Function& function, const Machine& machine,
         {}, machine.name + " is not a mesh",
         "Name \"mesh:wormhole\" or \"mesh:blackhole\", or load a file whose kind is \"mesh\".");
   }
-  const Setting setting{function, machine, values_of(function, options.sizes), options.fast_math};
-  return plan_for(std::make_shared<Setting>(setting), options.topk, options.family);
+  const Setting setting{function, machine, values_of(function, options.sizes), options.fast_math, options.fidelity};
+  return plan_for(std::make_shared<Setting>(setting), options);
 }
 
 std::unique_ptr<Executable> compile(const Function& function, const Machine& machine,

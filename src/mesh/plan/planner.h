@@ -19,8 +19,13 @@ struct PlanOptions {
   size_t topk = 1;
   Family family = Family::Any;
   bool fast_math = false;
+  int fidelity = 0;  ///< The phases of each product, from 1 to 4; or 0 to go by `fast_math`.
   /// Of the function's sizes and integer parameters.
   std::map<std::string, int64_t> sizes;
+  /// The bits of the tensors that are to be held as block floats.
+  std::map<std::string, int> block_floats;
+  /// What tables may hold, in row-major order.
+  std::map<std::string, std::vector<int32_t>> examples;
 };
 
 struct KernelPlan {

@@ -54,6 +54,8 @@ class ProgramBuilder {
       for (auto axis = placement_.order.rbegin(); axis != placement_.order.rend(); ++axis) {
         steps = loop(waves_[*axis], placement_.waves[*axis], std::move(steps));
       }
+      if (role == Role::Compute && !flow_.prologue.schedule.calls.empty())
+        steps.insert(steps.begin(), {.kind = Kind::Compute, .task = &flow_.prologue});
       program_.roles[static_cast<size_t>(role)] = std::move(steps);
     }
   }
@@ -215,7 +217,12 @@ class ProgramBuilder {
                         .buffer = index,
                         .value = program_.buffers[index].part,
                         .region = {on_block(transfer.region.origin), transfer.region.extents}};
-        extend(reading, when(needed && sends, for_members(transfer.axes, {part})));
+        Steps reads{part};
+        if (transfer.spare) {
+          extend(reads, {{Kind::Finish}, part, {Kind::Finish}});
+          reads[2].kind = Kind::Shift;
+        }
+        extend(reading, when(needed && sends, for_members(transfer.axes, reads)));
         if (route.group_size() > 1) {
           const int ready = semaphore(index, true);
           const int arrived = semaphore(index, false);
@@ -265,7 +272,7 @@ class ProgramBuilder {
                        signal(semaphore(target, false), column, row)});
       } else {
         extend(steps,
-               {{.kind = Kind::Write, .buffer = index, .region = transfer.region}, {Kind::Finish}});
+               {{.kind = Kind::Write, .buffer = index, .region = transfer.region, .rows = transfer.rows}, {Kind::Finish}});
       }
       steps.push_back({Kind::Pop, index});
     }
@@ -350,8 +357,11 @@ class ProgramBuilder {
 
 void print(const Program& program, const Steps& steps, size_t indent, std::string& out) {
   constexpr std::array kNames{"for",    "if",     "let",      "reserve", "push",
-                              "wait",   "pop",    "read",     "write",   "send",
+                              "wait",   "pop",    "read", "shift", "write",   "send",
                               "finish", "signal", "announce", "await",   "compute"};
+  const auto text_of = [&](const Expr& expr) {
+    return smalti::to_string(program.flow->setting->tables.as_loads(expr));
+  };
   for (const Step& step : steps) {
     out += std::string(indent, ' ') + kNames[static_cast<size_t>(step.kind)];
     if (step.kind >= Kind::Reserve && step.kind <= Kind::Send) {
@@ -361,8 +371,9 @@ void print(const Program& program, const Steps& steps, size_t indent, std::strin
       out += fmt::format(" #{}", step.semaphore);
     if (step.variable.defined())
       out += " " + step.variable->name + (step.kind == Kind::Let ? " =" : " <");
-    if (step.value.defined()) out += " " + smalti::to_string(step.value);
-    if (step.region.origin.defined()) out += " at " + smalti::to_string(step.region.origin);
+    if (step.value.defined()) out += " " + text_of(step.value);
+    if (step.region.origin.defined()) out += " at " + text_of(step.region.origin);
+    if (step.rows.defined()) out += ", rows < " + text_of(step.rows);
     if (step.cores[0].defined()) {
       out += fmt::format(" to ({}, {})", smalti::to_string(step.cores[0]),
                          smalti::to_string(step.cores[1]));
@@ -371,12 +382,13 @@ void print(const Program& program, const Steps& steps, size_t indent, std::strin
                            smalti::to_string(step.cores[3]));
       }
     }
-    if (step.task != nullptr) {
-      const std::string text = smalti::to_string(step.task->statement);
-      const size_t start = text.find_first_not_of(' ');
-      out += " " + text.substr(start, text.find('\n') - start);
-    }
+    if (step.task == &program.flow->prologue) out += " constants";
     out += '\n';
+    for (const Stmt& stmt : step.task != nullptr ? step.task->statement : Block()) {
+      const std::string text = smalti::to_string(Block{stmt});
+      const size_t start = text.find_first_not_of(' ');
+      out += std::string(indent + 2, ' ') + text.substr(start, text.find('\n') - start) + '\n';
+    }
     print(program, step.body, indent + 2, out);
   }
 }

@@ -24,6 +24,7 @@ struct Step {
     Wait,      ///< Waits until `buffer` holds `value` entries.
     Pop,       ///< Frees the entry at its front.
     Read,      ///< Starts to read `region` into part `value` of the reserved entry.
+    Shift,     ///< Starts to move the rows that were read into the spare tile to that part.
     Write,     ///< Starts to write the front entry to `region`.
     Send,      ///< Starts to copy an entry into the one that the other `cores` have reserved in
                ///< `target`: the reserved entry if that is the same buffer, else the front one.
@@ -40,6 +41,7 @@ struct Step {
   Expr variable;
   std::vector<Step> body;
   Region region;
+  Expr rows;  ///< Of a Write that ends early.
   int target = 0;
   int semaphore = 0;
   std::array<Expr, 4> cores;  ///< The first column and row of a rectangle, and its last.

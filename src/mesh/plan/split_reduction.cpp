@@ -6,9 +6,11 @@
 //                               if s != 0: send(c, parent) else: store c
 #include <algorithm>
 #include <bit>
+#include <limits>
 
 #include "ir/walk.h"
 #include "mesh/plan/dataflow.h"
+#include "mesh/plan/running_softmax.h"
 #include "passes/access.h"
 #include "passes/liveness.h"
 #include "passes/tile_loops.h"
@@ -64,13 +66,58 @@ std::optional<Op> accumulation(const Block& body, const Buffer& tile) {
   return op == Op::Add || op == Op::Max || op == Op::Min ? op : std::nullopt;
 }
 
+/// With a loop for each store of a Parallel loop whose points keep to their own elements, so that
+/// liveness sees which comes first.
+Block one_store_each(const Block& body) {
+  return rewrite(body, [](const Stmt& stmt, Block& out) {
+    const auto* loop = stmt.as<Parallel>();
+    const BufferSet written = effects_of(stmt).writes;
+    bool apart = loop != nullptr && std::ranges::all_of(loop->body, [](const Stmt& each) { return each.kind() == StmtKind::Store; });
+    visit_exprs({stmt}, [&](const Expr& expr) {
+      apart = apart && (!expr->buffer || !written.contains(storage_of(expr->buffer)) ||
+                        std::ranges::equal(expr->args, loop->variables, same));
+    });
+    if (!apart) return out.push_back(stmt);
+    for (const Stmt& store : loop->body) out.push_back(stmt.with(Parallel{loop->variables, loop->extents, {store}}));
+  });
+}
+
 bool has_effects(const Stmt& stmt) {
   return as_store(stmt) != nullptr || stmt.kind() == StmtKind::Print;
 }
 
+/// Brings a core's sums and another's under the greater of their peaks, and adds them.
+Block merge_softmax(const RunningSoftmax& softmax, const BufferMap<Buffer>& arriving, Kernel& kernel,
+                    const SourceLocation& at) {
+  const Buffer& peak = softmax.peak;
+  const Shape rows = static_shape(peak);
+  std::array<Buffer, 2> scales;
+  for (Buffer& scale : scales) scale = kernel.allocate("rescale", kFloat32, Scope::Fragment, rows, at);
+  Block merge;
+  const auto each = [&](const Buffer& tile, const std::function<Expr(const std::vector<Expr>&)>& value) {
+    merge.push_back(parallel_loop(at, static_shape(tile), [&](const std::vector<Expr>& i) {
+      return Block{Stmt(at, Store{address(tile, i), value(i)})};
+    }));
+  };
+  const std::array peaks{peak, arriving.at(peak)};
+  const auto top = [&](const std::vector<Expr>& i) { return maximum(load(peaks[0], i), load(peaks[1], i)); };
+  for (size_t side = 0; side < 2; ++side) {
+    each(scales[side], [&](const std::vector<Expr>& i) {
+      return apply(Op::Exp2, {(load(peaks[side], i) - top(i)) * float_constant(kFloat32, softmax.rate)});
+    });
+  }
+  each(peak, top);
+  for (const Buffer& sum : softmax.sums) {
+    each(sum, [&](const std::vector<Expr>& i) {
+      return load(sum, i) * load(scales[0], {i[0]}) + load(arriving.at(sum), i) * load(scales[1], {i[0]});
+    });
+  }
+  return merge;
+}
+
 }  // namespace
 
-std::optional<StagedKernel> split_reduction(StagedKernel staged, int64_t ways) {
+std::optional<StagedKernel> split_reduction(StagedKernel staged, int64_t ways, bool fast_math) {
   const Block body = staged.kernel.body;
   const auto main = std::ranges::find_if(body, [](const Stmt& stmt) {
     return stmt.as<For>() != nullptr && stmt.as<For>()->extent.as_int() &&
@@ -94,9 +141,18 @@ std::optional<StagedKernel> split_reduction(StagedKernel staged, int64_t ways) {
   Block receive;
   Block merge;
   Block send;
+  const Block trip = one_store_each(loop.body);
+  BufferSet carried;
   for (const Buffer& tile : effects_of(loop.body).writes) {
-    if (!reads_old_contents(loop.body, tile) && !is_live_after(body, *main, tile)) continue;
-    const std::optional<Op> op = accumulation(loop.body, tile);
+    if (reads_old_contents(trip, tile) || is_live_after(body, *main, tile)) carried.insert(tile);
+  }
+  // Under another peak, each weight is rounded differently.
+  const RunningSoftmax softmax =
+      (fast_math ? find_running_softmax(loop.body, carried) : std::nullopt).value_or(RunningSoftmax());
+  BufferMap<Buffer> arrived;
+  for (const Buffer& tile : carried) {
+    const bool rescaled = tile == softmax.peak || softmax.sums.contains(tile);
+    const std::optional<Op> op = rescaled ? Op::Add : accumulation(loop.body, tile);
     if (!op) return {};
     const Combiner combiner{*op};
     const Region total = Region::whole(tile);
@@ -106,16 +162,21 @@ std::optional<StagedKernel> split_reduction(StagedKernel staged, int64_t ways) {
     };
     const Region arriving = like_total();
     const Region leaving = like_total();
-    clear.push_back(main->with(Fill{total, combiner.identity(tile->type)}));
+    arrived[tile] = arriving.buffer();
+    // A finite peak, so that a core whose scores are all hidden sums zeros and not NaNs.
+    const double least = std::numeric_limits<float>::lowest() / (2 * std::max(softmax.rate, 1.));
+    clear.push_back(main->with(Fill{total, tile == softmax.peak ? float_constant(kFloat32, least) : combiner.identity(tile->type)}));
     receive.push_back(main->with(Extern{kReceive, {arriving.origin, part + distance}}));
+    send.push_back(main->with(Copy{total, leaving}));
+    send.push_back(main->with(Extern{kSend, {leaving.origin, part & (part - 1)}}));
+    if (rescaled) continue;
     merge.push_back(parallel_loop(main->location(), total.extents, [&](const std::vector<Expr>& i) {
       return Block{
           main->with(Store{total.at(i), combiner(load(total.at(i)), load(arriving.at(i)))})};
     }));
-    send.push_back(main->with(Copy{total, leaving}));
-    send.push_back(main->with(Extern{kSend, {leaving.origin, part & (part - 1)}}));
   }
   if (clear.empty()) return {};
+  if (softmax.peak) append(merge, merge_softmax(softmax, arrived, staged.kernel, main->location()));
   append(receive, merge);
   loop.body = substitute(loop.body, {{loop.variable, part * share + loop.variable}});
   loop.extent = trips % ways == 0 ? Expr(share) : minimum(share, trips - part * share);

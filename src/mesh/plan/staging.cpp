@@ -13,8 +13,6 @@
 namespace smalti::mesh {
 namespace {
 
-constexpr uint32_t kLargestInlined = 4000;
-
 bool is_tensor_element(const Expr& expr) {
   return expr->buffer != nullptr && expr->buffer->scope == Scope::Global;
 }
@@ -38,36 +36,47 @@ std::optional<Region> written_region(const Stmt& stmt) {
   return std::nullopt;
 }
 
+/// What is not negative just where a comparison of indices holds.
+std::optional<Linear> slack_of(const Expr& test) {
+  if ((test.op() != Op::Lt && test.op() != Op::Le) || !test.arg(0).type().is_index()) return {};
+  return Linear::of(test.arg(1)) - Linear::of(test.arg(0)) - Linear(test.op() == Op::Lt ? 1 : 0);
+}
+
 void refuse_foreign_code(const Stmt& stmt) {
-  for_each_expr(stmt, [&](const Expr& whole) {
-    visit(whole, [&](const Expr& expr) {
-      if (!expr->buffer || !expr->buffer->type.is_packed()) return;
-      throw CompileError(stmt.location(),
-                         fmt::format("{} holds {}, and a mesh has no type narrower than a byte",
-                                     expr->buffer->name, expr->buffer->type.name()),
-                         "Use int8 or a wider type, or compile for \"cpu\" or \"cuda\".");
-    });
-  });
   if (stmt.kind() != StmtKind::Extern && stmt.kind() != StmtKind::Issue) return;
   throw CompileError(stmt.location(), "a mesh cannot run external code or a GPU's instruction",
                      "Write it with tile operations, or compile for the target that has it.");
 }
 
-/// Writes out the variables that read no memory, so that indices are in terms of blocks and loops.
-Block inline_lets(const Block& block, ExprMap<Expr> values = {}) {
-  Block result;
-  for (const Stmt& original : block) {
-    const Stmt stmt =
-        map_exprs(original, [&](const Expr& expr) { return substitute(expr, values); });
-    const auto* let = stmt.as<Let>();
-    if (let != nullptr && !let->value->reads_memory && let->value->size < kLargestInlined) {
-      values[let->variable] = let->value;
-    } else if (stmt.kind() != StmtKind::Barrier) {
-      result.push_back(
-          map_bodies(stmt, [&](const Block& body) { return inline_lets(body, values); }));
-    }
+/// Takes a condition on the row off a loop that only stores a tile, and gives how many rows it
+/// leaves. A mask would have to be applied element by element.
+///
+///   parallel i, j: if i < n: C[r + i, j] = c[i, j]
+Expr take_row_limit(Stmt& stmt, const Expr& thread) {
+  const auto* loop = stmt.as<Parallel>();
+  const If* branch = loop != nullptr && loop->body.size() == 1 ? loop->body[0].as<If>() : nullptr;
+  if (branch == nullptr || loop->variables.size() != 2 || !branch->else_body.empty() ||
+      branch->then_body.size() != 1 || branch->condition->reads_memory) {
+    return {};
   }
-  return result;
+  const auto* store = branch->then_body[0].as<Store>();
+  const std::optional<Linear> slack = slack_of(branch->condition);
+  const Expr& row = loop->variables[0];
+  if (store == nullptr || !slack || !is_tensor_element(store->target) || slack->coefficient(row) != -1)
+    return {};
+  const Expr limit = (*slack + Linear::term(row) + Linear(1)).to_expr(branch->condition.arg(0).type());
+  const std::vector<Expr>& at = store->target->args;
+  const Linear start = Linear::of(at.size() < 2 ? 0 : at[at.size() - 2]) - Linear::term(row);
+  const ExprSet own{row, loop->variables[1], thread};
+  const auto by_row = [&](const Expr& index) { return uses(index, row); };
+  if (uses_any(limit, own) || uses_any(start.to_expr(), own) || std::ranges::count_if(at, by_row) != 1 ||
+      effects_of(stmt).reads.contains(storage_of(store->target->buffer))) {
+    return {};
+  }
+  Parallel whole = *loop;
+  whole.body = branch->then_body;
+  stmt = stmt.with(std::move(whole));
+  return limit;
 }
 
 class Stager {
@@ -94,7 +103,7 @@ class Stager {
       } else if (is_plain_control(stmt)) {
         result.push_back(
             map_bodies_in_context(stmt, analyzer_, [&](const Block& body) { return stage(body); }));
-      } else {
+      } else if (!stage_rows(stmt, result)) {
         stage_leaf(stmt, result);
       }
     }
@@ -128,6 +137,24 @@ class Stager {
           node.type().is_float() ? "Make it a constant of the kernel."
                                  : fmt::format("Give it one: sizes={{\"{}\": ...}}.", node->name));
     });
+  }
+
+  /// False unless the statement stores the first rows of a tile, and all of each.
+  bool stage_rows(Stmt stmt, Block& out) {
+    const Expr limit = take_row_limit(stmt, kernel_.thread);
+    if (!limit.defined() || uses_any(limit, scalars_)) return false;
+    Block staged;
+    stage_leaf(stmt, staged);
+    const Copy& store = *as_store(staged.back());
+    const auto& extents = stmt.as<Parallel>()->extents;
+    const Shape& box = store.destination.extents;
+    if (staged_.masks.contains(store.source.buffer()) || !extents[0].is_int(box[box.size() - 2]) ||
+        !extents[1].is_int(box.back())) {
+      return false;
+    }
+    staged.insert(staged.end() - 1, stmt.with(Extern{kRowLimit, {cast(kInt32, minimum(limit, extents[0]))}}));
+    append(out, staged);
+    return true;
   }
 
   void stage_leaf(const Stmt& stmt, Block& out) {
@@ -175,8 +202,8 @@ class Stager {
               stmt.location(),
               fmt::format("this access to {} cannot be made affine: its index is read from memory",
                           expr->buffer->name),
-              "A mesh moves tiles by a plan that is made before the kernel runs. Index with "
-              "blocks and loop counters, or compile for \"cpu\" or \"cuda\".");
+              "A mesh moves whole tiles. It can follow an index that is the same for the whole "
+              "block, from a tensor of at most 16384 integers that no kernel writes.");
         });
       });
       const auto* let = stmt.as<Let>();
@@ -190,7 +217,7 @@ class Stager {
         location,
         fmt::format("the elements of {} that this touches cannot be put in one affine box",
                     tensor->name),
-        "Move tiles of a fixed size with T.copy, in loops whose bounds are not read from memory.");
+        "Move tiles of a fixed size with T.copy, in loops whose bounds no kernel computes.");
   }
 
   /// The least box that holds them all.
@@ -370,8 +397,38 @@ void simplify_body(StagedKernel& staged) {
   staged.kernel.body = simplify(staged.kernel.body, analyzer);
 }
 
-std::optional<StagedKernel> stage_kernel(const Function& function, const Kernel& kernel,
-                                         const ExprMap<Expr>& values) {
+void skip_idle_masks(StagedKernel& staged, const std::vector<size_t>& axes) {
+  ExprSet others{staged.kernel.thread};
+  for (size_t axis = 0; axis < staged.axes.size(); ++axis) {
+    if (std::ranges::count(axes, axis) == 0) others.insert(staged.axes[axis].variable);
+  }
+  staged.kernel.body = rewrite(staged.kernel.body, [&](const Stmt& stmt, Block& out) {
+    out.push_back(stmt);
+    const auto* loop = stmt.as<Parallel>();
+    const Store* store = loop != nullptr && loop->body.size() == 1 ? loop->body[0].as<Store>() : nullptr;
+    if (store == nullptr || store->value.op() != Op::Select || store->value.arg(0)->reads_memory) return;
+    const bool kept_if_true = same(store->value.arg(1), load(store->target));
+    std::optional<Linear> slack = slack_of(store->value.arg(0));
+    if (!slack || (!kept_if_true && !same(store->value.arg(2), load(store->target)))) return;
+    if (!kept_if_true) slack = *slack * -1 - Linear(1);
+    for (size_t i = 0; i < loop->variables.size(); ++i) {
+      if (!loop->extents[i].as_int()) return;
+      const int64_t slope = slack->coefficient(loop->variables[i]);
+      slack = *slack - Linear::term(loop->variables[i], slope) +
+              Linear(std::min<int64_t>(slope, 0) * (*loop->extents[i].as_int() - 1));
+    }
+    const Expr hides = slack->to_expr(store->value.arg(0).arg(0).type()) < 0;
+    if (hides.as_int() || uses_any(hides, others) ||
+        uses_any(hides, {loop->variables.begin(), loop->variables.end()})) {
+      return;
+    }
+    out.back() = stmt.with(If{hides, {stmt}});
+  });
+}
+
+std::optional<StagedKernel> stage_kernel(Setting& setting, const Kernel& kernel) {
+  const Function& function = setting.function;
+  const ExprMap<Expr>& values = setting.values;
   visit(kernel.body, refuse_foreign_code);
   const auto fixed = [&](const Expr& expr) {
     const Expr value = substitute(expr, values);
@@ -391,7 +448,7 @@ std::optional<StagedKernel> stage_kernel(const Function& function, const Kernel&
     if (extent == 1) known[kernel.block[axis]] = int_constant(kernel.block[axis].type(), 0);
   }
   Block& body = staged.kernel.body;
-  body = inline_lets(substitute(body, known));
+  body = inline_indices(substitute(body, known), setting, kernel);
   unfold_axes(staged);
 
   Analyzer analyzer = analyzer_of(staged);

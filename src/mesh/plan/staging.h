@@ -9,7 +9,7 @@
 // writes (a load's) or reads (a store's).
 #pragma once
 
-#include "ir/function.h"
+#include "mesh/compute/setting.h"
 
 namespace smalti::mesh {
 
@@ -27,10 +27,23 @@ struct StagedKernel {
   BufferSet written;  ///< The tensors that may change.
 };
 
-/// `values` gives every size and the integer parameters that are known. An access that is not
-/// affine is a CompileError at its line. Nothing if the kernel is skipped or has no blocks.
-std::optional<StagedKernel> stage_kernel(const Function& function, const Kernel& kernel,
-                                         const ExprMap<Expr>& values);
+/// The function of an Extern statement, whose argument tells how many rows the next store writes.
+inline constexpr const char* kRowLimit = "mesh.rows";
+
+/// Adds the tables that the kernel reads to the setting. An access that is not affine in the
+/// counters and in such reads is a CompileError at its line. Nothing if the kernel is skipped or
+/// has no blocks.
+std::optional<StagedKernel> stage_kernel(Setting& setting, const Kernel& kernel);
+
+/// Writes out the variables that read no memory, so that indices are in terms of blocks and loops.
+/// An integer that the whole block reads from a table counts as such.
+Block inline_indices(const Block& block, Setting& setting, const Kernel& kernel);
+
+/// Runs a mask only in the trips in which it hides something, if that depends on no other axes than
+/// those listed.
+///
+///   parallel i, j: s[i, j] = 64 * n + j <= i ? s[i, j] : 0   ->   if 64 * n + 63 > 0: the same
+void skip_idle_masks(StagedKernel& staged, const std::vector<size_t>& axes);
 
 /// The Copy, if the statement is one from a tensor or to a tensor.
 const Copy* as_load(const Stmt& stmt);

@@ -1,6 +1,7 @@
 #include "mesh/simulate/network.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <utility>
 
 namespace smalti::mesh {
@@ -77,7 +78,7 @@ Network::Hop* Network::walk(Hop* from, int network, Place start, Place end) {
 void Network::read_page(int message, double time, int network, int channel, Place core,
                         int64_t bytes) {
   const Place dram = mesh_.channels[channel];
-  Path& path = paths_[{kRead, core.x, core.y, channel}];
+  Path& path = paths_[{kRead, network, core.x, core.y, channel}];
   if (path.first == nullptr) {
     path.first = step(nullptr, mesh_.link_count() + channel);
     walk(step(path.first, mesh_.link(network, dram, Port::Inject)), network, dram, core);
@@ -88,13 +89,35 @@ void Network::read_page(int message, double time, int network, int channel, Plac
 void Network::write_page(int message, double time, int network, Place core, int channel,
                          int64_t bytes) {
   const Place dram = mesh_.channels[channel];
-  Path& path = paths_[{kWrite, core.x, core.y, channel}];
+  Path& path = paths_[{kWrite, network, core.x, core.y, channel}];
   if (path.first == nullptr) {
     path.first = step(nullptr, mesh_.link(network, core, Port::Inject));
     Hop* last = step(walk(path.first, network, core, dram), mesh_.link_count() + channel);
     last->reply = delay(network, dram, core);
+    assign_lanes(path.first, network, core, dram);
   }
-  launch(message, time, path, bytes);
+  launch(message, time, path, bytes, mesh_.buffer_bytes > 0 ? place_in(worms_, free_worms_, {}) : -1);
+}
+
+/// A packet that goes around the edge of a torus changes lane, or a full ring would never move.
+void Network::assign_lanes(Hop* first, int network, Place start, Place end) {
+  Hop* hop = first;
+  const auto assign = [&](bool around) {
+    hop->lane = 2 * hop->server + (around ? 1 : 0);
+    hop = hop->next.front();
+  };
+  assign(false);
+  for (const Leg& leg : mesh_.route(network, start, end)) {
+    Place place = leg.from;
+    bool around = false;
+    for (int count = 0; count < leg.hops; ++count) {
+      const Place next = mesh_.neighbour(place, leg.direction);
+      around = around || std::abs(next.x - place.x) + std::abs(next.y - place.y) > 1;
+      assign(around);
+      place = next;
+    }
+  }
+  assign(false);
 }
 
 void Network::send_packet(int message, double time, int network, Place from,
@@ -109,12 +132,42 @@ void Network::send_packet(int message, double time, int network, Place from,
   launch(message, time, path, bytes);
 }
 
-void Network::launch(int message, double time, const Path& path, int64_t bytes) {
+void Network::launch(int message, double time, const Path& path, int64_t bytes, int worm) {
   messages_[message].arrivals += path.ends;
-  events_.push({time, made_++, path.first, message, static_cast<int>(bytes)});
+  events_.push({time, made_++, path.first, message, static_cast<int>(bytes), worm});
+}
+
+bool Network::take_lane(const Event& event) {
+  if (event.worm < 0 || event.hop->lane < 0) return true;
+  Lane& lane = lanes_[event.hop->lane];
+  if (lane.held) lane.waiting.push_back(event);
+  return !std::exchange(lane.held, true);
+}
+
+void Network::pull_tail(const Event& event, double start, double end) {
+  std::vector<Hold>& held = worms_[event.worm];
+  const bool arrived = event.hop->lane < 0;
+  if (!arrived) held.push_back({event.hop->lane, event.bytes});
+  for (Hold& hold : held) {
+    hold.until = std::max(hold.until, start + (end - start) * real(hold.behind) / event.bytes);
+    hold.behind = arrived ? 0 : hold.behind - mesh_.buffer_bytes;
+    if (hold.behind <= 0) at(hold.until, [this, lane = hold.lane] { free_lane(lane); });
+  }
+  std::erase_if(held, [](const Hold& hold) { return hold.behind <= 0; });
+  if (arrived) free_worms_.push_back(event.worm);
+}
+
+void Network::free_lane(int index) {
+  Lane& lane = lanes_[index];
+  lane.held = false;
+  if (lane.waiting.empty()) return;
+  const Event next = lane.waiting.front();
+  lane.waiting.pop_front();
+  cross(next);
 }
 
 void Network::cross(const Event& event) {
+  if (!take_lane(event)) return;
   const Hop& hop = *event.hop;
   const bool is_link = hop.server < mesh_.link_count();
   const double start = std::max(now_, free_at_[hop.server]);
@@ -122,8 +175,9 @@ void Network::cross(const Event& event) {
       start + (is_link ? event.bytes / mesh_.link_bytes + 1 : event.bytes / mesh_.channel_bytes);
   free_at_[hop.server] = end;
   bytes_[hop.server] += event.bytes;
+  if (event.worm >= 0) pull_tail(event, start, end);
   const double onward = is_link ? start + mesh_.hop_cycles : end + mesh_.channel_cycles;
-  for (const Hop* next : hop.next) events_.push({onward, made_++, next, event.index, event.bytes});
+  for (const Hop* next : hop.next) events_.push({onward, made_++, next, event.index, event.bytes, event.worm});
   if (!hop.next.empty()) return;
   Message& message = messages_[event.index];
   message.time = std::max(message.time, std::max(onward, end) + hop.reply);

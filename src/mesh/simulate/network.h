@@ -1,5 +1,8 @@
 // The simulator's links and DRAM channels. Each serves one packet at a time, in the order of their
 // arrival; a packet's head goes on to the next link as soon as it has crossed this one.
+//
+// Writes to DRAM share one virtual channel of each link, and a packet holds it until its tail has
+// passed. A router buffers only part of a packet, so one that waits blocks the links behind it.
 #pragma once
 
 #include <deque>
@@ -41,6 +44,7 @@ class Network {
   struct Hop {
     int server = 0;
     std::vector<Hop*> next;
+    int lane = -1;     ///< The virtual channel that a write must hold.
     double reply = 0;  ///< At an end: the time for the acknowledgement.
   };
   struct Path {
@@ -53,6 +57,7 @@ class Network {
     const Hop* hop = nullptr;  ///< Null for an action.
     int index = 0;             ///< Of the message or the action.
     int bytes = 0;
+    int worm = -1;  ///< For a packet that holds lanes.
 
     bool operator<(const Event& other) const {
       return time != other.time ? time > other.time : number > other.number;
@@ -64,9 +69,24 @@ class Network {
     double time = 0;
   };
 
+  struct Lane {
+    bool held = false;
+    std::deque<Event> waiting;
+  };
+  /// A lane that a packet holds, the bytes that have yet to cross it, and the soonest they can.
+  struct Hold {
+    int lane = 0;
+    int64_t behind = 0;
+    double until = 0;
+  };
+
   Hop* step(Hop* from, int server);
   Hop* walk(Hop* from, int network, Place start, Place end);
-  void launch(int message, double time, const Path& path, int64_t bytes);
+  void launch(int message, double time, const Path& path, int64_t bytes, int worm = -1);
+  void assign_lanes(Hop* first, int network, Place start, Place end);
+  bool take_lane(const Event& event);
+  void pull_tail(const Event& event, double start, double end);
+  void free_lane(int index);
   void cross(const Event& event);
 
   const Mesh& mesh_;
@@ -79,6 +99,9 @@ class Network {
   std::vector<int> free_messages_;
   std::deque<Hop> hops_;
   std::map<std::array<int, 7>, Path> paths_;
+  std::vector<std::vector<Hold>> worms_;
+  std::vector<int> free_worms_;
+  std::map<int, Lane> lanes_;
   std::vector<double> free_at_;
   std::vector<int64_t> bytes_;
 };

@@ -11,6 +11,7 @@
 #include "ir/walk.h"
 #include "mesh/plan/index_values.h"
 #include "mesh/simulate/network.h"
+#include "mesh/simulate/threads.h"
 #include "passes/access.h"
 #include "runtime/interrupt.h"
 
@@ -23,7 +24,11 @@ using Kind = Step::Kind;
 constexpr std::byte kUndefined{0xff};
 constexpr size_t kMostSpans = 256;
 
-int64_t dense_bytes(const Buffer& tile) { return product(static_shape(tile)) * tile->type.bytes(); }
+int64_t dense_bytes(const Buffer& tile) { return ceil_div(product(static_shape(tile)) * tile->type.bits, 8); }
+
+interpret::Place element_at(std::byte* first, int64_t number, DataType type) {
+  return {first + floor_div(number * type.bits, 8), static_cast<int>(floor_mod(number * type.bits, 8))};
+}
 
 /// Calls `visitor` on each point of the box from `first` to `last`, in row-major order.
 void for_each_point(const Shape& first, const Shape& last,
@@ -41,34 +46,43 @@ void for_each_point(const Shape& first, const Shape& last,
   }
 }
 
-/// Takes an operation's rounds through the unpacker, the units and the packer. There are two sets
-/// of registers, so a round can start once the last but one has been packed.
-double run_rounds(const Effort& effort, const Setting& setting) {
-  const Mesh::Core& core = setting.mesh().core;
-  const double pack_rate = effort.accumulates ? core.accumulate_bytes : core.pack_bytes;
-  const int64_t pieces = std::max<int64_t>(effort.products, 1);
-  const double unpack =
-      static_cast<double>(effort.unpack_bytes) / static_cast<double>(pieces) / core.unpack_bytes;
-  const double multiply = effort.products > 0 ? 2. * kSide * kSquare / setting.matrix_flops() : 0;
-  std::array<double, 2> registers_free{};
-  double unpacked = 0;
-  double computed = 0;
-  double packed = 0;
-  for (int64_t round = 0; round < effort.rounds; ++round) {
-    double& free = registers_free[round % 2];
-    double last_started = computed;
-    computed = std::max(computed, free);
-    for (int64_t piece = 0; piece < pieces; ++piece) {
-      // A product's operands wait in buffers of their own; others go straight to the registers.
-      unpacked =
-          std::max(unpacked, effort.products > 0 ? last_started - multiply : computed) + unpack;
-      last_started = std::max(computed, unpacked);
-      computed = last_started + multiply;
-    }
-    computed += static_cast<double>(effort.vector_steps) * 32 / core.vector_lanes;
-    free = packed = std::max(packed, computed) + static_cast<double>(effort.pack_bytes) / pack_rate;
+std::byte* data_of(const Buffer& tensor, const Setting& setting, const Call& call) {
+  const std::vector<Buffer> tensors = setting.function.tensors();
+  return static_cast<std::byte*>(call.tensors[std::ranges::find(tensors, storage_of(tensor)) - tensors.begin()]);
+}
+
+/// The tables, with what the call gives them in place of their examples.
+Tables tables_of(const Setting& setting, const Call* call, const IndexValues& values) {
+  Tables tables = setting.tables;
+  for (Table& table : tables) {
+    if (call == nullptr) break;
+    const DataType type = table.tensor->type;
+    const std::vector<Expr> strides = strides_of(table.tensor);
+    std::byte* data = data_of(table.tensor, setting, *call);
+    Shape last = table.shape;
+    for (int64_t& each : last) --each;
+    table.example.clear();
+    for_each_point(Shape(last.size()), last, [&](const Shape& point) {
+      int64_t offset = 0;
+      for (size_t axis = 0; axis < point.size(); ++axis) offset += point[axis] * values(strides[axis]);
+      const int64_t word = interpret::read_element(type, element_at(data, offset, type)).as_int();
+      if (word == table.example.emplace_back(static_cast<int32_t>(word))) return;
+      throw ArgumentError(fmt::format("{}: {} holds {}, and a mesh's indices have 32 bits",
+                                      setting.function.name, table.tensor->name, word));
+    });
   }
-  return packed + core.issue_cycles;
+  return tables;
+}
+
+/// The calls in the order in which they are made.
+void unroll(const UnitCalls& calls, IndexValues& values, std::vector<const UnitCall*>& made) {
+  for (const UnitCall& call : calls) {
+    if (call.entry != nullptr) made.push_back(&call);
+    for (int64_t trip = 0; call.entry == nullptr && trip < values(call.value); ++trip) {
+      if (call.variable.defined()) values.set(call.variable, trip);
+      unroll(call.body, values, made);
+    }
+  }
 }
 
 class KernelSimulation {
@@ -83,10 +97,11 @@ class KernelSimulation {
         result_(result),
         cores_(static_cast<size_t>(program.used[0]) * program.used[1]) {
     check_scratchpad();
-    IndexValues given;
+    IndexValues given(tables_);
     const std::vector<Expr> scalars = setting_.function.scalars();
     for (size_t i = 0; call != nullptr && i < scalars.size(); ++i)
       given.set(scalars[i], call->scalars[i]);
+    tables_ = tables_of(setting_, call, given);
     for (size_t number = 0; number < cores_.size(); ++number) {
       Core& core = cores_[number];
       core.column = static_cast<int>(number) % program.used[0];
@@ -109,6 +124,9 @@ class KernelSimulation {
     }
     network_.run();
     check_finished();
+    for (const auto& [node, task] : tasks_) {
+      for (const UnitCall* call : task.calls) result_.calls[call->entry->name] += task.runs;
+    }
     for (const Core& core : cores_) {
       for (const Process& process : core.processes) {
         result_.timeline.insert(result_.timeline.end(), process.spans.begin(), process.spans.end());
@@ -154,10 +172,13 @@ class KernelSimulation {
     std::vector<Ring> rings;
     std::vector<int64_t> semaphores;
     BufferMap<std::vector<std::byte>> tiles;
+    Threads threads;
+    double epoch = 0;  ///< What their clocks count from.
   };
 
   struct Task {
-    double cycles = 0;
+    std::vector<const UnitCall*> calls;
+    int64_t runs = 0;
     std::vector<Buffer> tiles;
     std::vector<Expr> variables;
     std::unique_ptr<Executable> executable;
@@ -166,7 +187,7 @@ class KernelSimulation {
   // ---- Faults.
 
   void check_scratchpad() const {
-    int64_t bytes = 0;
+    int64_t bytes = setting_.tables.bytes();
     for (const auto& [tile, facts] : flow_.tiles)
       bytes += facts.bytes * (facts.carried ? program_.bundle_size : 1);
     for (size_t index = 0; index < program_.buffers.size(); ++index) {
@@ -296,6 +317,8 @@ class KernelSimulation {
       case Kind::Read:
       case Kind::Write:
         return access_dram(process, step);
+      case Kind::Shift:
+        return shift(flow_.transfers[step.buffer]);
       case Kind::Send:
         return send(process, step);
       case Kind::Signal:
@@ -314,7 +337,7 @@ class KernelSimulation {
   void record(Process& process, double start, double end) {
     std::vector<Span>& spans = process.spans;
     if (!spans.empty() && start <= spans.back().end + process.least_gap) {
-      spans.back().end = end;
+      spans.back().end = std::max(spans.back().end, end);
       return;
     }
     spans.push_back({process.core->column, process.core->row, process.role, start, end});
@@ -349,40 +372,37 @@ class KernelSimulation {
   }
 
   /// Copies a tile from or to its tensor, with the language's meaning at the edges.
-  void move_elements(const Transfer& transfer, const Shape& origin, std::byte* tile,
+  void move_elements(const Transfer& transfer, const Shape& origin, const Shape& extents, std::byte* tile,
                      const IndexValues& values) const {
     const Buffer& tensor = transfer.region.buffer();
-    const std::vector<Buffer> tensors = setting_.function.tensors();
-    auto* data = static_cast<std::byte*>(
-        call_->tensors[std::ranges::find(tensors, storage_of(tensor)) - tensors.begin()]);
+    std::byte* data = data_of(tensor, setting_, *call_);
     const Shape& shape = setting_.pages.at(tensor).shape;
     Shape strides;
     Shape last;
     for (const Expr& stride : strides_of(tensor)) strides.push_back(values(stride));
     for (size_t axis = 0; axis < origin.size(); ++axis)
-      last.push_back(origin[axis] + transfer.region.extents[axis] - 1);
+      last.push_back(origin[axis] + extents[axis] - 1);
     const DataType type = tensor->type;
     const Scalar safe = values.scalar(flow_.kernel.safe_value(tensor));
     const std::byte* mask = transfer.mask ? tile + dense_bytes(transfer.tile) : nullptr;
+    int64_t number = 0;
     for_each_point(origin, last, [&](const Shape& point) {
       bool inside = mask == nullptr || *mask++ != std::byte{0};
       int64_t offset = 0;
       for (size_t axis = 0; axis < point.size(); ++axis) {
         inside = inside && point[axis] >= 0 && point[axis] < shape[axis];
-        offset += point[axis] * strides[axis] * type.bytes();
+        offset += point[axis] * strides[axis];
       }
+      const interpret::Place own = element_at(tile, number++, type);
+      const interpret::Place far = element_at(data, inside ? offset : 0, type);
       if (!transfer.is_store) {
-        interpret::write_element(tile,
-                                 inside ? interpret::read_element(type, data + offset) : safe);
+        interpret::write_element(own, inside ? interpret::read_element(type, far) : safe);
       } else if (inside) {
-        Scalar value = interpret::read_element(type, tile);
-        if (transfer.combine) {
-          value = interpret::atomic_result(*transfer.combine,
-                                           interpret::read_element(type, data + offset), value);
-        }
-        interpret::write_element(data + offset, value);
+        Scalar value = interpret::read_element(type, own);
+        if (transfer.combine)
+          value = interpret::atomic_result(*transfer.combine, interpret::read_element(type, far), value);
+        interpret::write_element(far, value);
       }
-      tile += type.bytes();
     });
   }
 
@@ -407,20 +427,22 @@ class KernelSimulation {
   double access_dram(Process& process, const Step& step) {
     const Transfer& transfer = flow_.transfers[step.buffer];
     const Tiling& pages = setting_.pages.at(step.region.buffer());
+    Shape extents = step.region.extents;
+    if (step.rows.defined()) extents[extents.size() - 2] = process.values(step.rows);
     Shape origin;
     Shape first;
     Shape last;
     for (size_t axis = 0; axis < pages.shape.size(); ++axis) {
       origin.push_back(process.values(step.region.origin.arg(axis)));
-      const int64_t end = std::min(origin[axis] + step.region.extents[axis], pages.shape[axis]);
+      const int64_t end = std::min(origin[axis] + extents[axis], pages.shape[axis]);
       first.push_back(std::max<int64_t>(origin[axis], 0) / pages.sides[axis]);
-      last.push_back(floor_div(end - 1, pages.sides[axis]));
+      last.push_back(end > origin[axis] ? floor_div(end - 1, pages.sides[axis]) : -1);
     }
     const int64_t part = transfer.is_store ? 0 : process.values(step.value);
-    const Network::Action deliver = [this, &process, &step, &transfer, origin, part] {
+    const Network::Action deliver = [this, &process, &step, &transfer, origin, extents, part] {
       std::byte* tile = entry(process, *process.core, step.buffer,
                               transfer.is_store ? std::optional<int64_t>(0) : std::nullopt, part);
-      if (tile != nullptr) move_elements(transfer, origin, tile, process.values);
+      if (tile != nullptr) move_elements(transfer, origin, extents, tile, process.values);
     };
     int message = -1;
     double busy = 0;
@@ -431,7 +453,18 @@ class KernelSimulation {
       const int channel = static_cast<int>(page % mesh_.channel_count());
       const double time = network_.now() + (busy += mesh_.core.issue_cycles);
       const Place core = place_of(*process.core);
-      if (transfer.is_store) {
+      if (transfer.is_store && transfer.by_rows) {
+        // The page's share of the rows, in runs of eight on average, for each half of a row.
+        const int axis = pages.axes[0];
+        const int64_t rows = std::min(origin[axis] + extents[axis], (point[axis] + 1) * kSide) -
+                             std::max(origin[axis], point[axis] * kSide);
+        const int64_t runs = 2 * ceil_div(rows * kRunsOfRows, 2 * kSide);
+        for (int64_t run = 0; run < runs; ++run) {
+          network_.write_page(message, time + real(run) * mesh_.core.issue_cycles, network_of(process), core, channel,
+                              transfer.page_bytes * rows / kSide / runs);
+        }
+        busy += real(runs - 1) * mesh_.core.issue_cycles;
+      } else if (transfer.is_store) {
         network_.write_page(message, time, network_of(process), core, channel, transfer.page_bytes);
       } else {
         network_.read_page(message, time, network_of(process), channel, core, transfer.page_bytes);
@@ -439,6 +472,12 @@ class KernelSimulation {
     });
     if (message < 0) deliver();
     return busy;
+  }
+
+  /// The rows go through the core's own router. The data went to its place as it was read.
+  double shift(const Transfer& transfer) const {
+    return std::max(real(flow_.tilings.at(transfer.tile).count * kRunsOfRows) * mesh_.core.issue_cycles,
+                    real(transfer.tile_bytes) / mesh_.link_bytes);
   }
 
   /// The cores of a step's rectangle. The process's own is left out of one that has others.
@@ -494,15 +533,19 @@ class KernelSimulation {
 
   // ---- Computing. The reference interpreter runs each statement, on the core's own memory.
 
-  const Task& task_of(const Node& node) {
+  Task& task_of(const Node& node) {
     const auto [found, is_new] = tasks_.try_emplace(&node);
     Task& task = found->second;
     if (!is_new) return task;
-    for (const SquareOp& op : node.ops) task.cycles += run_rounds(op.effort, setting_);
+    IndexValues counters;
+    unroll(node.schedule.calls, counters, task.calls);
+    const Block statements = rewrite_exprs(node.statement, [&](const Expr& expr) {
+      return tables_.looked_up(expr) < 0 ? expr : tables_.as_loads(expr);
+    });
     BufferSet tiles;
     ExprSet variables;
-    const ExprSet own = variables_defined_in(node.statement);
-    visit_exprs(node.statement, [&](const Expr& expr) {
+    const ExprSet own = variables_defined_in(statements);
+    visit_exprs(statements, [&](const Expr& expr) {
       if (expr->buffer) tiles.insert(storage_of(expr->buffer));
       if (expr.op() == Op::Variable && !own.contains(expr) && !same(expr, flow_.kernel.thread))
         variables.insert(expr);
@@ -513,13 +556,16 @@ class KernelSimulation {
     for (const Buffer& tile : tiles) function.parameters.push_back({.tensor = tile});
     function.sizes = task.variables;
     function.kernels = {
-        {.threads = flow_.kernel.threads, .thread = flow_.kernel.thread, .body = node.statement}};
+        {.threads = flow_.kernel.threads, .thread = flow_.kernel.thread, .body = statements}};
     task.executable = interpret::compile(function);
     return task;
   }
 
-  std::byte* locate(Process& process, const Buffer& tile) const {
+  std::byte* locate(Process& process, const Buffer& tile) {
     Core& core = *process.core;
+    for (Table& table : tables_) {
+      if (tile == table.words) return reinterpret_cast<std::byte*>(table.example.data());
+    }
     for (int index = 0; index < std::ssize(flow_.transfers); ++index) {
       const Transfer& transfer = flow_.transfers[index];
       if (tile != transfer.tile && tile != transfer.mask) continue;
@@ -540,15 +586,20 @@ class KernelSimulation {
   }
 
   double compute(Process& process, const Node& node) {
-    const Task& task = task_of(node);
+    Task& task = task_of(node);
+    ++task.runs;
     Call call;
     for (const Buffer& tile : task.tiles) call.tensors.push_back(locate(process, tile));
     if (call_ != nullptr) {
       for (const Expr& each : task.variables) call.scalars.push_back(process.values.scalar(each));
       task.executable->run(call);
     }
-    record(process, network_.now(), network_.now() + task.cycles);
-    return task.cycles;
+    Core& core = *process.core;
+    core.threads.restart_at(network_.now() - std::exchange(core.epoch, network_.now()));
+    for (const UnitCall* each : task.calls) core.threads.run(each->cost);
+    record(process, network_.now(), network_.now() + core.threads.finished());
+    // The unpacker frees what was loaded and waits for more, and the packer hands on what is stored.
+    return node.transfers.empty() ? core.threads.unpacked() : core.threads.finished();
   }
 
   const Program& program_;
@@ -558,6 +609,7 @@ class KernelSimulation {
   const Call* call_;
   Network& network_;
   Simulation& result_;
+  Tables tables_;
   std::vector<Core> cores_;
   std::unordered_map<const Node*, Task> tasks_;
 };

@@ -21,6 +21,7 @@ struct Simulation {
   int64_t dram_bytes = 0;
   std::vector<int64_t> link_bytes;  ///< By Mesh::link.
   std::vector<int64_t> channel_bytes;
+  std::map<std::string, int64_t> calls;  ///< That the compute kernels make, by their entries.
   std::vector<Span> timeline;  ///< Spans that are very close are joined.
 };
 

@@ -1,4 +1,4 @@
-// A model of the part of TT-Metalium that emitted projects use, which runs them on the host. It is
+// A model of the part of the present TT-Metalium that emitted projects use, which runs them on the host. It is
 // written from the API's documented meaning, and is no evidence about a real chip's timing or
 // rounding. Each kernel of each core is a coroutine; a transfer lands only at its barrier.
 #pragma once
@@ -13,7 +13,10 @@
 #include <functional>
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
+
+enum class MathFidelity { LoFi, HiFi2, HiFi3, HiFi4 };
 
 namespace model {
 
@@ -33,6 +36,7 @@ struct Ring {
   uint32_t pages = 0;
   uint32_t page_bytes = 0;
   bool is_half = false;
+  int block_bits = 0;
   bool exact = false;
   uint32_t pushed = 0;
   uint32_t popped = 0;
@@ -51,7 +55,12 @@ struct Thread {
   std::vector<std::function<void()>> reads;
   std::vector<std::function<void()>> writes;
   std::array<std::array<float, 1024>, 4> registers{};
+  std::array<bool, 4> written{};  ///< Of those, since they were released.
+  std::string prepared;           ///< What the unpacker and the matrix unit are set up for.
+  uint32_t packing = 0;
   bool packer_adds = false;
+  /// Each square that was packed, with the number of the `publish` that follows.
+  std::map<std::pair<uint32_t, uint32_t>, uint32_t> packed;
   bool done = false;
   ucontext_t context{};
   std::vector<char> stack = std::vector<char>(128 << 10);
@@ -63,6 +72,10 @@ inline std::map<std::string, void (*)()> kernels;  ///< By the file's name.
 inline Thread* self = nullptr;
 inline ucontext_t scheduler;
 
+inline std::map<std::string, int64_t> calls;
+
+inline void count(const std::string& call) { ++calls[call]; }
+
 inline void wait_until(std::function<bool()> condition) {
   self->can_run = std::move(condition);
   swapcontext(&self->context, &scheduler);
@@ -72,6 +85,8 @@ inline uint8_t* local(Core& core, uint32_t address, uint32_t bytes) {
   require(address + bytes <= kScratchpad, "an access outside the scratchpad");
   return core.memory.data() + address;
 }
+
+#define MEM_L1_BASE reinterpret_cast<uintptr_t>(model::self->core->memory.data())
 
 inline Ring& ring(uint32_t buffer) {
   require(self->core->rings.contains(buffer), "there is no such circular buffer");

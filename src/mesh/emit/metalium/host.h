@@ -2,75 +2,27 @@
 #pragma once
 
 #include <algorithm>
-#include <chrono>
 #include <cstdio>
-#include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <map>
 #include <stdexcept>
 #include <string>
-#include <tt-metalium/allocator.hpp>
-#include <tt-metalium/device.hpp>
-#include <tt-metalium/host_api.hpp>
 #include <vector>
 
-#if __has_include(<tt-metalium/mesh_trace_id.hpp>)
-#include <tt-metalium/tt_metal.hpp>
-#else
-// Some packages lack a header that tt_metal.hpp includes.
-namespace tt::tt_metal::detail {
-void WriteToBuffer(Buffer& buffer, tt::stl::Span<const uint8_t> host_buffer);
-void ReadFromBuffer(Buffer& buffer, uint8_t* host_buffer, bool shard_order = false);
-void CompileProgram(IDevice* device, Program& program, bool force_slow_dispatch = false);
-void LaunchProgram(IDevice* device, Program& program, bool wait_until_cores_done = true,
-                   bool force_slow_dispatch = false);
-}  // namespace tt::tt_metal::detail
-#endif
+#include "chip.h"
+#include "pages.h"
 
 namespace smalti {
 
-namespace metal = tt::tt_metal;
+using namespace tt::tt_metal;  // Releases differ in which of its names are also global.
 
-enum class Form { Matrix, Flat, Row, Scalar };
-enum class Use { Input, Output, InputAndOutput, Workspace };
-
-struct Tensor {
+/// Integers from which the kernels read indices. Every core gets a copy.
+struct Table {
   std::string name;
-  Use use;
-  size_t element_bytes;
-  Form form;
-  std::vector<size_t> shape;
-  std::vector<size_t> sides;    ///< Of a page.
-  std::vector<size_t> strides;  ///< In pages.
-  size_t pages;
-  size_t page_bytes;
-
-  size_t elements() const {
-    size_t count = 1;
-    for (const size_t size : shape) count *= size;
-    return count;
-  }
-
-  /// Where element `number`, in row-major order, starts in DRAM. A square is four 16×16 faces.
-  size_t offset_of(size_t number) const {
-    size_t page = 0;
-    size_t within = 0;
-    size_t below = 1;
-    for (size_t axis = shape.size(); axis-- > 0; number /= shape[axis]) {
-      page += number % shape[axis] / sides[axis] * strides[axis];
-      within += number % shape[axis] % sides[axis] * below;
-      below *= sides[axis];
-    }
-    const size_t row = within / 32;
-    const size_t column = within % 32;
-    if (form == Form::Row || form == Form::Scalar) {
-      return page * page_bytes + column / 16 * page_bytes / 2 + column % 16 * element_bytes;
-    }
-    return page * page_bytes +
-           (row / 16 * 512 + column / 16 * 256 + row % 16 * 16 + column % 16) * element_bytes;
-  }
+  Element element;
+  size_t elements;
 };
 
 struct Scalar {
@@ -80,8 +32,7 @@ struct Scalar {
 
 struct CircularBuffer {
   uint32_t squares;
-  tt::DataFormat format;
-  bool exact;  ///< float32 that goes straight to the registers, and not through the matrix unit.
+  Format format;
 };
 
 struct Kernel {
@@ -96,6 +47,7 @@ struct Plan {
   tt::ARCH architecture;
   MathFidelity fidelity;
   std::vector<Tensor> tensors;
+  std::vector<Table> tables;
   std::vector<Scalar> scalars;
   std::vector<Kernel> kernels;
 };
@@ -118,73 +70,71 @@ class Host {
   void run() {
     std::vector<std::vector<uint8_t>> contents;
     for (const Tensor& tensor : plan_.tensors) contents.push_back(load(tensor));
-    setenv("TT_METAL_SLOW_DISPATCH_MODE", "1", 1);
-    device_ = metal::CreateDevice(0);
-    if (device_->arch() != plan_.architecture)
+    for (const Table& table : plan_.tables) load(table);
+    const Chip chip;
+    if (chip.device().arch() != plan_.architecture)
       throw std::runtime_error("the plan is for another chip");
-    for (size_t i = 0; i < contents.size(); ++i) {
-      buffers_.push_back(upload(contents[i], plan_.tensors[i].page_bytes, metal::BufferType::DRAM));
-    }
-    for (const Kernel& kernel : plan_.kernels) launch(kernel);
+    std::vector<Chip::Memory> tensors;
+    for (size_t i = 0; i < contents.size(); ++i)
+      tensors.push_back(chip.upload(contents[i], plan_.tensors[i].page_bytes, metal::BufferType::DRAM));
+    for (const Kernel& kernel : plan_.kernels) launch(kernel, chip, tensors);
     for (size_t i = 0; i < contents.size(); ++i) {
       const Tensor& tensor = plan_.tensors[i];
       if (tensor.use == Use::Input || tensor.use == Use::Workspace) continue;
-      metal::detail::ReadFromBuffer(*buffers_[i], contents[i].data());
-      save(tensor, contents[i]);
+      chip.download(tensors[i], contents[i]);
+      write_file(tensor.name, tensor.from_pages(contents[i]));
     }
-    buffers_.clear();
-    metal::CloseDevice(device_);
   }
 
  private:
-  std::filesystem::path path_of(const Tensor& tensor) const {
-    return folder_ / (tensor.name + ".bin");
+  std::filesystem::path path_of(const std::string& name) const { return folder_ / (name + ".bin"); }
+
+  std::vector<uint8_t> read_file(const std::string& name, size_t size) const {
+    const std::filesystem::path path = path_of(name);
+    std::vector<uint8_t> bytes(size);
+    if (!exists(path) || file_size(path) != size ||
+        !std::ifstream(path, std::ios::binary).read(reinterpret_cast<char*>(bytes.data()), std::ssize(bytes))) {
+      throw std::runtime_error(path.string() + " must be a file of " + std::to_string(size) + " bytes");
+    }
+    return bytes;
+  }
+
+  void write_file(const std::string& name, const std::vector<uint8_t>& bytes) const {
+    if (!std::ofstream(path_of(name), std::ios::binary)
+             .write(reinterpret_cast<const char*>(bytes.data()), std::ssize(bytes))
+             .flush()) {
+      throw std::runtime_error(path_of(name).string() + " cannot be written");
+    }
   }
 
   std::vector<uint8_t> load(const Tensor& tensor) const {
-    std::vector<uint8_t> pages(tensor.pages * tensor.page_bytes);
-    const std::filesystem::path path = path_of(tensor);
-    if (tensor.use == Use::Workspace || (tensor.use == Use::Output && !exists(path))) return pages;
-    std::vector<char> dense(tensor.elements() * tensor.element_bytes);
-    if (!exists(path) || file_size(path) != dense.size() ||
-        !std::ifstream(path, std::ios::binary).read(dense.data(), std::ssize(dense))) {
-      throw std::runtime_error(path.string() + " must be a file of " +
-                               std::to_string(dense.size()) + " bytes");
-    }
-    for (size_t number = 0; number < tensor.elements(); ++number) {
-      uint8_t* place = &pages[tensor.offset_of(number)];
-      // A scalar fills its page.
-      const size_t bytes = tensor.form == Form::Scalar ? tensor.page_bytes : tensor.element_bytes;
-      for (size_t done = 0; done < bytes; done += tensor.element_bytes) {
-        std::memcpy(place + done, &dense[number * tensor.element_bytes], tensor.element_bytes);
-      }
-    }
-    return pages;
+    if (tensor.use == Use::Workspace || (tensor.use == Use::Output && !exists(path_of(tensor.name))))
+      return std::vector<uint8_t>(tensor.pages * tensor.page_bytes);
+    return tensor.to_pages(read_file(tensor.name, tensor.element.bytes_for(tensor.elements())));
   }
 
-  void save(const Tensor& tensor, const std::vector<uint8_t>& pages) const {
-    std::vector<char> dense(tensor.elements() * tensor.element_bytes);
-    for (size_t number = 0; number < tensor.elements(); ++number) {
-      std::memcpy(&dense[number * tensor.element_bytes], &pages[tensor.offset_of(number)],
-                  tensor.element_bytes);
-    }
-    if (!std::ofstream(path_of(tensor), std::ios::binary)
-             .write(dense.data(), std::ssize(dense))
-             .flush()) {
-      throw std::runtime_error(path_of(tensor).string() + " cannot be written");
+  void load(const Table& table) {
+    const std::vector<uint8_t> dense = read_file(table.name, table.element.bytes_for(table.elements));
+    for (size_t number = 0; number < table.elements; ++number) {
+      const int64_t word = table.element.read(dense, number);
+      if (word != tables_.emplace_back(static_cast<int32_t>(word)))
+        throw std::runtime_error(table.name + " has an index that does not fit 32 bits");
     }
   }
 
-  std::shared_ptr<metal::Buffer> upload(const std::vector<uint8_t>& bytes, size_t page_bytes,
-                                        metal::BufferType type) const {
-    auto buffer = metal::CreateBuffer(
-        metal::InterleavedBufferConfig{device_, bytes.size(), page_bytes, type});
-    metal::detail::WriteToBuffer(*buffer, tt::stl::Span<const uint8_t>(bytes.data(), bytes.size()));
-    return buffer;
+  /// A page on every core, with the semaphores and then the tables. A program may have more
+  /// semaphores than CreateSemaphore gives.
+  Chip::Memory share(const Kernel& kernel, const Chip& chip) const {
+    const size_t first = 16 * size_t{kernel.semaphores};
+    const size_t page = (first + 4 * tables_.size()) / 64 * 64 + 64;
+    std::vector<uint8_t> bytes(page * chip.device().allocator()->get_num_banks(metal::BufferType::L1));
+    for (size_t at = first; at < bytes.size() && !tables_.empty(); at += page)
+      std::memcpy(&bytes[at], tables_.data(), 4 * tables_.size());
+    return chip.upload(bytes, page, metal::BufferType::L1);
   }
 
-  void launch(const Kernel& kernel) const {
-    const CoreCoord grid = device_->compute_with_storage_grid_size();
+  void launch(const Kernel& kernel, const Chip& chip, const std::vector<Chip::Memory>& tensors) const {
+    const CoreCoord grid = chip.device().compute_with_storage_grid_size();
     if (grid.x < kernel.columns || grid.y < kernel.rows)
       throw std::runtime_error("the chip has too few cores");
     const CoreRange cores({0, 0}, {kernel.columns - 1, kernel.rows - 1});
@@ -192,15 +142,14 @@ class Host {
     std::vector<UnpackToDestMode> modes(NUM_CIRCULAR_BUFFERS, UnpackToDestMode::Default);
     for (uint8_t index = 0; index < kernel.buffers.size(); ++index) {
       const CircularBuffer& buffer = kernel.buffers[index];
-      const uint32_t square = buffer.format == tt::DataFormat::Float32 ? 4096 : 2048;
-      metal::CircularBufferConfig config(buffer.squares * square, {{index, buffer.format}});
+      constexpr tt::DataFormat kFormats[]{tt::DataFormat::Float32, tt::DataFormat::Float16_b, tt::DataFormat::Float16,
+                                          tt::DataFormat::Bfp8_b, tt::DataFormat::Bfp4_b};
+      const auto square = static_cast<uint32_t>(square_bytes(buffer.format));
+      metal::CircularBufferConfig config(buffer.squares * square, {{index, kFormats[static_cast<size_t>(buffer.format)]}});
       metal::CreateCircularBuffer(program, cores, config.set_page_size(index, square));
-      if (buffer.exact) modes[index] = UnpackToDestMode::UnpackToDestFp32;
+      if (buffer.format == Format::Float32) modes[index] = UnpackToDestMode::UnpackToDestFp32;
     }
-    // A page on every core: a program may have more semaphores than CreateSemaphore gives.
-    const size_t page = 16 * std::max(kernel.semaphores, 1U);
-    const size_t banks = device_->allocator()->get_num_banks(metal::BufferType::L1);
-    const auto semaphores = upload(std::vector<uint8_t>(banks * page), page, metal::BufferType::L1);
+    const Chip::Memory shared = share(kernel, chip);
 
     const std::string source = std::string(SMALTI_KERNELS) + "/" + kernel.name;
     const metal::ComputeConfig units{
@@ -215,12 +164,12 @@ class Host {
             metal::DataMovementConfig{metal::DataMovementProcessor::RISCV_0, metal::NOC::NOC_1})};
 
     for (size_t role = 0; role < handles.size(); ++role) {
-      std::vector<uint32_t> arguments{0, 0, static_cast<uint32_t>(semaphores->address())};
-      for (const auto& buffer : buffers_) arguments.push_back(buffer->address());
+      std::vector<uint32_t> arguments{0, 0, static_cast<uint32_t>(shared->address())};
+      for (const auto& tensor : tensors) arguments.push_back(tensor->address());
       arguments.insert(arguments.end(), scalars_.begin(), scalars_.end());
       const auto place = [&](CoreCoord core) {
-        return device_->virtual_noc0_coordinate(role == 2 ? 1 : 0,
-                                                device_->worker_core_from_logical_core(core));
+        return chip.device().virtual_noc0_coordinate(role == 2 ? 1 : 0,
+                                                chip.device().worker_core_from_logical_core(core));
       };
       for (size_t x = 0; x < kernel.columns; ++x) arguments.push_back(place({x, 0}).x);
       for (size_t y = 0; y < kernel.rows; ++y) arguments.push_back(place({0, y}).y);
@@ -231,18 +180,13 @@ class Host {
                               arguments);
       }
     }
-    metal::detail::CompileProgram(device_, program);
-    const auto start = std::chrono::steady_clock::now();
-    metal::detail::LaunchProgram(device_, program);
-    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-    std::printf("%s: %.6f s, by the host's clock\n", kernel.name.c_str(), elapsed.count());
+    chip.run(std::move(program));
   }
 
   const Plan& plan_;
   std::filesystem::path folder_;
   std::vector<uint32_t> scalars_;
-  metal::IDevice* device_ = nullptr;
-  std::vector<std::shared_ptr<metal::Buffer>> buffers_;
+  std::vector<int32_t> tables_;
 };
 
 /// The command line is a folder of tensors, and then NAME=VALUE for each scalar.

@@ -1,4 +1,4 @@
-// Index arithmetic, as Smalti defines it.
+// Index arithmetic, as Smalti defines it. TT-Metalium's headers come before this one.
 #pragma once
 
 #include <cstdint>
@@ -23,6 +23,11 @@ constexpr T least(T a, T b) {
 template <typename T>
 constexpr T greatest(T a, T b) {
   return a < b ? b : a;
+}
+
+/// A table's words, which the host has put in the scratchpad.
+inline const volatile int32_t* table_at(uint32_t address) {
+  return reinterpret_cast<const volatile int32_t*>(static_cast<uintptr_t>(MEM_L1_BASE) + address);
 }
 
 }  // namespace smalti

@@ -1,7 +1,11 @@
 // What readers and writers do: move pages of DRAM, multicast, and signal.
 #pragma once
 
-#include "dataflow_api.h"
+#if __has_include("api/dataflow/dataflow_api.h")
+#include "api/dataflow/dataflow_api.h"
+#else
+#include "dataflow_api.h"  // Release 0.59.
+#endif
 #include "indices.h"
 
 namespace smalti {
@@ -17,7 +21,7 @@ class Tensor {
   void read(bool inside, int32_t page, uint32_t square) const {
     if (!inside) {
       for (uint32_t done = 0; done < kSquareBytes; done += MEM_ZEROS_SIZE) {
-        noc_async_read(get_noc_addr(MEM_ZEROS_BASE), square + done, MEM_ZEROS_SIZE);
+        noc_async_read(get_noc_addr(MEM_ZEROS_BASE), square + done, least<uint32_t>(MEM_ZEROS_SIZE, kSquareBytes - done));
       }
       return;
     }
@@ -33,7 +37,47 @@ class Tensor {
     if (kIsVector) noc_async_write(square + kSquareBytes / 4, address + kPageBytes / 2, kHalfRow);
   }
 
+  /// A square's place among the rows of a tensor.
+  struct Rows {
+    int32_t first;
+    int32_t count;   ///< No more than these are written.
+    int32_t height;  ///< The tensor's.
+    int32_t pitch;   ///< From a page to the one below it.
+  };
+
+  /// `page` is the topmost of the square's columns.
+  void write_rows(bool inside, int32_t page, uint32_t square, Rows rows) const {
+    const int32_t end = inside ? least(least<int32_t>(rows.count, 32), rows.height - rows.first) : 0;
+    for (int32_t row = greatest<int32_t>(-rows.first, 0), run = 0; row < end; row += run) {
+      const int32_t to = rows.first + row;
+      run = least(end - row, 16 - greatest(row % 16, to % 16));
+      const uint64_t address = pages_.get_noc_addr(page + to / 32 * rows.pitch);
+      for (uint32_t half = 0; half < 2; ++half)
+        noc_async_write(square + offset(row, half), address + offset(to % 32, half), run * kHalfRow);
+    }
+  }
+
+  /// Fills a tile of `layers` × `rows` × `columns` squares from `spare`, whose layers have one more
+  /// row of squares, leaving out the first `skipped` rows of each. DRAM cannot be read at any row.
+  void shift(uint32_t spare, uint32_t tile, uint32_t skipped, uint32_t layers, uint32_t rows,
+             uint32_t columns) const {
+    const auto place = [&](uint32_t row, uint32_t half) {
+      return (row / 32 * columns + half / 2) * kSquareBytes + offset(row % 32, half % 2);
+    };
+    for (uint32_t row = 0, run = 0; row < 32 * rows * layers; row += run) {
+      const uint32_t from = row + skipped + row / (32 * rows) * 32;
+      run = 16 - greatest(row % 16, from % 16);
+      for (uint32_t half = 0; half < 2 * columns; ++half)
+        noc_async_read(get_noc_addr(spare + place(from, half)), tile + place(row, half), run * kHalfRow);
+    }
+  }
+
  private:
+  /// Of the left or the right half of a row, in its square.
+  static constexpr uint32_t offset(uint32_t row, uint32_t half) {
+    return (row / 16 * 32 + half * 16 + row % 16) * kHalfRow;
+  }
+
   static constexpr bool kIsVector = kPageBytes != kSquareBytes;
   static constexpr uint32_t kHalfRow = kSquareBytes / 64;
 

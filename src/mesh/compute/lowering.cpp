@@ -1,4 +1,4 @@
-#include "mesh/plan/square_ops.h"
+#include "mesh/compute/lowering.h"
 
 #include <fmt/format.h>
 
@@ -6,60 +6,19 @@
 
 #include "ir/printer.h"
 #include "ir/walk.h"
+#include "mesh/compute/whole_numbers.h"
 #include "passes/access.h"
+#include "passes/liveness.h"
 #include "passes/tile_loops.h"
 
 namespace smalti::mesh {
 namespace {
 
-// Cycles of the routines in metalium/lanes.h, for one square.
-constexpr int64_t kVectors = 32;
-constexpr int64_t kFoldAcross = 8 * 42;
-constexpr int64_t kFoldDown = 4 * 42;
-constexpr int64_t kSpreadRow = 4 * 13;
-constexpr int64_t kKeepDiagonal = kVectors * 12;
 
 /// Thrown where a statement is not made of operations on squares.
 struct NotSquare {
   std::string what;
 };
-
-int64_t square_bytes(const Operand& operand) { return kSquare * operand.tile->type.bytes(); }
-
-/// The cycles in which the vector unit computes `expr` for 32 elements. A value that is the same
-/// for all is computed once, elsewhere, and only put in a register.
-int64_t vector_steps(const Expr& expr, const std::function<bool(const Expr&)>& varies, bool fast) {
-  if (!contains(expr, varies)) return 2;
-  int64_t steps = 0;
-  for (const Expr& arg : expr->args) steps += vector_steps(arg, varies, fast);
-  const int64_t exp2 = fast ? 29 : 35;
-  switch (expr.op()) {
-    case Op::Variable:
-      return expr.type().is_float() ? 1 : 6;
-    case Op::Cast:
-      return steps;
-    case Op::Load:
-    case Op::Neg:
-    case Op::Abs:
-      return steps + 1;
-    case Op::Add:
-    case Op::Sub:
-      return steps + (expr.arg(0).op() == Op::Mul || expr.arg(1).op() == Op::Mul ? 0 : 2);
-    case Op::Mul:
-    case Op::Fma:
-    case Op::Min:
-    case Op::Max:
-      return steps + 2;
-    case Op::Exp2:
-      return steps + exp2;
-    case Op::Exp:
-      return steps + exp2 + 4;
-    case Op::Div:
-      return steps + (contains(expr.arg(1), varies) ? 32 : 2);
-    default:
-      return steps + (is_float_function(expr.op()) ? 50 : 6);
-  }
-}
 
 /// An estimate for a statement that is not made of operations on squares: its arithmetic fills the
 /// lanes, and each of its elements is fetched on its own.
@@ -80,7 +39,7 @@ int64_t opaque_steps(const Stmt& stmt, Analyzer analyzer, int64_t elements) {
   if (const auto* gemm = stmt.as<Gemm>()) elements = gemm->m() * gemm->n() * gemm->k() / kSide;
   int64_t steps = 0;
   for_each_expr(stmt, [&](const Expr& expr) {
-    steps += ceil_div(elements, kVectors) * expr->size;
+    steps += ceil_div(elements, kSide) * expr->size;
     visit(expr, [&](const Expr& node) { steps += node->buffer != nullptr ? elements : 0; });
   });
   const auto* loop = stmt.as<For>();
@@ -92,9 +51,8 @@ int64_t opaque_steps(const Stmt& stmt, Analyzer analyzer, int64_t elements) {
   return steps;
 }
 
-int64_t largest_divisor(int64_t number, int64_t most) {
-  while (number % most != 0) --most;
-  return most;
+Operand with_strides(Operand operand, int64_t down, int64_t across, int64_t deeper = 0) {
+  return {std::move(operand.tile), std::move(operand.first), down, across, deeper};
 }
 
 }  // namespace
@@ -137,9 +95,9 @@ class StatementLowering {
   };
 
   void check_type(const Buffer& tile) {
-    if (is_native(tile->type)) return;
+    if (Format::of(tile->type).is_native()) return;
     kernel_.obstacle(location_, fmt::format("{} holds {}", tile->name, tile->type.name()),
-                     "The emitted kernels compute on float16, bfloat16 and float32 tiles.");
+                     "The emitted kernels compute on float16, bfloat16, float32 and integers.");
   }
 
   void check_side(int64_t extent, int64_t side) {
@@ -159,14 +117,15 @@ class StatementLowering {
     return space;
   }
 
-  Operand temporary(Form form, int64_t rows, int64_t columns, DataType type = kFloat32) {
-    const int64_t side = form == Form::Flat ? kSquare : kSide;
-    const Shape shape = form == Form::Matrix   ? Shape{rows * side, columns * side}
-                        : form == Form::Scalar ? Shape{1}
-                                               : Shape{rows * columns * side};
-    const Buffer tile = make_tile("temporary", type, Scope::Fragment, shape, location_);
-    kernel_.vectors_[tile] = form;
-    return {tile, 0, rows > 1 ? columns : 0, columns > 1 ? 1 : 0};
+  /// Adds an operation that stores what one feed gives, and gives the place.
+  Operand pass_on(Feed feed, Form form, int64_t rows, int64_t columns,
+                  std::optional<Operand> place = {}, std::optional<DataType> type = {}) {
+    feed.element = variable("x", feed.a.tile->type);
+    if (!place)
+      place = kernel_.temporary(form, rows, columns, type.value_or(feed.a.tile->type), location_);
+    ops_.push_back(
+        {location_, form, rows, columns, {feed}, {{*place, cast(place->tile->type, feed.element)}}});
+    return *place;
   }
 
   /// The square at which a box starts, which must be at its corner.
@@ -193,80 +152,76 @@ class StatementLowering {
 
   /// `rows` and `columns` are the result's, and `input` is indexed as the result is.
   Operand transposed(const Operand& input, int64_t rows, int64_t columns) {
-    SquareOp op{SquareOp::Kind::Transpose,
-                Form::Matrix,
-                temporary(Form::Matrix, rows, columns, input.tile->type),
-                {input},
-                rows,
-                columns};
-    op.effort = {rows * columns, square_bytes(input), 0, 0, square_bytes(op.result)};
     check_narrow(input, "a transposition");
-    return ops_.emplace_back(op).result;
+    return pass_on({.kind = Feed::Kind::Transpose, .a = input}, Form::Matrix, rows, columns);
   }
 
+  /// The matrix unit takes the operand.
   void check_narrow(const Operand& operand, const std::string& operation) {
-    if (operand.tile->type != kFloat32 || kernel_.fast_math_) return;
-    kernel_.obstacle(location_, operation + " of float32 keeps only 10 bits of each mantissa here",
-                     "Allow that with fast_math=True, or use bfloat16.");
+    if (kernel_.format(operand.tile).type != kFloat32) return;
+    if (!operand.tile->type.is_float()) {
+      kernel_.obstacle(location_, operation + " of integers keeps only 11 bits of each here",
+                       "Convert them to floats first.");
+    } else if (!kernel_.setting.fast_math) {
+      kernel_.obstacle(location_, operation + " of float32 keeps only 10 bits of each mantissa here",
+                       "Allow that with fast_math=True, or use bfloat16.");
+    }
   }
 
   void multiply(const Gemm& gemm) {
     if (gemm.clear->reads_memory) throw NotSquare{"a condition that is read from memory"};
-    SquareOp op{SquareOp::Kind::Product,
-                Form::Matrix,
-                matrix(gemm.c),
-                {matrix(gemm.a), matrix(gemm.b)},
-                ceil_div(gemm.m(), kSide),
-                ceil_div(gemm.n(), kSide),
-                ceil_div(gemm.k(), kSide),
-                gemm.clear};
-    Operand& a = op.inputs[0];
-    Operand& b = op.inputs[1];
+    const int64_t rows = ceil_div(gemm.m(), kSide);
+    const int64_t columns = ceil_div(gemm.n(), kSide);
+    const int64_t depth = ceil_div(gemm.k(), kSide);
+    Operand a = matrix(gemm.a);
+    Operand b = matrix(gemm.b);
+    const Operand c = matrix(gemm.c);
+    if (!a.tile->type.is_float() || !b.tile->type.is_float() || !c.tile->type.is_float()) {
+      kernel_.obstacle(location_, "the matrix unit would not sum integers exactly",
+                       "Copy them to a tile of bfloat16, and multiply that.");
+    }
     check_narrow(a, "a product");
     check_narrow(b, "a product");
-    if (gemm.transpose_a) {
-      std::swap(a.down, a.across);
-      a = transposed(a, op.rows, op.depth);
+    if (gemm.transpose_a) a = transposed(with_strides(a, a.across, a.down), rows, depth);
+    // The unit reads both factors with the same width of exponent.
+    if (a.tile->type == kFloat16 && b.tile->type != kFloat16) {
+      a = pass_on({.a = a}, Form::Matrix, rows, depth, {}, kFloat32);
+    } else if (b.tile->type == kFloat16 && a.tile->type != kFloat16) {
+      b = pass_on({.a = b}, Form::Matrix, gemm.transpose_b ? columns : depth,
+                  gemm.transpose_b ? depth : columns, {}, kFloat32);
     }
     if (gemm.transpose_b) std::swap(b.down, b.across);
-    op.transpose_b = gemm.transpose_b;
-    // The squares of b in a round must be neighbours, and those of a transposed b are not.
-    op.round_columns =
-        gemm.transpose_b ? 1 : largest_divisor(op.columns, op.rows % 2 == 0 ? 2 : kRegisters);
-    op.round_rows = largest_divisor(op.rows, kRegisters / op.round_columns);
-    const int64_t squares = op.round_rows * op.round_columns;
-    op.effort = {op.rows * op.columns / squares,
-                 op.depth * (op.round_rows * square_bytes(a) + op.round_columns * square_bytes(b)),
-                 op.depth * squares,
-                 0,
-                 squares * square_bytes(op.result),
-                 !gemm.clear.is_int(1)};
-    ops_.push_back(op);
+    const Feed feed{Feed::Kind::Product,
+                    variable("x", c.tile->type),
+                    with_strides(a, a.down, 0, a.across),
+                    with_strides(b, 0, b.across, b.down),
+                    depth,
+                    gemm.transpose_b};
+    ops_.push_back({location_, Form::Matrix, rows, columns, {feed}, {{c, feed.element, !gemm.clear}}});
   }
 
   /// `count` squares of a vector or a scalar, `step` apart, in the form that is wanted.
   Operand in_form(Operand input, int64_t step, Form wanted, int64_t count) {
     const Form held = kernel_.tiling(input.tile).form;
-    const bool loaded = kernel_.loaded_.contains(input.tile) && held != Form::Flat;
+    const bool loaded = kernel_.is_loaded(input.tile) && held != Form::Flat;
     (wanted == Form::Row ? input.across : input.down) = step;
     if (held == wanted && !loaded) return input;
     if (held == Form::Flat || wanted == Form::Flat) throw NotSquare{"a long vector in a matrix"};
-    const int64_t rows = wanted == Form::Row ? 1 : count;
-    const Operand result = temporary(wanted, rows, count / rows);
-    spread(input, loaded ? std::nullopt : std::optional(held), result, wanted, count);
-    return result;
+    return spread(input, loaded ? std::nullopt : std::optional(held), wanted, count);
   }
 
-  void spread(const Operand& input, std::optional<Form> source, const Operand& result, Form form,
-              int64_t count) {
+  /// Gives a vector or a scalar its form. One that has just been loaded has no `source` form: it is
+  /// in the first row alone.
+  Operand spread(const Operand& input, std::optional<Form> source, Form form, int64_t count,
+                 const std::optional<Operand>& place = {}) {
+    Feed feed{.a = input};
+    if (!source) feed.gathers.push_back(Gather::FirstRow);
+    if (form == Form::Column || source == Form::Column) {
+      feed.gathers.push_back(Gather::Diagonal);
+      feed.gathers.push_back(form == Form::Column ? Gather::Across : Gather::Down);
+    }
     const int64_t rows = form == Form::Row ? 1 : count;
-    SquareOp op{SquareOp::Kind::Spread, form, result, {input}, rows, count / rows};
-    op.source = source;
-    int64_t steps = source ? 0 : kSpreadRow;
-    if (form == Form::Column) steps += kKeepDiagonal + kFoldAcross;
-    if (form == Form::Row && source) steps += kKeepDiagonal + kFoldDown;
-    op.effort = {count, square_bytes(input), 0, steps, square_bytes(result)};
-    ops_.push_back(op);
+    return pass_on(feed, form, rows, count / rows, place);
   }
 
   /// A Load or an Address whose indices are the counters, each plus something fixed.
@@ -302,7 +257,8 @@ class StatementLowering {
 
   /// Computes `value` into a tile of its own, and gives what stands for that.
   Expr keep(const Expr& value, const Space& space) {
-    const Operand result = temporary(space.form, space.rows, space.columns);
+    const Operand result = kernel_.temporary(space.form, space.rows, space.columns,
+ value.type().is_float() ? kFloat32 : value.type(), location_);
     compute(result, value, space);
     const Expr kept = variable("kept", value.type());
     operands_[kept] = result;
@@ -330,19 +286,36 @@ class StatementLowering {
     return with_args(expr, args);
   }
 
-  void compute(const Operand& result, const Expr& value, const Space& space) {
-    SquareOp op{SquareOp::Kind::Map, space.form, result, {}, space.rows, space.columns};
-    op.value = fit(value, space);
-    ExprMap<Expr> names;
-    for (const Expr& input : inputs_of(op.value)) {
-      op.inputs.push_back(input.op() == Op::Load ? element(input, space) : operands_.at(input));
-      op.effort.unpack_bytes += square_bytes(op.inputs.back());
-      // Every element is a float in the registers, a condition too.
-      op.elements.push_back(variable("x" + std::to_string(op.elements.size()), kFloat32));
-      names[input] = cast(input.type(), op.elements.back());
+  /// Computes a costly value that a whole row or column has in common once for it.
+  Expr hoist(const Expr& expr, const Space& space) {
+    if (space.form != Form::Matrix || !expr->reads_memory || expr.op() == Op::Load) return expr;
+    const auto is_costly = [](const Expr& node) {
+      return node.type().is_float() && (node.op() == Op::Div || is_float_function(node.op()));
+    };
+    const auto along_one_side = [&](const Expr& part) {
+      return part->reads_memory && !(uses(part, space.counters[0]) && uses(part, space.counters[1])) &&
+             !contains(part, [&](const Expr& node) { return operands_.contains(node); });
+    };
+    if (along_one_side(expr) && contains(expr, is_costly)) {
+      const size_t side = uses(expr, space.counters[1]) ? 1 : 0;
+      return keep(expr, space_of(side == 0 ? Form::Column : Form::Row, {space.counters[side]},
+                                 {space.extents[side]}));
     }
-    op.row = variable("row");
-    op.column = variable("column");
+    std::vector<Expr> args = expr->args;
+    if (expr.op() == Op::Div && expr.type().is_float() && along_one_side(args[1]))
+      return hoist(args[0], space) * hoist(float_constant(expr.type(), 1) / args[1], space);
+    for (Expr& arg : args) arg = hoist(arg, space);
+    return with_args(expr, args);
+  }
+
+  void compute(const Operand& result, const Expr& whole, const Space& space) {
+    SquareOp op{location_, space.form, space.rows, space.columns};
+    const Expr value = fit(hoist(whole, space), space);
+    ExprMap<Expr> names;
+    for (const Expr& input : inputs_of(value)) {
+      op.feeds.push_back({.element = names[input] = variable("x", input.type()),
+                          .a = input.op() == Op::Load ? element(input, space) : operands_.at(input)});
+    }
     const Expr only = space.form == Form::Row    ? op.column
                       : space.form == Form::Flat ? op.row * kSide + op.column
                                                  : op.row;
@@ -350,48 +323,14 @@ class StatementLowering {
     for (size_t i = 0; i < space.counters.size(); ++i) {
       places[space.counters[i]] = i == 0 ? only : op.column;
     }
-    op.value = substitute(
-        rewrite(op.value,
-                [&](const Expr& node) { return names.contains(node) ? names[node] : node; }),
-        places);
-    ExprSet varying{op.elements.begin(), op.elements.end()};
-    varying.insert({op.row, op.column});
-    Expr bare = op.value;
-    while (bare.op() == Op::Cast && bare.type().is_float()) bare = bare.arg(0);
-    if (op.elements.size() == 1 && same(bare, op.elements[0])) {
-      op.value = bare;
-      // A copy of a vector that has just been spread goes straight to its place.
-      if (!ops_.empty() && ops_.back().kind == SquareOp::Kind::Spread &&
-          ops_.back().form == space.form && ops_.back().result.tile == op.inputs[0].tile) {
-        ops_.back().result = result;
-        return;
-      }
-    } else {
-      const int64_t distinct = space.form == Form::Scalar   ? 1
-                               : space.form == Form::Row    ? 4
-                               : space.form == Form::Column ? 8
-                                                            : kVectors;
-      const auto varies = [&](const Expr& node) { return varying.contains(node); };
-      op.effort.vector_steps =
-          distinct * vector_steps(op.value, varies, kernel_.fast_math_) + kVectors;
+    const auto named = [&](const Expr& node) { return names.contains(node) ? names[node] : node; };
+    op.outputs.push_back({result, substitute(rewrite(value, named), places)});
+    if (const std::string fault = inexact_integer(op, analyzer_); !fault.empty()) {
+      kernel_.obstacle(location_, fault,
+                       "The emitted kernels hold integers as floats. Use a float, or a narrower "
+                       "integer that is widened before the arithmetic.");
     }
-    check_integers(op, varying);
-    op.effort.rounds = op.rows * op.columns;
-    op.effort.pack_bytes = square_bytes(result);
-    ops_.push_back(op);
-  }
-
-  /// The vector unit computes indices as floats.
-  void check_integers(const SquareOp& op, const ExprSet& varying) {
-    Analyzer analyzer = analyzer_;
-    analyzer.bind_range(op.row, op.rows * kSide);
-    analyzer.bind_range(op.column, op.columns * kSide);
-    visit(op.value, [&](const Expr& node) {
-      if (!node.type().is_integer() || !uses_any(node, varying)) return;
-      if (analyzer.bounds(node).within(-(1 << 24), 1 << 24)) return;
-      kernel_.obstacle(location_, "an integer in an element's value may pass 2^24",
-                       "The emitted kernels compute such integers as floats.");
-    });
+    ops_.push_back(std::move(op));
   }
 
   void map(const Parallel& loop) {
@@ -465,20 +404,21 @@ class StatementLowering {
     compute(result, value, own);
   }
 
-  void fold_into(const Operand& result, Form form, std::vector<Operand> inputs, Op merge,
-                 int64_t lines, int64_t depth) {
+  /// `source` has the squares of each line, and `old` what the result is merged with.
+  void fold_into(const Operand& result, Form form, Feed source, std::optional<Operand> old,
+                 int64_t lines) {
+    const DataType type = result.tile->type;
+    source.kind = Feed::Kind::Fold;
+    source.element = variable("x", type);
+    if (form != Form::Row) source.gathers.push_back(Gather::Across);
+    if (form != Form::Column) source.gathers.push_back(Gather::Down);
     const int64_t rows = form == Form::Row ? 1 : lines;
-    SquareOp op{SquareOp::Kind::Fold, form, result, std::move(inputs), rows, lines / rows, depth};
-    op.merge = merge;
-    const bool merges_old = op.inputs.size() > 1;
-    const int64_t passes = ceil_div(depth - 1, kRegisters - 1);
-    op.effort = {lines,
-                 depth * square_bytes(op.inputs[0]) + (merges_old ? square_bytes(op.inputs[1]) : 0),
-                 0,
-                 kVectors * (3 * (depth - 1) + 2 * passes + (merges_old ? 5 : 0)) +
-                     (form == Form::Row ? 0 : kFoldAcross) + (form == Form::Column ? 0 : kFoldDown),
-                 square_bytes(result)};
-    ops_.push_back(op);
+    SquareOp op{location_, form, rows, lines / rows, {source}, {{result, source.element}}};
+    if (old) {
+      op.feeds.push_back({.element = variable("x", type), .a = *old});
+      op.outputs[0].value = apply(source.merge, {op.feeds[1].element, source.element});
+    }
+    ops_.push_back(std::move(op));
   }
 
   void fold(const Reduce& reduce) {
@@ -486,6 +426,11 @@ class StatementLowering {
     if ((merge != Op::Add && merge != Op::Max && merge != Op::Min) ||
         reduce.combiner.propagate_nan) {
       throw NotSquare{"this kind of reduction"};
+    }
+    const DataType type = reduce.destination.type();
+    if (!type.is_float() && (merge == Op::Add || reduce.source.type() != type)) {
+      kernel_.obstacle(location_, "a reduction into " + type.name() + " may not be exact",
+                       "The emitted kernels hold integers as floats. Reduce into a float32.");
     }
     const Tiling from = kernel_.tiling(reduce.source.buffer());
     const Tiling to = kernel_.tiling(reduce.destination.buffer());
@@ -497,34 +442,42 @@ class StatementLowering {
     counters.resize(from.axes.size());
     const Space space = space_of(from.form, counters, reduce.source.long_extents());
     const Expr value = load(reduce.source.at_long(counters));
-    Operand source = reduce.absolute ? operands_.at(keep(apply(Op::Abs, {value}), space))
-                                     : element(value, space);
+    const bool as_it_is = value.type().is_float() && !reduce.absolute;
+    const Operand source =
+        as_it_is ? element(value, space)
+                 : operands_.at(keep(reduce.absolute ? apply(Op::Abs, {value}) : value, space));
+    const auto unless_cleared = [&](const auto& old) {
+      return reduce.clear ? std::nullopt : std::optional<Operand>(old());
+    };
     if (from.form != Form::Matrix) {
       const Operand result = element(reduce.destination.origin, {});
-      source.across = 1;
-      source.down = 0;
       // A vector that repeats in its squares is merged one way only, and comes out as a scalar.
       const Form form = from.form == Form::Flat  ? Form::Scalar
                         : from.form == Form::Row ? Form::Column
                                                  : Form::Row;
-      if (form == Form::Row) std::swap(source.down, source.across);
-      return fold_into(result, form,
-                       reduce.clear ? std::vector{source} : std::vector{source, result}, merge, 1,
-                       space.rows * space.columns);
+      return fold_into(
+          result, form,
+          {.a = with_strides(source, 0, 0, 1), .depth = space.rows * space.columns, .merge = merge},
+          unless_cleared([&] { return result; }), 1);
     }
     const bool across = reduce.axis == from.axes[1];
     const Form form = across ? Form::Column : Form::Row;
     const int64_t lines = across ? space.rows : space.columns;
     const Space line = space_of(form, {counters[0]}, reduce.destination.long_extents());
     const Expr total = reduce.destination.at_long(line.counters);
-    std::vector<Operand> inputs{source};
-    if (!reduce.clear) inputs.push_back(element(total, line));
-    const Operand result =
-        to.form == form ? element(total, line) : temporary(form, line.rows, line.columns);
-    fold_into(result, form, inputs, merge, lines, across ? space.columns : space.rows);
+    const std::optional<Operand> old = unless_cleared([&] { return element(total, line); });
+    const Operand result = to.form == form
+                               ? element(total, line)
+                               : kernel_.temporary(form, line.rows, line.columns, type, location_);
+    fold_into(result, form,
+              {.a = across ? with_strides(source, source.down, 0, source.across)
+                           : with_strides(source, 0, source.across, source.down),
+               .depth = across ? space.columns : space.rows,
+               .merge = merge},
+              old, lines);
     if (to.form == form) return;
-    spread({result.tile, 0, result.across, result.down}, form,
-           element(total, space_of(to.form, line.counters, line.extents)), to.form, lines);
+    spread(with_strides(result, result.across, result.down), form, to.form, lines,
+           element(total, space_of(to.form, line.counters, line.extents)));
   }
 
   SquareLowering& kernel_;
@@ -534,20 +487,32 @@ class StatementLowering {
   ExprMap<Operand> operands_;  ///< What `keep` has set aside.
 };
 
-SquareLowering::SquareLowering(const Block& body, Expr thread, int threads, bool flat,
-                               bool fast_math, BufferSet loaded, const BufferSet& stored)
-    : thread_(std::move(thread)),
-      threads_(threads),
-      flat_(flat),
-      fast_math_(fast_math),
-      loaded_(std::move(loaded)) {
-  if (!flat) orient_vectors(body, stored);
+SquareLowering::SquareLowering(const Setting& setting, const Kernel& kernel,
+                               BufferMap<Format> loaded, BufferMap<Format> stored)
+    : setting(setting),
+      formats(loaded),
+      thread_(kernel.thread),
+      threads_(kernel.threads),
+      loaded_(std::move(loaded)),
+ stored_(std::move(stored)) {
+  formats.insert(stored_.begin(), stored_.end());
+  if (!setting.flat) orient_vectors(kernel.body);
+  visit_exprs(kernel.body, [&](const Expr& expr) {
+    compares_floats = compares_floats || (expr.op() >= Op::Eq && expr.op() <= Op::Le && expr.arg(0).type().is_float());
+  });
+  visit(kernel.body, [&](const Stmt& stmt) {
+    const auto* loop = stmt.as<For>();
+    if (loop == nullptr) return;
+    for (const Buffer& tile : effects_of(loop->body).writes) {
+      if (reads_old_contents(loop->body, tile)) accumulated_.insert(tile);
+    }
+  });
 }
 
 /// A vector is a column if it meets the rows of a matrix, or a vector that is one.
-void SquareLowering::orient_vectors(const Block& body, const BufferSet& stored) {
-  for (const Buffer& tile : loaded_) vectors_[tile] = Form::Row;
-  for (const Buffer& tile : stored) vectors_[tile] = Form::Row;
+void SquareLowering::orient_vectors(const Block& body) {
+  for (const auto& [tile, format] : loaded_) vectors_[tile] = Form::Row;
+  for (const auto& [tile, format] : stored_) vectors_[tile] = Form::Row;
   std::vector<BufferSet> together;
   visit(body, [&](const Stmt& stmt) {
     if (const auto* reduce = stmt.as<Reduce>()) {
@@ -565,7 +530,7 @@ void SquareLowering::orient_vectors(const Block& body, const BufferSet& stored) 
       if (Region::whole(expr->buffer).long_axes().size() != 1) return;
       if (loop != nullptr && loop->variables.size() == 2) {
         vectors_.emplace(expr->buffer, uses(expr, loop->variables[0]) ? Form::Column : Form::Row);
-      } else if (!loaded_.contains(expr->buffer) && !stored.contains(expr->buffer)) {
+      } else if (!loaded_.contains(expr->buffer) && !stored_.contains(expr->buffer)) {
         vectors.insert(expr->buffer);
       }
     });
@@ -583,9 +548,35 @@ void SquareLowering::orient_vectors(const Block& body, const BufferSet& stored) 
 
 Tiling SquareLowering::tiling(const Buffer& tile) const {
   const auto found = vectors_.find(tile);
-  const Form usual = flat_ ? Form::Flat : Form::Row;
+  const Form usual = setting.flat ? Form::Flat : Form::Row;
   return {static_shape(tile), Region::whole(tile).long_axes(),
           found == vectors_.end() ? usual : found->second};
+}
+
+Format SquareLowering::format(const Buffer& tile) const {
+  const auto found = formats.find(tile);
+  return found != formats.end() ? found->second : Format::of(tile->type);
+}
+
+Operand SquareLowering::temporary(Form form, int64_t rows, int64_t columns, DataType type,
+                                  const SourceLocation& location) {
+  const int64_t side = form == Form::Flat ? kSquare : kSide;
+  const Shape shape = form == Form::Matrix   ? Shape{rows * side, columns * side}
+                      : form == Form::Scalar ? Shape{1}
+                                             : Shape{rows * columns * side};
+  const Buffer tile = make_tile("temporary", type, Scope::Fragment, shape, location);
+  vectors_[tile] = form;
+  temporaries_.insert(tile);
+  return {tile, 0, rows > 1 ? columns : 0, columns > 1 ? 1 : 0};
+}
+
+Operand SquareLowering::ones(DataType type, const SourceLocation& location) {
+  for (const SquareOp& fill : prologue) {
+    if (fill.outputs[0].place.tile->type == type) return fill.outputs[0].place;
+  }
+  const Operand square = temporary(Form::Matrix, 1, 1, type, location);
+  prologue.push_back({.location = location, .outputs = {{square, float_constant(type, 1)}}});
+  return square;
 }
 
 void SquareLowering::obstacle(const SourceLocation& location, std::string cause,
@@ -602,7 +593,8 @@ std::vector<SquareOp> SquareLowering::lower(const Stmt& stmt, const Analyzer& an
     obstacle(stmt.location(), "a core's units have no operation for " + reason.what,
              "They copy, multiply and reduce tiles, and run T.Parallel loops over whole tiles. "
              "The plan can still be simulated.");
-    return {{.effort = {.vector_steps = opaque_steps(stmt, analyzer, threads_)}}};
+    return {{.location = stmt.location(),
+ .opaque_steps = std::max<int64_t>(opaque_steps(stmt, analyzer, threads_), 1)}};
   }
 }
 

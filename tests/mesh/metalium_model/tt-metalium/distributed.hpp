@@ -2,12 +2,10 @@
 #pragma once
 
 #include <memory>
-#include <span>
 
 #include "machine.h"
 
 constexpr size_t NUM_CIRCULAR_BUFFERS = 32;
-enum class MathFidelity { HiFi2, HiFi3, HiFi4 };
 enum class UnpackToDestMode { Default, UnpackToDestFp32 };
 
 struct CoreCoord {
@@ -23,11 +21,7 @@ struct CoreRange {
 
 namespace tt {
 enum class ARCH { WORMHOLE_B0, BLACKHOLE };
-enum class DataFormat { Float32, Float16, Float16_b };
-namespace stl {
-template <typename T>
-using Span = std::span<T>;
-}
+enum class DataFormat { Float32, Float16, Float16_b, Bfp8_b, Bfp4_b };
 }  // namespace tt
 
 namespace tt::tt_metal {
@@ -45,20 +39,6 @@ struct IDevice {
   CoreCoord virtual_noc0_coordinate(uint8_t, CoreCoord core) const { return core; }
   const IDevice* allocator() const { return this; }
   size_t get_num_banks(BufferType) const { return 1; }
-};
-
-struct InterleavedBufferConfig {
-  IDevice* device;
-  size_t size;
-  size_t page_size;
-  BufferType type;
-};
-
-struct Buffer {
-  InterleavedBufferConfig config;
-  size_t start;
-
-  size_t address() const { return start; }
 };
 
 struct CircularBufferConfig {
@@ -92,18 +72,10 @@ struct Program {
 /// What the host has written to the top of every scratchpad.
 inline std::vector<uint8_t> top;
 
-inline IDevice* CreateDevice(int) { return new IDevice; }
-inline void CloseDevice(IDevice* device) { delete device; }
 inline Program CreateProgram() { return model::cores.clear(), Program(); }
 
-inline std::shared_ptr<Buffer> CreateBuffer(const InterleavedBufferConfig& config) {
-  if (config.type == BufferType::L1) return std::make_shared<Buffer>(Buffer{config, model::kScratchpad - config.size});
-  model::dram.resize(model::dram.size() + config.size, 0xff);
-  return std::make_shared<Buffer>(Buffer{config, model::dram.size() - config.size});
-}
-
 inline void CreateCircularBuffer(Program& program, const CoreRange&, const CircularBufferConfig& config) {
-  program.rings[config.index] = {program.end, config.bytes / config.page_bytes, config.page_bytes, config.format == DataFormat::Float16};
+  program.rings[config.index] = {program.end, config.bytes / config.page_bytes, config.page_bytes, config.format == DataFormat::Float16, config.format == DataFormat::Bfp8_b ? 8 : config.format == DataFormat::Bfp4_b ? 4 : 0};
   program.end += config.bytes;
 }
 
@@ -120,18 +92,61 @@ inline void SetRuntimeArgs(Program& program, KernelHandle kernel, CoreCoord core
   program.threads.push_back({&model::cores[{core.x, core.y}], program.kernels[kernel], arguments});
 }
 
-namespace detail {
+namespace distributed {
 
-inline void WriteToBuffer(Buffer& buffer, stl::Span<const uint8_t> bytes) {
-  if (buffer.config.type == BufferType::L1) return top.assign(bytes.begin(), bytes.end());
-  std::memcpy(&model::dram[buffer.start], bytes.data(), bytes.size());
+struct MeshCommandQueue {};
+struct MeshCoordinateRange {
+  explicit MeshCoordinateRange(int) {}
+};
+
+/// Prints how often each call of the compute kernels was made as it closes.
+struct MeshDevice : IDevice, MeshCommandQueue {
+  static auto create_unit_mesh(int) { return std::make_shared<MeshDevice>(); }
+  MeshCommandQueue& mesh_command_queue() { return *this; }
+  int shape() const { return 1; }
+  void close() const {
+    for (const auto& [name, count] : model::calls) std::printf("%s %lld\n", name.c_str(), static_cast<long long>(count));
+  }
+};
+
+struct ReplicatedBufferConfig {
+  size_t size;
+};
+struct DeviceLocalBufferConfig {
+  size_t page_size;
+  BufferType buffer_type;
+};
+
+struct MeshBuffer {
+  size_t size;
+  size_t start;
+  BufferType type;
+
+  static auto create(ReplicatedBufferConfig whole, DeviceLocalBufferConfig local, MeshDevice*) {
+    const bool in_dram = local.buffer_type == BufferType::DRAM;
+    if (in_dram) model::dram.resize(model::dram.size() + whole.size, 0xff);
+    return std::make_shared<MeshBuffer>(MeshBuffer{whole.size, (in_dram ? model::dram.size() : model::kScratchpad) - whole.size, local.buffer_type});
+  }
+  size_t address() const { return start; }
+};
+
+inline void EnqueueWriteMeshBuffer(MeshCommandQueue&, std::shared_ptr<MeshBuffer>& buffer, const std::vector<uint8_t>& bytes, bool) {
+  if (buffer->type == BufferType::L1) return top.assign(bytes.begin(), bytes.end());
+  std::memcpy(&model::dram[buffer->start], bytes.data(), bytes.size());
 }
 
-inline void ReadFromBuffer(Buffer& buffer, uint8_t* bytes) { std::memcpy(bytes, &model::dram[buffer.start], buffer.config.size); }
+inline void EnqueueReadMeshBuffer(MeshCommandQueue&, std::vector<uint8_t>& bytes, std::shared_ptr<MeshBuffer>& buffer, bool) {
+  std::memcpy(bytes.data(), &model::dram[buffer->start], buffer->size);
+}
 
-inline void CompileProgram(IDevice*, Program&) {}
+struct MeshWorkload {
+  void add_program(const MeshCoordinateRange&, Program&& given) { program = std::move(given); }
 
-inline void LaunchProgram(IDevice*, Program& program) {
+  Program program;
+};
+
+inline void EnqueueMeshWorkload(MeshCommandQueue&, MeshWorkload& workload, bool) {
+  Program& program = workload.program;
   model::require(program.end + top.size() <= model::kScratchpad, "the buffers do not fit");
   for (auto& [place, core] : model::cores) {
     core.rings = program.rings;
@@ -141,5 +156,5 @@ inline void LaunchProgram(IDevice*, Program& program) {
   model::run(program.threads);
 }
 
-}  // namespace detail
+}  // namespace distributed
 }  // namespace tt::tt_metal

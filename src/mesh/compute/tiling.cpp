@@ -1,4 +1,4 @@
-#include "mesh/plan/tiling.h"
+#include "mesh/compute/tiling.h"
 
 #include <algorithm>
 #include <numeric>
@@ -19,9 +19,9 @@ Tiling::Tiling(Shape whole, const std::vector<int>& long_axes, Form vectors, int
   }
 }
 
-int64_t Tiling::page_bytes(DataType type) const {
-  if (form == Form::Matrix || form == Form::Flat) return kSquare * type.bytes();
-  return 2 * std::max<int64_t>(64, kSide / 2 * type.bytes());
+int64_t Tiling::page_bytes(Format format) const {
+  if (form == Form::Matrix || form == Form::Flat) return format.square_bytes();
+  return 2 * std::max<int64_t>(64, kSide / 2 * format.type.bytes());
 }
 
 Expr Tiling::square_of(const std::vector<Expr>& indices) const {

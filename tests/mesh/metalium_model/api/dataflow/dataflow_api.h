@@ -33,7 +33,7 @@ namespace model {
 inline std::vector<uint8_t*> places(uint64_t target, uint32_t bytes, const Core* except = nullptr) {
   const auto address = static_cast<uint32_t>(target);
   if (target >> 32 == 0) {
-    require(address + bytes <= dram.size() && address % 64 == 0, "a bad address in DRAM");
+    require(address + bytes <= dram.size() && address % 16 == 0, "a bad address in DRAM");
     return {dram.data() + address};
   }
   std::vector<uint8_t*> found;
@@ -67,6 +67,7 @@ inline uint32_t get_read_ptr(uint32_t buffer) {
 
 inline void noc_async_read(uint64_t source, uint32_t address, uint32_t bytes) {
   uint8_t* to = model::local(*model::self->core, address, bytes);
+  model::require((source - address) % (source >> 32 == 0 ? 64 : 16) == 0, "a read is not aligned");
   const uint8_t* from = model::places(source, bytes).at(0);
   model::self->reads.emplace_back([=] { std::memcpy(to, from, bytes); });
 }

@@ -18,6 +18,25 @@ enum class Form : uint8_t {
   Scalar,
 };
 
+/// How a square's elements lie in memory.
+struct Format {
+  DataType type = kFloat32;  ///< Of the elements, once they are unpacked.
+  /// For a block float: the bits of an element, its sign among them. Sixteen share an exponent.
+  int block_bits = 0;
+
+  /// A tile of integers or conditions holds them as float32.
+  static Format of(DataType element) { return {element.is_float() ? element : kFloat32}; }
+  static Format block_float(int bits) { return {kBFloat16, bits}; }
+
+  /// Whether the units have it. Others can only be simulated.
+  bool is_native() const { return type == kFloat32 || type == kBFloat16 || type == kFloat16; }
+  int64_t square_bytes() const {
+    return block_bits != 0 ? kSquare * block_bits / 8 + kSquare / 16 : kSquare * type.bytes();
+  }
+
+  friend bool operator==(const Format&, const Format&) = default;
+};
+
 struct Tiling {
   Form form = Form::Scalar;
   Shape shape;
@@ -32,7 +51,7 @@ struct Tiling {
 
   int64_t squares_on(size_t axis) const { return ceil_div(shape[axis], sides[axis]); }
   /// A vector's page has two halves, each aligned for DRAM.
-  int64_t page_bytes(DataType type) const;
+  int64_t page_bytes(Format format) const;
   /// The square that holds an element.
   Expr square_of(const std::vector<Expr>& indices) const;
 };
