@@ -43,7 +43,10 @@ void separate_roles(Kernel& kernel, const Buffer& local) {
 Block separate_uses(Kernel& kernel, const Buffer& local, Block block) {
   auto start = block.end();
   for (auto stmt = block.begin(); stmt != block.end(); ++stmt) {
-    if (!overwrites(*stmt, local)) continue;
+    const auto leaves_threads_out = [](const Stmt& each) {
+      return each.kind() == StmtKind::Threads || each.kind() == StmtKind::Parallel;
+    };
+    if (!overwrites(*stmt, local) || contains({*stmt}, leaves_threads_out)) continue;
     if (start != block.end() && !leaves_early({start, stmt}))
       std::ranges::copy(replace_buffer({start, stmt}, local, another(kernel, local)), start);
     start = stmt;

@@ -129,6 +129,12 @@ CudaModule::Loaded CudaModule::load(int device) const {
                                                static_cast<int>(kernel.shared_bytes)),
                  "giving " + kernel.name + " its " + std::to_string(kernel.shared_bytes) +
                      " bytes of shared memory");
+    constexpr uint32_t kLargestPortableCluster = 8;
+    constexpr int kAllowLargerClusters = 14;
+    if (kernel.cluster > kLargestPortableCluster) {
+      driver.check(driver.set_function_attribute(handle, kAllowLargerClusters, 1),
+                   "giving " + kernel.name + " clusters of more than 8 blocks");
+    }
   }
   return loaded;
 }

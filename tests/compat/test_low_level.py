@@ -201,6 +201,20 @@ def test_a_kernel_in_cuda_gets_the_functions_parameters_by_name(target, tmp_path
     assert_array_equal(y, 2 * x[::-1].transpose(0, 2, 1))
 
 
+def test_a_kernel_in_cuda_is_launched_with_its_own_grid(target):
+    rows = T.dynamic("rows")
+    source = "__global__ void k(int* Y) { Y[blockIdx.y * gridDim.x + blockIdx.x] = blockIdx.y; }"
+
+    @T.prim_func
+    def main(Y: T.Tensor((rows, 3), T.int32)):
+        T.CUDASourceCodeKernel(3, rows, threads=1, source_code_or_path=source)
+
+    assert "keep the grid's order" in smalti.compile(main, target="cuda:sm_90a").explain()
+    y = np.zeros((5, 3), np.int32)
+    run_on_gpu(target, main, y)
+    assert_array_equal(y, np.indices(y.shape)[0])
+
+
 def test_a_tensor_that_imported_source_takes_as_constant_is_not_written():
     def written(source):
         return smalti.compile(in_cuda(source), target="cuda:sm_90a")._written
@@ -314,6 +328,9 @@ def test_a_variable_that_varied_by_thread_may_later_lead_to_a_barrier(target):
             tx, held = T.get_thread_binding(), T.alloc_var(T.int32)
             passed = T.alloc_shared(64, T.int32)
             held = X[tx]
+            if tx < 32:  # The others keep what they hold.
+                held = tx
+                T.sync_threads()
             passed[tx] = held
             T.sync_threads()
             held = passed[5]

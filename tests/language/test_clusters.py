@@ -21,7 +21,7 @@ def ranks(sides):
     return main
 
 
-@pytest.mark.parametrize("sides", [(2, 1, 1), (2, 2, 2), (1, 4, 1)])
+@pytest.mark.parametrize("sides", [(2, 1, 1), (2, 2, 2), (1, 4, 1), (2, 4, 2)])
 def test_each_block_runs_once_and_knows_its_rank(target, sides):
     if target not in ("cpu", "reference"):
         require_hopper(target)
@@ -121,8 +121,8 @@ def test_a_target_without_clusters_refuses_the_wait_at_its_line(name):
 def test_a_grid_must_be_whole_clusters():
     with pytest.raises(smalti.CompileError, match="along y do not make whole clusters of 3"):
         ranks((1, 3))
-    with pytest.raises(smalti.CompileError, match="8 blocks at most"):
-        ranks((4, 4))
+    with pytest.raises(smalti.CompileError, match="16 blocks at most"):
+        ranks((8, 4))
     with pytest.raises(smalti.ArgumentError, match="along x do not make whole clusters of 2"):
         smalti.compile(ranks(2), target="emulator")(np.zeros((2, 4, 3, 2), np.int32))
 

@@ -14,7 +14,7 @@ from smalti.language._values import BoundIndex, Index, Value, constant_int, node
 _DEFAULT_THREADS = 128
 _WARP = 32
 _WARPGROUP = 128
-_LARGEST_CLUSTER = 8
+_LARGEST_CLUSTER = 16
 
 
 def _cluster_sides(given: int | Sequence[int] | None) -> list[int]:

@@ -17,6 +17,16 @@ namespace {
 /// Among more uneven blocks than this in a row, the hardware's own scheduling evens out better.
 constexpr int kMostFolded = 16;
 
+bool imports_read_grid(const Lowering& state) {
+  const auto reads = [](const Kernel& kernel) {
+    return kernel.imported_source.find("blockIdx") != std::string::npos ||
+           kernel.imported_source.find("gridDim") != std::string::npos;
+  };
+  return std::ranges::any_of(state.function.kernels, reads) &&
+         contains(state.kernel.body,
+                  [](const Stmt& stmt) { return stmt.kind() == StmtKind::Extern; });
+}
+
 class BlockScheduler {
  public:
   explicit BlockScheduler(Lowering& state)
@@ -38,6 +48,10 @@ class BlockScheduler {
         is_flat_ || state.persistent || cluster_ > 1 || uneven_.axis >= 0 || order_.panel > 0;
     // The program's own clusters are neighbours in the hardware's grid.
     if (kernel_.launch.cluster > 1 && !state.persistent && cluster_ == 1) is_flat_ = false;
+    if (is_flat_ && !state.persistent && cluster_ == 1 && imports_read_grid(state)) {
+      state.note(at_, "the blocks keep the grid's order, since imported source reads it");
+      is_flat_ = false;
+    }
     if (!is_flat_) return;
     Expr launched = total;
     if (state.persistent) {
