@@ -18,3 +18,14 @@ def target(request: pytest.FixtureRequest) -> Target:
 def gpu_target(request: pytest.FixtureRequest) -> Target:
     """Skips the test where there is no GPU."""
     return Target(request.param)
+
+
+@pytest.fixture
+def one_torch_thread():
+    """For thousands of small operations, whose threads wait for each other on a busy machine."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

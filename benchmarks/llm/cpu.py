@@ -37,13 +37,13 @@ def output_of(*command: Any) -> str:
     return done.stdout if command[0].name == "llama-bench" else done.stdout + done.stderr
 
 
-def real_file(path: Path, kind: str, tools: Path) -> None:
+def real_file(path: Path, kind: str, tools: Path, *options: str) -> None:
     whole = path.with_name("whole.gguf")
     if not whole.exists():
         model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
         tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
         write_gguf(whole, model, edit=partial(add_vocabulary, tokenizer=tokenizer, kind="smollm"))
-    output_of(tools / "llama-quantize", whole, path, kind)
+    output_of(tools / "llama-quantize", *options, whole, path, kind)
 
 
 def random_file(path: Path, kind: str, shape: str) -> None:

@@ -21,7 +21,7 @@ def random_blocks(kind: Any, rows: int, columns: int) -> Any:
         blocks[..., 0] = generator.integers(118, 124, blocks.shape[:2])
         return blocks.reshape(rows, -1)
     places = {"Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208], "Q4_0": [0], "Q5_0": [0], "Q8_0": [0]}
-    halves = places.get(kind.name, [0, 2])
+    halves = places.get(kind.name, [0] if kind.name == "IQ4_NL" else [0, 2])
     reach = {"Q4_K": 500, "Q5_K": 1000, "Q6_K": 3000, "Q8_0": 128}.get(kind.name, 16)
     for at in halves:
         scales = generator.normal(size=(*blocks.shape[:2], 1)) * 0.1 / reach

@@ -13,9 +13,8 @@ using programs::AttentionKind;
 using programs::AttentionSizes;
 
 /// Among how many blocks a head's keys are shared, so that `blocks` of them come to fill `places`.
-inline int64_t parts_for(int64_t places, int64_t blocks, int64_t keys) {
-  constexpr int64_t kFewestKeys = 256;
-  return std::clamp<int64_t>(std::min(places / blocks, keys / kFewestKeys), 1,
+inline int64_t parts_for(int64_t places, int64_t blocks, int64_t keys, int64_t fewest_keys = 256) {
+  return std::clamp<int64_t>(std::min(places / blocks, keys / fewest_keys), 1,
                              programs::kMostParts);
 }
 

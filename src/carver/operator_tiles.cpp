@@ -229,8 +229,11 @@ PagedTiles OperatorTiles::paged_attention(const AttentionKind& kind, const Paged
   const int64_t group = sizes.group_within(tiles.queries);
   const int64_t blocks = sizes.heads / group *
                          std::max(ceil_div(sizes.tokens, tiles.queries / group), sizes.sequences);
-  const int64_t resident = tiles.warps_share_keys ? 2 : 1;
-  return {tiles, group, parts_for(resident * machine.cores, blocks, sizes.keys)};
+  // Two small blocks share a core, and a step of one is mostly a wait for memory.
+  return {tiles, group,
+          tiles.warps_share_keys
+              ? parts_for(int64_t{2} * machine.cores, blocks, sizes.keys, tiles.keys)
+              : parts_for(machine.cores, blocks, sizes.keys)};
 }
 
 RowTiles OperatorTiles::rows(DataType type, int64_t length, bool may_shift) {

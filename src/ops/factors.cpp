@@ -138,7 +138,7 @@ TensorView Operators::row_table(const Context& context, const TensorView& counts
                                 int64_t height) {
   const int64_t experts = counts.shape[0];
   const int64_t tiles = std::min(ceil_div(rows, height) + experts, rows);
-  const TensorView own = indices(context, counts);
+  const TensorView own = usable(context, counts, 1);
   const TensorView table = context.allocate({1 + tiles, programs::kRowTableFields}, kInt32);
   const int64_t most = std::max<int64_t>(carver::power_above(experts + 1), 32);
   launch(context, kernel({"tabulate_rows", {most}}, [&] { return programs::tabulate_rows(most); }),

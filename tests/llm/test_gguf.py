@@ -111,8 +111,11 @@ def test_what_is_unknown_is_refused_by_name(tmp_path, edit, words):
 
 
 def test_an_unknown_block_is_refused_by_name(tmp_path):
-    path = write_gguf(tmp_path / "model.gguf", random_model("llama"), lambda _: Kind.IQ4_NL)
-    with pytest.raises(smalti.ArgumentError, match=r"attn_q: it is IQ4_NL"):
+    model = random_model("llama", hidden_size=256, intermediate_size=256)
+    path = write_gguf(
+        tmp_path / "model.gguf", model, lambda name: Kind.IQ4_XS if "attn_q" in name else None
+    )
+    with pytest.raises(smalti.ArgumentError, match=r"attn_q: it is IQ4_XS"):
         smalti.llm.load(path, device="cpu")
 
 

@@ -28,19 +28,30 @@ def _quantize(options: Options) -> Result:
     serve every device.
 
       smalti quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm-4bit --type uint4
+      smalti quantize HuggingFaceTB/SmolLM2-135M-Instruct small --bits 3.5 --calibration book.txt
     """
     destination = Path(options.destination).expanduser()
+    dtype = options.type or ("uint4" if options.bits is None else None)
     if options.source.endswith(".npy"):
+        if options.calibration or options.bits is not None:
+            raise ArgumentError("--calibration and --bits are for a language model")
         if destination.exists():
             raise ArgumentError(f"{destination} exists already")
-        weight = quant.quantize(np.load(options.source), options.type, options.group_size)
+        weight = quant.quantize(np.load(options.source), dtype, options.group_size)
         weight.save(destination)
         errors = {options.source: weight.error}
     else:
         from smalti import llm
+        from smalti.llm._options import read_text
 
+        texts = [read_text(Path(each).expanduser()) for each in options.calibration] or None
         errors = llm.convert(
-            options.source, destination, options.type, group_size=options.group_size
+            options.source,
+            destination,
+            dtype,
+            group_size=options.group_size,
+            calibration=texts,
+            bits=options.bits,
         )
     size = sum(
         each.stat().st_size for each in [destination, *destination.glob("*")] if each.is_file()
@@ -108,8 +119,18 @@ def register(commands: Commands) -> None:
     parser = command(commands, "quantize", _quantize)
     parser.add_argument("source", help=f"{_MODEL}; or an (out, in) matrix in a .npy file")
     parser.add_argument("destination", help="the folder or file to make")
+    parser.add_argument("--type", help="uint3, int8, nf4, float6_e3m2...; default: uint4")
     parser.add_argument(
-        "--type", default="uint4", help="uint3, int8, nf4, float6_e3m2...; default: %(default)s"
+        "--calibration",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="typical text, to round for; may be repeated",
+    )
+    parser.add_argument(
+        "--bits",
+        type=float,
+        help="with --calibration: choose each matrix's type, within this average",
     )
     parser.add_argument("--group-size", type=_group_size, help=group)
 

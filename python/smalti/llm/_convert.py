@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Collection
@@ -15,25 +14,32 @@ import numpy as np
 
 from smalti._errors import ArgumentError
 from smalti._frameworks import require
+from smalti._progress import progress_of
+from smalti.llm._calibration import calibrated
 from smalti.llm._checkpoint import about
-from smalti.llm._folder import WEIGHTS, Folder, gate_and_up_rows
-from smalti.llm._sources import COMPANIONS, open_checkpoint, progress_of
+from smalti.llm._folder import OF_ONE_EXPERT, WEIGHTS, Folder, gate_and_up_rows
+from smalti.llm._sources import COMPANIONS, open_checkpoint
 from smalti.llm._weights import Recipe
 from smalti.quant import _files
 from smalti.quant._codes import type_name
+from smalti.quant._formats import check_types
 
 
 def convert(
     name_or_path: str | os.PathLike[str],
     destination: str | os.PathLike[str],
-    quantize: Any,
+    quantize: Any = None,
     *,
     group_size: int | str | None = None,
     quantize_head: Any = "int8",
+    calibration: Any = None,
+    bits: float | None = None,
     ignore_options: Collection[str] = (),
     progress: bool | None = None,
 ) -> dict[str, float]:
     """Writes a new folder that `load` and transformers read. Gives each weight's relative error."""
+    check_types(quantize, calibration, bits)
+    recipe = Recipe(quantize, group_size, quantize_head, calibration, bits)
     folder = Path(destination).expanduser()
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise ArgumentError(f"{folder} exists already")
@@ -46,7 +52,7 @@ def convert(
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             draft = Path(scratch, "model")
             draft.mkdir()
-            errors = _write(source, draft, Recipe(quantize, group_size, quantize_head), progress)
+            errors = _write(source, draft, recipe, progress)
             draft.replace(folder)
     return errors
 
@@ -77,11 +83,11 @@ def _write(source: Folder, folder: Path, recipe: Recipe, progress: bool | None) 
         config["tie_word_embeddings"] = False
         if "text_config" in config:
             config["text_config"] = {**config["text_config"], "tie_word_embeddings": False}
-    files, errors = {}, {}
+    files, errors, ready = {}, {}, calibrated(source, recipe, progress)
     for role, number in progress_of(wanted, "Quantising", progress):
         for name, matrix in _matrices(source, role, number).items():
             with about(subject := name.removesuffix(".weight")):
-                packed: Any = recipe.apply(role, matrix)
+                packed: Any = ready.pop(name, None) or recipe.apply(role, matrix)
             is_transposed = (
                 model.is_gpt_oss if role == "experts" else model.is_gpt2 and role != "head"
             )
@@ -91,7 +97,7 @@ def _write(source: Folder, folder: Path, recipe: Recipe, progress: bool | None) 
     names = {
         name: key.replace(".block_sparse_moe.", ".mlp.")
         for name, key in source.tensors.names.items()
-        if not re.search(r"\.experts\.\d", name)
+        if not OF_ONE_EXPERT.search(name)
     }
     tensors = {**{name: source.tensors.find(name) for name in names.keys() - files.keys()}, **files}
     names |= {name: f"model.{name}" for name in files if ".experts." in name}
@@ -103,10 +109,11 @@ def _write(source: Folder, folder: Path, recipe: Recipe, progress: bool | None) 
     for name in COMPANIONS:
         if (source.folder / name).is_file():
             shutil.copyfile(source.folder / name, folder / name)
+    dtype = recipe.dtype or _files.MIXED_TYPE
     stated = {
         "quant_method": "smalti",
         "format_version": _files.FOLDER_VERSION,
-        "dtype": recipe.dtype if isinstance(recipe.dtype, str) else type_name(recipe.dtype),
+        "dtype": dtype if isinstance(dtype, str) else type_name(dtype),
         "group_size": recipe.group_size and np.asarray(recipe.group_size).item(),
         "skip": ["lm_head"] if recipe.head_dtype is None else [],
     }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,11 @@ from smalti.llm._architecture import Architecture
 from smalti.llm._checkpoint import EXPERT_ROLES, Checkpoint, Matrix, about, checked, unstacked
 from smalti.llm._config import read_config
 from smalti.llm._options import Options, read_json
-from smalti.llm._packed import packing_of
+from smalti.llm._packed import Ready, packing_of
 from smalti.llm._text import Tokenizer, tokenizer_in
+from smalti.quant import QuantizedWeight
 
+OF_ONE_EXPERT = re.compile(r"\.experts\.\d")
 WEIGHTS = "model.safetensors"
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -77,7 +79,7 @@ def names_of(family: str) -> dict[str, str]:
     return _NAMES.get(family, _LLAMA_NAMES)
 
 
-def _plain_name(key: str) -> str:
+def plain_name(key: str) -> str:
     """As a layer of transformers 5 calls the tensor."""
     name = re.sub(r"^((model|transformer|language_model)\.)+", "", key)
     name = name.replace(".block_sparse_moe.", ".mlp.")
@@ -120,7 +122,7 @@ class Tensors:
             except self._safetensors.SafetensorError as error:
                 raise ArgumentError(f"{name} is truncated or damaged ({error})") from None
             for key in file.keys():  # noqa: SIM118
-                self._places[_plain_name(key)] = file, key, folder / name
+                self._places[plain_name(key)] = file, key, folder / name
         #: Each tensor's name in its file.
         self.names = {name: key for name, (_, key, _) in self._places.items()}
         self.unread = set(self._places)
@@ -160,6 +162,13 @@ class Folder(Checkpoint):
             table = self.tensors.find(f"{self.name_of('embedding', None)}.weight")
             is_tied = np.array_equal(head, table)
             self.architecture = dataclasses.replace(self.architecture, ties_head=is_tied)
+
+    def replace(self, weights: Mapping[str, QuantizedWeight]) -> None:
+        """From now on these stand for the floats of the same names."""
+        self.packing = Ready(weights)
+        self.tensors.unread -= {
+            each for each in self.tensors.names if each in weights or OF_ONE_EXPERT.search(each)
+        }
 
     def name_of(self, role: str, layer: int | None) -> str:
         return names_of(self.architecture.family)[role].format(layer)

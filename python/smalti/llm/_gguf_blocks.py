@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -107,6 +108,12 @@ def _q6_k(blocks: Bytes) -> Parts:
     return _parts(codes, 6, 16, scales, block_scales=_half(blocks, 208))
 
 
+def _iq4_nl(blocks: Bytes) -> Parts:
+    levels = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
+    parts = _q4_0(blocks)
+    return dataclasses.replace(parts, format=parts.format._replace(table=levels))
+
+
 def _mxfp4(blocks: Bytes) -> Parts:
     return mxfp4_parts(pack_rows(_fields(blocks[..., 1:], 4, 16), 4), blocks[..., 0])
 
@@ -123,5 +130,6 @@ READERS: dict[str, Callable[[Bytes], Parts]] = {
     "Q4_K": _q4_k,
     "Q5_K": _q5_k,
     "Q6_K": _q6_k,
+    "IQ4_NL": _iq4_nl,
     "MXFP4": _mxfp4,
 }

@@ -6,19 +6,23 @@ import functools
 import os
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 from smalti import _core
 from smalti._errors import ArgumentError
+from smalti._progress import progress_of
+from smalti.llm._calibration import calibrated
 from smalti.llm._checkpoint import about
 from smalti.llm._device import Device
 from smalti.llm._engine import Engine
+from smalti.llm._folder import Folder
 from smalti.llm._model import Model
 from smalti.llm._network import Layer, Network
 from smalti.llm._parallel import Distributed, Team
 from smalti.llm._projection import Packed
-from smalti.llm._sources import open_checkpoint, progress_of
+from smalti.llm._sources import open_checkpoint
 from smalti.llm._weights import Recipe, Weights
+from smalti.quant._formats import check_types
 
 _MOST_LOADERS = 8
 
@@ -40,6 +44,8 @@ def load(
     *,
     group_size: int | str | None = None,
     quantize_head: Any = "int8",
+    calibration: Any = None,
+    bits: float | None = None,
     activations: str | None = None,
     device: Any = None,
     dtype: Any = None,
@@ -53,19 +59,24 @@ def load(
 
     `quantize` is a type of `smalti.quant.quantize`. docs/llm.md gives the other arguments.
     """
-    if quantize is None and (group_size is not None or quantize_head not in ("int8", None)):
+    quantizes = quantize is not None or calibration is not None or bits is not None
+    if quantizes:
+        check_types(quantize, calibration, bits)
+    elif group_size is not None or quantize_head not in ("int8", None):
         raise ArgumentError("group_size and quantize_head go with quantize")
     if chunk_tokens is not None and (not isinstance(chunk_tokens, int) or chunk_tokens < 1):
         raise ArgumentError(f"chunk_tokens is a count from 1 on, not {chunk_tokens!r}")
     if tensor_parallel and str(device or "auto") in ("auto", "cuda") and "LOCAL_RANK" in os.environ:
         device = f"{device or 'auto'}:{os.environ['LOCAL_RANK']}"
-    recipe = None if quantize is None else Recipe(quantize, group_size, quantize_head)
+    recipe = Recipe(quantize, group_size, quantize_head, calibration, bits) if quantizes else None
     with about(f"{os.fspath(name_or_path)} cannot be loaded"):
         checkpoint = open_checkpoint(name_or_path, ignore_options, progress)
         tokenizer = checkpoint.tokenizer()
         place = Device(device, dtype, checkpoint.dtype)
         team = Distributed(place) if tensor_parallel else Team()
         shows = progress if team.rank == 0 else False
+        if recipe and (ready := calibrated(checkpoint, recipe, shows)):
+            cast(Folder, checkpoint).replace(ready)
         weights = Weights(checkpoint, recipe, team)
         build = functools.partial(Layer, place, weights, activations=activations)
         numbers = range(len(checkpoint.architecture.windows))

@@ -334,6 +334,21 @@ class Own(Packing):
         return Parts.of(quant.QuantizedWeight(header, weight))
 
 
+class Ready(Packing):
+    """Weights that calibration has made, by the names of their floats."""
+
+    def __init__(self, weights: Mapping[str, quant.QuantizedWeight]) -> None:
+        self._weights = dict(weights)
+
+    def read(self, find: Find, name: str, shape: tuple[int, ...]) -> Parts | None:
+        return self.read_stack(find, f"{name}.weight", shape, False)
+
+    def read_stack(
+        self, find: Find, name: str, shape: tuple[int, ...], is_transposed: bool
+    ) -> Parts | None:
+        return Parts.of(self._weights.pop(name)) if name in self._weights else None
+
+
 def packing_of(stated: Mapping[str, Any], folder: Path, ignored: Collection[str]) -> Packing:
     options = Options(stated, "quantization_config")
     readers: dict[str, Callable[[Options], Packing]] = {

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from smalti._errors import ArgumentError
 from smalti._frameworks import require
+from smalti._progress import shows
 from smalti.llm._checkpoint import Checkpoint
 from smalti.llm._folder import Folder
 from smalti.llm._gguf import GgufFile, parts_of
@@ -22,18 +21,13 @@ _WEIGHTS = ("model*.safetensors", "model.safetensors.index.json", "*.quant.safet
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:/(.+\.gguf))?")
 
 
-def _shows(progress: bool | None) -> bool:
-    """By default on a terminal or in a notebook."""
-    return sys.stderr.isatty() or "ipykernel" in sys.modules if progress is None else progress
-
-
 def _download(name: str, progress: bool | None) -> Path:
     parts = _HUB_NAME.fullmatch(name)
     if parts is None or (name.endswith(".gguf") and name.count("/") < 2):
         raise ArgumentError("there is no such file or folder")
     hub = require("huggingface_hub", "loading a model by name")
     bars = require("huggingface_hub.utils", "loading a model by name")
-    hides = not _shows(progress) and not bars.are_progress_bars_disabled()
+    hides = not shows(progress) and not bars.are_progress_bars_disabled()
     try:
         if hides:
             bars.disable_progress_bars()
@@ -66,11 +60,3 @@ def open_checkpoint(
         if file.read(4) != b"GGUF":
             raise ArgumentError("it is no GGUF file. For safetensors, give the model's folder")
     return GgufFile(path, ignored)
-
-
-def progress_of(items: Collection[Any], title: str, progress: bool | None) -> Iterator[Any]:
-    """With a bar on standard error."""
-    if not _shows(progress):
-        return iter(items)
-    bar: Collection[Any] = require("tqdm", "a progress bar").tqdm(items, title, leave=False)
-    return iter(bar)

@@ -23,8 +23,12 @@ class Recipe(NamedTuple):
     dtype: Any
     group_size: int | str | None
     head_dtype: Any
+    calibration: Any = None
+    bits: float | None = None
 
     def apply(self, role: str, matrix: Matrix) -> quant.QuantizedWeight | None:
+        if isinstance(matrix, Parts) and self.calibration is not None:
+            return None
         if isinstance(matrix, Parts):
             raise ArgumentError("it is quantised already: leave quantize out")
         if role != "head":

@@ -21,6 +21,8 @@ _KIND = "smalti.quant"
 _VERSION = 1
 #: Of a model's folder. In version 1 each weight was a file; in 2 its bytes are a tensor.
 FOLDER_VERSION = 2
+#: What such a folder says where `bits` chose the types. Each weight has its own in its file.
+MIXED_TYPE = "uint4"
 
 Tensors = dict[str, NDArray[Any]]
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -112,3 +114,17 @@ def format_of(
         sparsity is not None,
         () if table is None else tuple(map(float, table)),
     )
+
+
+def check_types(dtype: Any, calibration: Any, bits: Any) -> None:
+    """A model's weights need one type, or a size within which calibration chooses theirs."""
+    if bits is None:
+        if dtype is None:
+            raise ArgumentError("give a type to quantise to, or bits and calibration")
+        return
+    if not isinstance(bits, numbers.Real) or not 2 < float(bits) < math.inf:
+        raise ArgumentError(f"bits is the average size of a weight, above 2, not {bits!r}")
+    if calibration is None:
+        raise ArgumentError("bits needs calibration, whose texts measure what each matrix loses")
+    if dtype is not None:
+        raise ArgumentError(f"bits chooses the types: leave {dtype} out")

@@ -144,16 +144,22 @@ class _Quantiser:
         squares = values.square().sum() + stored.dropped.square().sum()
         return [each.item() for each in (squares, errors.square().sum(), errors.abs().max())]
 
+    def _zeros(self) -> Tensor:
+        if not self.format.zero_point:
+            return self.levels.new_zeros(self.weight.scales.shape)
+        points = unpack_rows(self.weight.zeros, self.bits, self.weight.scales.shape[1])
+        return self.levels[self._moved(points).long()]
+
     def run(self, searches: bool) -> tuple[float, float]:
         weight, firsts = self.weight, range(0, len(self.rows), self.step)
         extremes = torch.cat([*map(self._extremes, firsts)])
         weight.choose_scales(extremes.numpy(), self.limit)
-        zeros = self.levels.new_zeros(weight.scales.shape)
-        if self.format.zero_point:
-            points = unpack_rows(weight.zeros, self.bits, zeros.shape[1])
-            zeros = self.levels[self._moved(points).long()]
         if searches:
-            self._search(extremes, zeros)
+            self._search(extremes, self._zeros())
+        return self.round_all()
+
+    def round_all(self) -> tuple[float, float]:
+        weight, firsts, zeros = self.weight, range(0, len(self.rows), self.step), self._zeros()
         scales = self._moved(weight.scales).double() * weight.factor
         owners = torch.arange(len(self.rows), device=self.device) // (len(self.rows) // len(scales))
         losses = []
@@ -172,3 +178,8 @@ def quantize(
         raise ArgumentError("a tensor of real numbers is needed, not a complex one")
     weight.check_order()
     return _Quantiser(source, stated, weight, limit).run(searches)
+
+
+def round_again(source: Tensor, stated: Format, weight: _core.Weight, limit: float) -> None:
+    """Gives the weight the codes of other values, under the scales that it has."""
+    _Quantiser(source, stated, weight, limit).round_all()

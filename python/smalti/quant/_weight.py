@@ -16,6 +16,7 @@ from smalti._frameworks import (
     like_tensor,
     numpy_type,
     on_host,
+    require,
     torch_type,
 )
 from smalti.language._math import max_value
@@ -114,6 +115,7 @@ def quantize(
     sparsity: str | None = None,
     order: Any = None,
     search: bool = True,
+    moments: Any = None,
 ) -> QuantizedWeight:
     """Packs a weight of (out, in) or (experts, out, in). docs/quant.md gives the formats."""
     stated = format_of(dtype, group_size, scale_dtype, zero_point, sparsity, table)
@@ -134,6 +136,11 @@ def quantize(
         error, max_error = _on_device.quantize(values, stated, weight, *options)
     else:
         error, max_error = weight.quantize(values, *options)
+    if moments is not None:
+        require("torch", "quantising with moments")
+        from smalti.quant._compensation import compensate
+
+        error, max_error = compensate(values, moments, stated, weight, largest_of(source))
     header = _files.Header(stated, tuple(values.shape), source, error, max_error)
     return QuantizedWeight(header, weight, w.new_empty(0) if is_torch_tensor(w) else None)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from torch import Tensor, nn
 
 from smalti import quant
 from smalti._errors import ArgumentError
-from smalti._frameworks import torch_type
+from smalti._frameworks import require, torch_type
 from smalti._torch import quant_operators
+from smalti.quant._formats import check_types
+from smalti.torch._calibration import calibrate, samples_of
 from smalti.torch._recipe import Recipe, owned_parameters, patterns, report
 from smalti.torch._state import save_as_files
 from smalti.torch._tensor import QuantizedTensor
@@ -64,11 +67,28 @@ def adopt(model: nn.Module) -> None:
                 module.__class__ = QuantizedLinear
 
 
+def _encoder_of(model: Any) -> Callable[[str], list[int]]:
+    @functools.cache
+    def tokenizer() -> Any:
+        try:
+            return require("transformers", "calibration").AutoTokenizer.from_pretrained(
+                model.name_or_path, trust_remote_code=False
+            )
+        except (OSError, ValueError):
+            raise ArgumentError(
+                "the model's tokenizer was not found: calibrate it with token ids"
+            ) from None
+
+    return lambda text: list(tokenizer().encode(text, verbose=False))
+
+
 def quantize_(
     model: nn.Module,
-    dtype: Any,
+    dtype: Any = None,
     group_size: int | str | None = None,
     *,
+    calibration: Any = None,
+    bits: float | None = None,
     skip: str | Collection[str] = ("lm_head",),
     include: str | Collection[str] = (),
     transposed: str | Collection[str] = (),
@@ -78,17 +98,31 @@ def quantize_(
 
     `skip`, `include` and `transposed` hold patterns for names: of what to leave, of further
     parameters to quantise, and of those that are (in, out). The rest goes to `quant.quantize`.
+
+    A language model of transformers may be given texts, or lists of token ids, as `calibration`.
+    `bits` then chooses a type for each matrix, within that average size.
     """
+    check_types(dtype, calibration, bits)
     recipe = Recipe(dtype, group_size, options, *map(patterns, (skip, include, transposed)))
+    return replace_weights(model, recipe, calibration, bits)
+
+
+def replace_weights(
+    model: nn.Module, recipe: Recipe, calibration: Any, bits: float | None
+) -> nn.Module:
     chosen, left = recipe.survey(model)
     if not chosen:
         report(model, left)
         raise ArgumentError("the model has no linear layer or expert to quantise")
+    ready = {}
+    if calibration is not None:
+        samples = samples_of(calibration, _encoder_of(model), model)
+        ready = calibrate(model, recipe, samples, bits, None)
     places = [place for place in owned_parameters(model) if place[0] in chosen]
     made: dict[int, nn.Parameter] = {}
     for name, _, _, parameter in places:
         if id(parameter) not in made:
-            made[id(parameter)] = recipe.apply(name, parameter, chosen[name])
+            made[id(parameter)] = recipe.apply(name, parameter, chosen[name], ready.get(name))
     # Nothing has changed so far, so a failure leaves the model whole.
     for _, module, own, parameter in places:
         setattr(module, own, made[id(parameter)])

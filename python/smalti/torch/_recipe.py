@@ -113,15 +113,30 @@ class Recipe:
             says_so or _matches(name, self.transposed) or _is_from_transformers(module, _TRANSPOSED)
         )
 
-    def apply(self, name: str, values: Tensor, is_transposed: bool) -> nn.Parameter:
+    def quantize(
+        self, name: str, values: Tensor, is_transposed: bool, dtype: Any = None, moments: Any = None
+    ) -> quant.QuantizedWeight:
+        """Unless a type is given, to the recipe's. It has none where `bits` chooses the layers'."""
         try:
             if values.is_meta:
                 raise ArgumentError("it is on the meta device, and has no values")
             upright = values.detach().mT if is_transposed else values.detach()
-            weight = quant.quantize(upright, self.dtype, self.group_size, **self.options)
+            options = self.options if moments is None else {**self.options, "moments": moments}
+            return quant.quantize(
+                upright, dtype or self.dtype or "int8", self.group_size, **options
+            )
         except ArgumentError as error:
             layer = name.removesuffix(".weight")
             raise ArgumentError(f"{layer} cannot be quantised: {error}") from None
+
+    def apply(
+        self,
+        name: str,
+        values: Tensor,
+        is_transposed: bool,
+        ready: quant.QuantizedWeight | None = None,
+    ) -> nn.Parameter:
+        weight = ready or self.quantize(name, values, is_transposed)
         with torch.inference_mode(False):
             tensor = QuantizedTensor.of(weight, values.device, values.dtype, is_transposed)
             return nn.Parameter(tensor, requires_grad=False)

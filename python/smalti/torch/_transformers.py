@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -19,8 +20,9 @@ from smalti import _core, quant
 from smalti._errors import ArgumentError
 from smalti._frameworks import on_host
 from smalti.quant._codes import type_name
-from smalti.quant._files import FOLDER_VERSION
-from smalti.torch._layers import adopt, dequantize_
+from smalti.quant._files import FOLDER_VERSION, MIXED_TYPE
+from smalti.quant._formats import check_types
+from smalti.torch._layers import adopt, dequantize_, replace_weights
 from smalti.torch._recipe import Recipe, patterns, report
 from smalti.torch._state import from_file
 
@@ -39,23 +41,35 @@ class SmaltiConfig(QuantizationConfigMixin):  # type: ignore[misc]
 
     def __init__(
         self,
-        dtype: Any,
+        dtype: Any = None,
         group_size: int | str | None = None,
         *,
+        calibration: Any = None,
+        bits: float | None = None,
         skip: str | Collection[str] = ("lm_head",),
         include: str | Collection[str] = (),
         transposed: str | Collection[str] = (),
         **options: Any,
     ) -> None:
         # A mistake shows now, and not after a download.
+        check_types(dtype, calibration, bits)
         width = 16 if options.get("order") is None else len(options["order"])
-        quant.quantize([[0.0] * width], dtype, group_size, **options)
+        quant.quantize([[0.0] * width], dtype or "uint4", group_size, **options)
         self.quant_method = "smalti"
         self.format_version = FOLDER_VERSION
         self.dtype = _for_json("dtype", dtype)
         self.group_size = _for_json("group_size", group_size)
         self.skip, self.include, self.transposed = map(patterns, (skip, include, transposed))
         self.options = {name: _for_json(name, value) for name, value in options.items()}
+        is_one = calibration is None or isinstance(calibration, str)
+        self._calibration = calibration if is_one else list(calibration), bits
+
+    def to_dict(self) -> dict[str, Any]:
+        """Without the texts, which a folder has no use for."""
+        stated = copy.deepcopy(
+            {name: value for name, value in vars(self).items() if name[0] != "_"}
+        )
+        return {**stated, "dtype": self.dtype or MIXED_TYPE}
 
     @classmethod
     def from_dict(cls, stated: Any, return_unused_kwargs: bool = False, **unused: Any) -> Any:
@@ -93,7 +107,9 @@ def mark(module: nn.Module, recipe: Recipe) -> None:
     """So that `save_pretrained` writes a folder that says how to load it."""
     lists = {name: getattr(recipe, name) for name in ("skip", "include", "transposed")}
     for model in _outermost(module):
-        config = SmaltiConfig(recipe.dtype, recipe.group_size, **lists, **recipe.options)
+        config = SmaltiConfig(
+            recipe.dtype or MIXED_TYPE, recipe.group_size, **lists, **recipe.options
+        )
         model.config.quantization_config = config
         _save_as_it_is(model)
 
@@ -170,6 +186,8 @@ class SmaltiQuantizer(HfQuantizer):  # type: ignore[misc]
         self._files: list[str] = []
         self._has_own_names = True
         if not self.pre_quantized:
+            # Calibration needs the whole model, and so waits until that is loaded.
+            self.chosen = self.chosen if self.quantization_config._calibration[0] is None else {}
             return
         if given.get("checkpoint_files") is None:
             raise ArgumentError("a quantised model is loaded from its folder, not a state_dict")
@@ -211,6 +229,9 @@ class SmaltiQuantizer(HfQuantizer):  # type: ignore[misc]
         ]
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        config = self.quantization_config
+        if not self.pre_quantized and config._calibration[0] is not None:
+            return replace_weights(model, config._recipe(), *config._calibration)
         adopt(model)
         _save_as_it_is(model)
         if not self.pre_quantized:
