@@ -57,6 +57,20 @@ void add_moves(Table& table) {
     move.bytes = bytes;
     move.is_ptx = false;
   }
+  // A branch around a load would keep it from starting beside its neighbours.
+  for (const auto& [words, form] : {std::pair{1, "b32"}, {2, "v2.b32"}, {4, "v4.b32"}}) {
+    Operand destination = input("destination", OperandKind::Registers, kUInt32, words);
+    destination.written = true;
+    for (const auto& [name, cache] : {std::pair{"load_if", ""}, {"load_constant_if", ".nc"}}) {
+      table
+          .add(fmt::format("{}.{}", name, 4 * words), Meaning::Move, "sm_75",
+               {destination, input("source", OperandKind::Global), value("wanted")},
+               fmt::format("{{ .reg .pred p; setp.ne.b32 p, $wanted, 0; "
+                           "@p ld.global{}.{} {{$destination}}, [$source]; }}",
+                           cache, form))
+          .bytes = 4 * words;
+    }
+  }
   // The one for float8_e5m2 would make infinities finite.
   for (const auto& [type, ptx] :
        {std::pair{kFloat16, "f16x2"}, {kBFloat16, "bf16x2"}, {kFloat8E4M3, "satfinite.e4m3x2"}}) {

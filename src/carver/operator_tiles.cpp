@@ -229,11 +229,10 @@ PagedTiles OperatorTiles::paged_attention(const AttentionKind& kind, const Paged
   const int64_t group = sizes.group_within(tiles.queries);
   const int64_t blocks = sizes.heads / group *
                          std::max(ceil_div(sizes.tokens, tiles.queries / group), sizes.sequences);
-  // Two small blocks share a core, and a step of one is mostly a wait for memory.
-  return {tiles, group,
-          tiles.warps_share_keys
-              ? parts_for(int64_t{2} * machine.cores, blocks, sizes.keys, tiles.keys)
-              : parts_for(machine.cores, blocks, sizes.keys)};
+  if (!tiles.warps_share_keys) return {tiles, group, parts_for(machine.cores, blocks, sizes.keys)};
+  // Decoding waits for memory, so a block gains from having a single tile of keys.
+  const int64_t resident = 2 * bytes <= machine.memory("shared").bytes ? 2 : 1;
+  return {tiles, group, parts_for(resident * machine.cores, blocks, sizes.keys, tiles.keys)};
 }
 
 RowTiles OperatorTiles::rows(DataType type, int64_t length, bool may_shift) {

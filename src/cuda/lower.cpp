@@ -10,6 +10,7 @@
 #include "ir/names.h"
 #include "passes/pack_buffers.h"
 #include "passes/simplify.h"
+#include "plan/fill.h"
 #include "plan/rules.h"
 
 namespace smalti::cuda {
@@ -48,7 +49,11 @@ const std::vector<Step>& fitting_steps() {
   static const std::vector<Step> list{
       {"order_branches", order_branches},
       {"expand_scans", expand_scans},
+      {"forward_variables", forward_variables},
       {"normalise", normalise},
+      {"reshape_loops", reshape_loops},
+      {"orient_tiles", orient_tiles},
+      {"keep_in_registers", keep_in_registers},
       {"confine_fragments", confine_fragments},
       {"cover_products", cover_products},
       // Matrix instructions fix layouts, and everything else adapts to them.
@@ -57,9 +62,12 @@ const std::vector<Step>& fitting_steps() {
       {"choose_shared_layouts", choose_shared_layouts},
       {"check_described_loads", check_described_loads},
       {"set_stages", set_stages},
+      {"copy_pages", copy_pages},
       // The producer takes the copies that TMA can do, and cp.async takes what is left.
       {"specialise_warps", specialise_warps},
       {"pipeline_copies", pipeline_copies},
+      {"prefetch_loads", prefetch_loads},
+      {"overlap_loads", overlap_loads},
       {"infer_layouts", infer_layouts},
       {"bind_loops", bind_loops},
       {"skip_idle_masks", skip_idle_masks},
@@ -81,10 +89,13 @@ const std::vector<Step>& finishing_steps() {
       {"stage_stores", stage_stores},
       {"lower_matrix_products", lower_matrix_products},
       {"distribute_loops", distribute_loops},
+      {"share_loads", share_loads},
       {"flatten_buffers", flatten_buffers},
       {"synchronise_copies", synchronise_copies},
       {"widen_in_pairs", widen_in_pairs},
       {"select_scalar_forms", select_scalar_forms},
+      {"unroll_loops", unroll_loops},
+      {"select_registers", select_registers},
       {"cover_functions", cover_functions},
       // Last, so that the passes above know the ranges of the program's own block indices.
       {"schedule_blocks", schedule_blocks},
@@ -108,8 +119,27 @@ Lowering run_steps(Lowering state, const std::vector<Step>& steps) {
   return state;
 }
 
+/// A grid too small to fill the machine gets larger blocks, if the program cannot tell.
+std::optional<Lowering> fit_with_filling_threads(const Lowering& start) {
+  const int threads = plan::threads_to_fill(start.kernel, start.machine);
+  if (start.kernel.plan.threads || threads == start.kernel.threads) return std::nullopt;
+  Lowering wider = start;
+  wider.kernel.threads = threads;
+  wider.note(start.kernel.location,
+             fmt::format("the block has {} threads and not {}, since the grid is small", threads,
+                         start.kernel.threads));
+  try {
+    // A producer hides the wait for memory already, and would leave no room for a second block.
+    const Lowering filling = run_steps(wider, fitting_steps());
+    return filling.has_producer ? std::nullopt : std::optional(filling);
+  } catch (const CompileError&) {
+    return std::nullopt;  // Other layouts may need more shared memory than there is.
+  }
+}
+
 /// Where fragments would spill and the program cannot tell, twice the threads share them.
 Lowering fit_with_enough_threads(const Lowering& start) {
+  if (const auto filling = fit_with_filling_threads(start)) return *filling;
   Lowering asked = run_steps(start, fitting_steps());
   if (start.kernel.plan.threads ||
       !plan::wants_more_threads(start.kernel.threads, asked.footprint) ||

@@ -33,7 +33,9 @@ Place shifted(Place place, int64_t bytes) {
 
 void Cluster::move() {
   const int bytes = step().instruction->bytes;
-  const Mask mask = warp_->active;
+  Mask mask = warp_->active;
+  if (step().operands.size() > 2) mask &= defined_operand(2, "a condition").nonzero();
+  if (mask == 0) return;
   const Place destination = place_operand(0);
   const Place source = place_operand(1);
   is_loading_early_ = destination.storage->loads_early;

@@ -31,6 +31,16 @@ bool ignores_thread_count(const Kernel& kernel) {
          });
 }
 
+std::optional<int64_t> blocks_per_core(const Kernel& kernel, const Machine& machine) {
+  constexpr int64_t kMany = 1 << 20;
+  int64_t blocks = 1;
+  for (const Expr& extent : kernel.grid) {
+    if (!extent.as_int()) return std::nullopt;
+    blocks = std::min(blocks * std::clamp<int64_t>(*extent.as_int(), 1, kMany), kMany);
+  }
+  return ceil_div(blocks, int64_t{machine.cores});
+}
+
 bool wants_more_threads(int threads, const cost::Footprint& footprint) {
   return threads <= cost::kWarpgroup &&
          footprint.fragment_registers + cost::kWorkingRegisters > cost::kMostRegisters;

@@ -13,6 +13,8 @@ bool allows_clusters(const Machine& machine);
 
 /// Whether nothing that the kernel does depends on how many threads it has.
 bool ignores_thread_count(const Kernel& kernel);
+/// How many of a fixed grid's blocks the busiest multiprocessor gets.
+std::optional<int64_t> blocks_per_core(const Kernel& kernel, const Machine& machine);
 /// Whether fragments would spill that twice the threads could share.
 bool wants_more_threads(int threads, const cost::Footprint& footprint);
 /// Where a multiprocessor could take two blocks, early ones would crowd onto the first free ones.

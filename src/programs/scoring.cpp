@@ -7,7 +7,13 @@ namespace smalti::programs {
 Value Scoring::capped(const Value& product) const {
   // This form takes five instructions. Its error is absolute, and so grows with the cap.
   constexpr double kLargestQuickCap = 256;
-  if (type.bits() > 16 || softcap > kLargestQuickCap) return T::tanh(product * (scale / softcap));
+  if (type.bits() > 16 || softcap > kLargestQuickCap) {
+    // T::tanh would be the GPU's own, which has 11 bits.
+    constexpr double kSaturated = 40;
+    const Value x = product * (2 * scale / softcap);
+    const Value rise = T::expm1(T::if_then_else(x > kSaturated, kSaturated, x));
+    return rise / (rise + 2);
+  }
   const Value growth = T::exp2(product * (2 * std::numbers::log2e * scale / softcap));
   return T::fma(1 / (1 + growth), -2.0, 1.0);
 }

@@ -64,7 +64,8 @@ def test_the_model_foresees_what_the_back_end_makes(architecture, tiles):
     kernel = smalti.compile(func, target=f"cuda:{architecture}")
     stages = int(re.search(r"in (\d) stages", kernel.explain())[1])
     assert hint.smem_cost == pytest.approx(stages * 2 * tiles[2] * (tiles[0] + tiles[1]), abs=256)
-    if resident := re.search(r"__launch_bounds__\(\d+, (\d)\)", kernel.get_kernel_source()):
+    if kernel.plan["producer"]:
+        resident = re.search(r"__launch_bounds__\(\d+, (\d)\)", kernel.get_kernel_source())
         assert hint.block_per_SM == int(resident[1])
 
 

@@ -86,6 +86,7 @@ def test_fragments_too_large_for_the_threads_get_more_threads(target):
     @T.prim_func
     def kernel(X: T.Tensor((256, 128), T.float32), Y: T.Tensor((256, 128), T.float32)):
         with T.Kernel(1, threads=128):
+            T.annotate_min_blocks_per_sm(1)
             x, peak = T.alloc_fragment((256, 128), T.float32), T.alloc_fragment((256,), T.float32)
             T.copy(X, x)
             T.reduce_max(x, peak)

@@ -182,6 +182,16 @@ std::unique_ptr<Case> moves(const Instruction& entry) {
   return k;
 }
 
+std::unique_ptr<Case> guarded_load(const Instruction& entry) {
+  auto k = std::make_unique<Case>(entry.name, 32);
+  const int words = entry.bytes / 4;
+  const Buffer registers = k->random_registers(kUInt32, words);
+  const Expr source = at(k->random(kUInt32, int64_t{32} * words), (31 - k->thread) * words);
+  k->add(entry.name, {at(registers), source, k->thread % 3});
+  k->save_registers(registers);
+  return k;
+}
+
 /// Scales reach from the subnormals to past the largest value.
 std::unique_ptr<Case> conversion(const Instruction& entry) {
   auto k = std::make_unique<Case>(entry.name, 256);
@@ -385,7 +395,7 @@ void add_cases(const Instruction& entry, Cases& cases) {
       for (int i = 0; i < (entry.operands[1].type.bits == 16 ? 16 : 4); ++i) add(product, i);
       return;
     case Meaning::Move:
-      return add(moves);
+      return add(entry.is_ptx ? guarded_load : moves);
     case Meaning::MoveRemote:
       return add(remote_store);
     case Meaning::ConvertPair:

@@ -278,4 +278,4 @@ def test_a_thread_needs_no_barrier_for_what_a_loop_layout_had_it_copy(target, is
     x, y = counting(2, 512), ints(128)
     kernel = target.run(gather, x, y, pass_configs={"tl.disable_thread_storage_sync": True})
     assert_array_equal(y, x[:, 256::4].T.ravel())
-    assert bool(re.search(r"cp\.async\.(16|cg)", kernel.get_kernel_source())) == is_async
+    assert not re.search(r"bar\.sync", kernel.get_kernel_source())

@@ -61,6 +61,23 @@ def test_a_parallel_loop_is_dealt_to_the_streams_by_its_indices(target):
     ]
 
 
+def test_four_neighbours_of_a_long_loop_take_four_numbers_of_one_stream(target):
+    drawn = np.zeros((2, 300), np.uint32)
+
+    @run(drawn, on=target, threads=32)
+    def _(X):
+        T.rng_init(9, off=6)
+        for turn in range(2):
+            for p in T.Parallel(300):
+                X[turn, p] = T.rng_rand()
+            T.rng_init(11)
+
+    assert drawn.tolist() == [
+        [number(seed, p // 4 % 32, start + p // 128 * 4 + p % 4) for p in range(300)]
+        for seed, start in [(9, 8), (11, 0)]
+    ]
+
+
 def test_an_iteration_may_have_a_stream_of_its_own(target):
     drawn = np.zeros((50, 2), np.uint32)
 
@@ -75,16 +92,17 @@ def test_an_iteration_may_have_a_stream_of_its_own(target):
 
 
 def test_no_two_draws_share_a_number():
-    drawn = np.zeros((4, 40), np.uint32)
+    drawn = np.zeros((13, 40), np.uint32)
 
     @run(drawn, threads=40)
     def _(X):
         T.rng_init(1)
         X[0, T.get_thread_binding()] = T.rng_rand()
-        for i in T.Parallel(40):
-            X[1, i] = T.rng_rand()
-            for j in range(2, 4):
-                X[j, i] = T.rng_rand()
+        for turn in range(2):
+            for i in T.Parallel(40):
+                X[1 + 6 * turn, i] = T.rng_rand()
+                for j in range(2, 7):
+                    X[j + 6 * turn, i] = T.rng_rand()
 
     assert len(np.unique(drawn)) == drawn.size
 

@@ -74,7 +74,6 @@ def test_a_cpu_takes_its_own_pins(plan):
         ("emulator", {"cluster": (4, 4)}, "8 blocks at most"),
         ("emulator", {"order": "rows"}, "with a panel"),
         ("emulator", [{}, {}], "2 plans were given"),
-        ("emulator", {"stages": 32}, "shared memory"),
         ("emulator", {"tail": 3}, "longer than its tail"),
         ("emulator", {"tail": 1, "split": 1}, "a split sum"),
         ("emulator", {"overlap": True}, "starts and ends with a product"),
@@ -94,6 +93,13 @@ def test_a_cpu_takes_its_own_pins(plan):
 def test_a_pin_that_cannot_be_honoured_is_an_error(name, plan, says):
     with pytest.raises(smalti.CompileError, match=says):
         smalti.compile(product(192, 256, 64, (64, 128, 32)), target=name, plan=plan)
+
+
+def test_more_stages_than_fit_are_an_error():
+    with pytest.raises(smalti.CompileError, match="shared memory"):
+        smalti.compile(
+            product(64, 128, 1024, (64, 128, 32)), target="emulator", plan={"stages": 32}
+        )
 
 
 def test_a_programs_own_pins_lapse_where_the_target_lacks_them(target):

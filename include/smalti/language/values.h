@@ -144,6 +144,7 @@ inline Value pow(const Operand& a, const Operand& b) { return detail::apply("pow
 inline Value abs(const Operand& x) { return detail::apply("abs", {x}); }
 inline Value exp(const Operand& x) { return detail::apply("exp", {x}); }
 inline Value exp2(const Operand& x) { return detail::apply("exp2", {x}); }
+inline Value expm1(const Operand& x) { return detail::apply("expm1", {x}); }
 inline Value log(const Operand& x) { return detail::apply("log", {x}); }
 inline Value log2(const Operand& x) { return detail::apply("log2", {x}); }
 inline Value sqrt(const Operand& x) { return detail::apply("sqrt", {x}); }

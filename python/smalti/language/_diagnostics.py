@@ -31,8 +31,23 @@ def device_assert(condition: Any, msg: str = "", no_stack_info: bool = False) ->
 
 
 def assume(cond: Any) -> None:
-    """A promise to TileLang's simplifier. Smalti proves what it needs, and does not rely on it."""
-    node_of(cond)
+    """A promise about sizes is checked on each call, and then relied on. One about data or indices
+    is not relied on, so that a false one cannot give a wrong result.
+    """
+    trace = current()
+    holds, launch = trace.builder.expand(node_of(cond)), trace.launch
+    if launch is None or trace.blocks[-1] is not launch._around or holds.reads_memory:
+        return
+    variables: list[Any] = []
+    holds.given(variables.append)
+    when_empty = holds.given(lambda _: node_of(0))
+    own = [trace.builder.thread, *(each._node for each in launch._place)]
+    is_about_sizes = all(
+        trace.builder.is_position(each) and not any(map(each.same, own)) for each in variables
+    )
+    # A kernel with no blocks promises nothing.
+    if variables and is_about_sizes and when_empty.value:
+        launch._assumed.append((trace.site, holds))
 
 
 def evaluate(value: Any) -> None:

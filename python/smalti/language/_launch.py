@@ -59,6 +59,9 @@ class Kernel:
         self._sides = _cluster_sides(cluster_dims)
         #: The states that T.rng_init has made.
         self._streams: list[Any] = []
+        #: The run-time block that it stands in, and what T.assume says of the sizes.
+        self._around = self._trace.blocks[-1]
+        self._assumed: list[tuple[Any, Any]] = []
 
     def __enter__(self) -> Any:
         trace = self._trace
@@ -108,6 +111,9 @@ class Kernel:
             self._trace.at(self._site)
             self._trace.builder.end()
             self._trace.launch = None
+            for site, holds in self._assumed:
+                self._trace.at(site)
+                self._trace.builder.require(holds, "what T.assume promises is false")
 
 
 def open_kernel() -> Kernel:

@@ -24,6 +24,8 @@ _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 _ROUNDS = 10
 #: Draws that cannot share a counter take parts of the stream that lie this many numbers apart.
 _PART = 1 << 50
+#: The numbers that one evaluation gives.
+_WORDS = 4
 
 
 def _named(value: Any, dtype: str) -> Value:
@@ -77,6 +79,9 @@ class _Streams:
         self._starts: Buffer | None = None if self.nest else alloc_shared((3, threads), "uint64")
         self._parts = 0
         self._own_part: int | None = None
+        #: The blocks that were open at the last start, and its constant arguments.
+        self._started_in: list[Block] = []
+        self._constants: dict[int, Any] = {}
 
     def start(self, seed: Any, sequence: Any, offset: Any) -> None:
         values = [_named(each, "uint64") for each in (seed, sequence, offset)]
@@ -85,6 +90,10 @@ class _Streams:
             if self._starts is not None:
                 self._starts[row, _launch.flat_thread()] = values[row]
         store(self._cached, -1)
+        self._started_in = list(current().blocks)
+        self._constants = {
+            row: each for row, each in enumerate((seed, sequence, offset)) if is_integer(each)
+        }
         if self._starts is not None:
             store(self._dealt, 0)
 
@@ -119,13 +128,34 @@ class _Streams:
                 )
             for index, extent in counters:
                 point, points = point * extent + index, points * extent
-        assert self._starts is not None
         first, threads = builder().threads
-        seed, sequence, offset = (self._starts[row, first + point % threads] for row in range(3))
-        position = _named(offset + self._dealt + (self._new_part() + point // threads), "uint64")
-        used = _math.ceildiv(points, threads)
+        if isinstance(count := node_of(points).value, int) and count < _WORDS * threads:
+            seed, sequence, offset = self._start_of(first + point % threads, nest)
+            skipped = self._new_part() + point // threads
+            position = _named(offset + self._dealt + skipped, "uint64")
+            used = _math.ceildiv(points, threads)
+            number = _word_at(_philox(seed, sequence, position >> 2), position)
+        else:  # Neighbours share one evaluation.
+            run = point // _WORDS
+            seed, sequence, offset = self._start_of(first + run % threads, nest)
+            skipped = self._new_part() // _WORDS + run // threads
+            counter = ((offset + self._dealt + (_WORDS - 1)) >> 2) + cast(skipped, "uint64")
+            used = (_math.ceildiv(points, _WORDS * threads) + 1) * _WORDS
+            number = _word_at(_philox(seed, sequence, counter), point % _WORDS)
         nest[0].afterwards.append(lambda: store(self._dealt, self._dealt + used))
-        return _word_at(_philox(seed, sequence, position >> 2), position)
+        return number
+
+    def _start_of(self, thread: Value, nest: list[Block]) -> list[Value]:
+        """Its seed, sequence and offset. Constants hold unless another start may come between."""
+        assert self._starts is not None
+        around = [each for each in current().blocks if each.is_loop and each not in nest]
+        holds = self._started_in[-1].is_open and all(each in self._started_in for each in around)
+        return [
+            cast(self._constants[row], "uint64")
+            if holds and row in self._constants
+            else self._starts[row, thread]
+            for row in range(3)
+        ]
 
 
 def _usable_streams() -> _Streams | None:

@@ -79,10 +79,9 @@ def comm_reducer(combiner: Callable[[Value, Value], Any], identity: Sequence[Any
 def attr(node: Any, attr_key: str, value: Any) -> Iterator[None]:
     """`with T.attr(T.comm_reducer(...), "reduce_scope", ...)` sets the merge for its body.
 
-    Under "async_scope", copies are complete at once, which is within what it allows.
+    Under "async_scope", copies are complete where their loops end, which is within what it allows.
     """
     if attr_key == "async_scope":
-        builder().note("the copies under async_scope are ordinary loads and stores", False)
         yield
         return
     if attr_key != "reduce_scope" or not isinstance(node, _Combiner):

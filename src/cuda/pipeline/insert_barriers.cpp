@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "cuda/passes.h"
+#include "cuda/pipeline/claims.h"
 #include "cuda/tiles/shared_tiles.h"
 #include "ir/walk.h"
 #include "passes/access.h"
@@ -22,6 +23,7 @@ struct Touch {
   bool by_range = false;      ///< Made inside a Threads statement that has ended.
   bool is_stored = false;     ///< Written by a Store that every thread of the range runs.
   bool carried = false;       ///< Made in an earlier iteration of the loop that is being closed.
+  std::shared_ptr<Claim> claim;
 };
 
 using Touches = std::vector<Touch>;
@@ -31,6 +33,7 @@ class BarrierInserter {
   explicit BarrierInserter(Lowering& state)
       : state_(state),
         variance_(state.kernel),
+        claims_(state, variance_),
         analyzer_(state.function, state.kernel),
         written_(written_tensors(state.function, state.kernel)),
         others_(variance_.variables()) {
@@ -91,6 +94,7 @@ class BarrierInserter {
                   [](const Touch& touch) { return touch.block.buffer->scope == Scope::Global; });
     for (Touch& touch : pending) {
       touch.own.reset();
+      touch.claim.reset();
       touch.block.base.assign(touch.block.base.size(), 0);
       touch.block.extents = touch.block.buffer->shape;
     }
@@ -119,9 +123,12 @@ class BarrierInserter {
     const std::vector<Access> all = accesses_of(stmt, analyzer_, variance_.variables());
     std::vector<Access> own;
     if (!contains({stmt}, is_collective)) own = accesses_of(stmt, analyzer_, others_);
+    const std::vector<std::shared_ptr<Claim>> claims = claims_.of(stmt, range_);
     for (size_t i = 0; i < all.size(); ++i) {
-      if (matters(all[i].buffer))
-        touches.push_back({all[i], own.empty() ? std::nullopt : std::optional(own[i])});
+      if (!matters(all[i].buffer)) continue;
+      touches.push_back({.block = all[i],
+                         .own = own.empty() ? std::nullopt : std::optional(own[i]),
+                         .claim = claims[i]});
     }
     return touches;
   }
@@ -155,25 +162,27 @@ class BarrierInserter {
            std::ranges::equal(before.own->base, now.own->base, same);
   }
 
-  bool conflict(const Touch& before, const Touch& now) const {
+  bool conflict(const Touch& before, const Touch& now) {
     const Access& a = before.block;
     const Access& b = now.block;
     if ((!a.writes && !b.writes) || (a.atomic && b.atomic && a.operation == b.operation))
       return false;
     if (storage_of(a.buffer) != storage_of(b.buffer))
       return share_bytes(storage_of(a.buffer), storage_of(b.buffer));
-    if (!state_.options.automatic_barriers && is_declared(storage_of(a.buffer))) return false;
+    if (!is_automatic_ && is_declared(storage_of(a.buffer))) return false;
     if (reads_back(before, now)) return false;
     ExprSet changing = before.carried ? inner_ : ExprSet{};
     const bool apart = before.carried ? iterations_are_disjoint(a, b, counter_, changing, analyzer_)
                                       : !may_overlap(a, b, analyzer_);
-    if (apart || !before.own || !now.own) return !apart;
+    if (apart || (before.claim && now.claim && claims_.are_private(*before.claim, *now.claim)))
+      return false;
+    if (!before.own || !now.own) return true;
     if (before.carried) changing.insert(counter_);
     return !iterations_are_disjoint(*before.own, *now.own, state_.kernel.thread, changing,
                                     analyzer_);
   }
 
-  bool conflicts(const Touches& pending, const Touches& touches) const {
+  bool conflicts(const Touches& pending, const Touches& touches) {
     return std::any_of(pending.begin(), pending.end(), [&](const Touch& before) {
       return std::any_of(touches.begin(), touches.end(),
                          [&](const Touch& now) { return conflict(before, now); });
@@ -196,7 +205,7 @@ class BarrierInserter {
     if (const auto* sync = stmt.as<Barrier>()) return !sync->warp_only;
     const Issue* named = as_issue(stmt, Meaning::BarrierSync);
     return named != nullptr && named->operands[0].as_int() &&
-           named->operands[1].is_int(range_threads_);
+           named->operands[1].is_int(range_.count);
   }
 
   void add(const Stmt& stmt, Touches& pending, bool closing, Block& out) {
@@ -233,7 +242,7 @@ class BarrierInserter {
                other.block.writes == touch.block.writes &&
                other.block.atomic == touch.block.atomic &&
                other.block.operation == touch.block.operation && other.carried == touch.carried &&
-               other.is_stored == touch.is_stored &&
+               other.is_stored == touch.is_stored && other.claim == touch.claim &&
                other.own.has_value() == touch.own.has_value() &&
                std::ranges::equal(other.block.base, touch.block.base, same) &&
                std::ranges::equal(other.block.extents, touch.block.extents, same) &&
@@ -263,7 +272,7 @@ class BarrierInserter {
   /// Without automatic barriers, a store still waits for the tile operation that filled its tile,
   /// since the program cannot know which threads take which elements of the two.
   bool stores_fresh_tile(const Stmt& stmt, const Touches& pending) const {
-    if (state_.options.automatic_barriers || !is_collective(stmt)) return false;
+    if (is_automatic_ || !is_collective(stmt)) return false;
     const Effects effects = effects_of(stmt);
     const auto is_tensor = [](const Buffer& buffer) { return buffer->scope == Scope::Global; };
     return std::ranges::any_of(effects.writes, is_tensor) &&
@@ -345,9 +354,9 @@ class BarrierInserter {
     out.push_back(map_bodies_in_context(stmt, analyzer_, [&](const Block& original) {
       if (stmt.kind() != StmtKind::Threads) return original;
       Touches inside;
-      const int outer = std::exchange(range_threads_, stmt.as<Threads>()->range.count);
+      const ThreadRange outer = std::exchange(range_, stmt.as<Threads>()->range);
       Block body = insert(original, inside, false);
-      range_threads_ = outer;
+      range_ = outer;
       if (state_.persistent && !repeats_safely(body, inside)) body.push_back(stmt.with(Barrier{}));
       return body;
     }));
@@ -357,13 +366,20 @@ class BarrierInserter {
 
   Lowering& state_;
   Variance variance_;
+  Claims claims_;
   Analyzer analyzer_;
   BufferSet written_;
   ExprSet others_;       ///< The varying variables but the thread index.
   BufferSet in_flight_;  ///< The tiles that cp.async writes.
   BufferSet by_proxy_;   ///< The tiles that TMA or wgmma touches.
   bool self_ordered_ = false;
-  int range_threads_ = state_.kernel.threads;  ///< Of the innermost Threads statement.
+  /// A program's own barriers were placed for its own number of threads.
+  bool is_automatic_ = state_.options.automatic_barriers ||
+                       std::ranges::none_of(state_.function.kernels, [&](const Kernel& written) {
+                         return written.origin == state_.kernel.origin &&
+                                written.threads == state_.consumer_threads();
+                       });
+  ThreadRange range_{0, state_.kernel.threads};  ///< Of the innermost Threads statement.
   int inserted_ = 0;
   // The loop that is being closed.
   Expr counter_;

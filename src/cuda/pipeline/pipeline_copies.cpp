@@ -11,13 +11,13 @@
 //   copy(A[0], held);  for k in n: barrier; copy(held, a); copy(A[k + 1], held); barrier; gemm(a)
 //
 // A load stays where it is if an earlier iteration could change what it reads, or if what its tile
-// held before it can still be seen. Afterwards every loop that was pipelined is Rolled.
+// held before it can still be seen. A tile has no more buffers than the loop has steps.
 #include <fmt/format.h>
 
 #include <algorithm>
 
 #include "cuda/passes.h"
-#include "cuda/threads/vectorise.h"
+#include "cuda/pipeline/tile_loads.h"
 #include "cuda/tiles/shared_tiles.h"
 #include "ir/walk.h"
 #include "passes/access.h"
@@ -26,46 +26,11 @@
 namespace smalti::cuda {
 namespace {
 
-/// The shared tile into which a statement only moves elements of a tensor, or null.
-Buffer loaded_tile(const Stmt& stmt) {
-  if (const auto* copy = stmt.as<Copy>()) {
-    const bool is_free = copy->path == CopyPath::Any || copy->path == CopyPath::NoTensorMap;
-    const bool loads =
-        copy->source.scope() == Scope::Global && copy->destination.scope() == Scope::Shared;
-    return is_free && loads && !copy->combine ? copy->destination.buffer() : nullptr;
-  }
-  const auto* gather = stmt.as<Parallel>();
-  if (gather == nullptr || gather->is_async || gather->body.empty()) return nullptr;
-  const auto* store = gather->body.back().as<Store>();
-  const auto is_let = [](const Stmt& each) { return each.kind() == StmtKind::Let; };
-  if (store == nullptr || store->target->buffer->scope != Scope::Shared ||
-      !std::all_of(gather->body.begin(), gather->body.end() - 1, is_let) ||
-      !as_masked_load(store->value)) {
-    return nullptr;
-  }
-  return store->target->buffer;
-}
-
-Block as_async(Block loads) {
-  for (Stmt& load : loads) {
-    if (load.kind() == StmtKind::Copy) {
-      Copy copy = *load.as<Copy>();
-      copy.path = CopyPath::Async;
-      load = load.with(copy);
-    } else {
-      Parallel gather = *load.as<Parallel>();
-      gather.is_async = true;
-      load = load.with(gather);
-    }
-  }
-  return loads;
-}
-
 /// Whether a fragment can stand for what the load fills: each point of a gather sets its own
 /// element.
 bool suits_fragment(const Stmt& load) {
   const auto* gather = load.as<Parallel>();
-  if (gather == nullptr) return true;
+  if (gather == nullptr) return load.kind() == StmtKind::Copy;
   const Expr& target = gather->body.back().as<Store>()->target;
   return !gather->layout && std::ranges::equal(target->args, gather->variables, same);
 }
@@ -89,15 +54,16 @@ int64_t register_room(const Lowering& state, const Stmt& loop, int threads) {
 
 class Pipeliner {
  public:
-  /// `loop` is `stmt`, with the loops inside it already pipelined.
+  /// `loop` is `stmt`, with the loops inside it already pipelined. It has at most `trips` steps.
   Pipeliner(Lowering& state, const BufferSet& exposed, const Stmt& stmt, const For& loop,
-            int threads)
+            int threads, int64_t trips)
       : state_(state),
         exposed_(exposed),
         stmt_(stmt),
         loop_(loop),
         written_(effects_of(stmt).writes),
         inner_(variables_defined_in(loop_.body)),
+        buffers_(static_cast<int>(std::clamp<int64_t>(trips, 1, loop.stages))),
         by_registers_(!state.machine.offers(Meaning::AsyncCopy)),
         room_(by_registers_ ? register_room(state, stmt, threads) : 0) {
     const auto aliases = [&](const Buffer& buffer) {
@@ -111,10 +77,8 @@ class Pipeliner {
   void run(Block& out) {
     const Block& body = loop_.body;
     const Block rest =
-        loop_.stages < 2 || leaves_early(body) ? body : take_loads(body, bool_constant(true));
-    if (loads_.empty())
-      return out.push_back(
-          stmt_.with(For{loop_.variable, loop_.extent, body, LoopKind::Rolled, loop_.stages}));
+        buffers_ < 2 || leaves_early(body) ? body : take_loads(body, bool_constant(true));
+    if (loads_.empty()) return out.push_back(stmt_.with(loop_));
     if (by_registers_) return run_by_registers(rest, out);
     const SourceLocation& at = stmt_.location();
     const int ahead = loop_.stages - 1;
@@ -123,8 +87,17 @@ class Pipeliner {
     };
     const Expr first = variable("first");
     out.push_back(stmt_.with(For{first, ahead, prefetch(first), LoopKind::Rolled}));
-    Block steady{issue(at, "cp.async.wait", {ahead - 1}), stmt_.with(Barrier{})};
-    append(steady, prefetch(loop_.variable + ahead));
+    // Without a product, a step is too short to cover a load, so one more must be in flight.
+    const bool loads_first =
+        !contains(rest, [](const Stmt& each) { return each.kind() == StmtKind::Gemm; });
+    Block steady;
+    if (loads_first) {
+      steady.push_back(stmt_.with(Barrier{}));
+      append(steady, prefetch(loop_.variable + ahead));
+    }
+    append(steady,
+           {issue(at, "cp.async.wait", {loads_first ? ahead : ahead - 1}), stmt_.with(Barrier{})});
+    if (!loads_first) append(steady, prefetch(loop_.variable + ahead));
     append(steady, staged(rest));
     out.push_back(
         stmt_.with(For{loop_.variable, loop_.extent, steady, LoopKind::Rolled, loop_.stages}));
@@ -152,7 +125,7 @@ class Pipeliner {
 
   Block staged(Block block) const {
     for (const auto& [tile, stages] : stages_) {
-      block = replace_buffer(block, tile, stages, {loop_.variable % loop_.stages});
+      block = replace_buffer(block, tile, stages, {loop_.variable % buffers_});
     }
     return block;
   }
@@ -177,7 +150,7 @@ class Pipeliner {
       const auto* branch = resolved.as<If>();
       if (let != nullptr && is_known_ahead(let->value) && let->value->size < 256) {
         values_[let->variable] = let->value;
-      } else if (branch != nullptr && is_known_ahead(branch->condition)) {
+      } else if (branch != nullptr && !loaded_tile(stmt) && is_known_ahead(branch->condition)) {
         rest.push_back(stmt.with(If{
             stmt.as<If>()->condition, take_loads(branch->then_body, condition && branch->condition),
             take_loads(branch->else_body, condition && !branch->condition)}));
@@ -261,10 +234,10 @@ class Pipeliner {
           fmt::format("{} is loaded ahead into registers, as the target has no cp.async",
                       tile->name));
     }
-    stages_[tile] = state_.allocate_stages(tile, loop_.stages);
+    stages_[tile] = state_.allocate_stages(tile, buffers_);
     append(loads_, guarded(staged(as_async(loads))));
     state_.note(loads[0].location(),
-                fmt::format("{} is loaded ahead, in {} stages", tile->name, loop_.stages));
+                fmt::format("{} is loaded ahead, in {} stages", tile->name, buffers_));
   }
 
   Lowering& state_;
@@ -273,6 +246,7 @@ class Pipeliner {
   const For& loop_;
   BufferSet written_;
   ExprSet inner_;
+  int buffers_;  ///< For each tile.
   bool by_registers_;
   int64_t room_;  ///< The bytes of tiles that registers can still take.
   ExprMap<Expr> values_;
@@ -292,7 +266,9 @@ Block pipeline(Lowering& state, const BufferSet& exposed, const Block& block, in
     if (loop == nullptr || loop->stages == 0) {
       out.push_back(inside);
     } else {
-      Pipeliner(state, exposed, stmt, *loop, threads).run(out);
+      Pipeliner(state, exposed, stmt, *loop, threads,
+                Analyzer(state.function, state.kernel).bounds(loop->extent).high)
+          .run(out);
     }
   }
   return out;

@@ -5,6 +5,7 @@
 // consumers finish another; uneven places are then taken in pairs of equal work.
 #include <algorithm>
 
+#include "cuda/occupancy.h"
 #include "cuda/passes.h"
 #include "cuda/pipeline/rings.h"
 #include "cuda/pipeline/unevenness.h"
@@ -44,8 +45,8 @@ class BlockScheduler {
       total = total * maximum(extent, 0);
       is_flat_ = is_flat_ || (axis > 0 && analyzer.bounds(extent).high > 65535);
     }
-    is_flat_ =
-        is_flat_ || state.persistent || cluster_ > 1 || uneven_.axis >= 0 || order_.panel > 0;
+    const bool has_panels = order_.panel > 0 && !extents_[0].is_int(1) && !extents_[1].is_int(1);
+    is_flat_ = is_flat_ || state.persistent || cluster_ > 1 || uneven_.axis >= 0 || has_panels;
     // The program's own clusters are neighbours in the hardware's grid.
     if (kernel_.launch.cluster > 1 && !state.persistent && cluster_ == 1) is_flat_ = false;
     if (is_flat_ && !state.persistent && cluster_ == 1 && imports_read_grid(state)) {
@@ -253,8 +254,9 @@ Block as_roles(Lowering& state, const BlockScheduler& scheduler) {
 }  // namespace
 
 void schedule_blocks(Lowering& state) {
-  const BlockScheduler scheduler(state);
   Kernel& kernel = state.kernel;
+  if (kernel.launch.resident_blocks == 0) kernel.launch.resident_blocks = blocks_to_declare(state);
+  const BlockScheduler scheduler(state);
   kernel.launch.starts_early = *kernel.plan.early_launch;
   if (state.has_producer) {
     kernel.body = as_roles(state, scheduler);

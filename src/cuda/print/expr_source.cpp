@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 
@@ -93,13 +94,15 @@ std::string literal(const Scalar& value) {
 
 }  // namespace
 
-ExprSource::ExprSource(const Kernel& kernel, bool approximate, std::set<std::string>& called)
-    : kernel_(kernel), approximate_(approximate), called_(called) {
+ExprSource::ExprSource(const Kernel& kernel, const BufferSet& constants, bool approximate,
+                       std::set<std::string>& called)
+    : kernel_(kernel), constants_(constants), approximate_(approximate), called_(called) {
   visit(kernel.body, [&](const Stmt& stmt) {
     const Issue* move = as_issue(stmt, Meaning::Move);
     if (move == nullptr || move->instruction->bytes < 4) return;
     const Buffer& array = move->operands[0]->buffer;
-    if (array->scope == Scope::Local && !array->base && static_shape(array)[0] % 2 == 0)
+    if (array->scope == Scope::Local && !array->base &&
+        static_shape(array)[0] * array->type.bytes() % 4 == 0)
       loaded_wide_.insert(array);
   });
 }
@@ -159,9 +162,14 @@ std::string ExprSource::conversion(const Expr& expr) {
   if (from.is_float() && from.is_emulated()) return emulated("from_small_float", from);
   if (to.is_float() && to.is_emulated()) return emulated("to_small_float", to);
   // A half that is first taken out of its word costs a second instruction.
-  if (const Expr& half = expr.arg(0);
-      from == kBFloat16 && half.op() == Op::Load && loaded_wide_.contains(half->buffer))
-    return call("widen_paired", names_.of(half->buffer) + ", " + text(half.arg(0)));
+  const Expr& narrow = expr.arg(0);
+  if ((from == kBFloat16 || from == kFloat8E4M3) && narrow.op() == Op::Load &&
+      loaded_wide_.contains(narrow->buffer)) {
+    return call(from == kBFloat16 ? "widen_paired" : "widen_float8",
+                names_.of(narrow->buffer) + ", " + text(narrow.arg(0)));
+  }
+  if ((from == kBFloat16 || from == kFloat16) && narrow.op() == Op::Cast)
+    return call("round_to_" + from.name(), text(narrow.arg(0)));
   if (from.is_narrow_float()) return call("from_" + from.name(), text(expr.arg(0)));
   if (to.is_narrow_float()) return call("to_" + to.name(), text(expr.arg(0)));
   if (!from.is_float() || !to.is_integer())
@@ -207,6 +215,7 @@ std::string ExprSource::float_operation(const Expr& expr) {
       case Op::Exp:
       case Op::Exp2:
       case Op::Sqrt:
+      case Op::Tanh:
         return call(fmt::format("fast_{}", op_name(expr.op())), arguments(expr));
       case Op::Exp10:
       case Op::Log:
@@ -291,6 +300,45 @@ std::string ExprSource::integer_operation(const Expr& expr) {
   }
 }
 
+bool ExprSource::is_better_eager(const Expr& choice) const {
+  constexpr int kMostOperations = 6;
+  bool converts = false;
+  int operations = 0;
+  const std::function<bool(const Expr&)> is_harmless = [&](const Expr& node) {
+    if (node->buffer)
+      return node.op() == Op::Load && !node.arg(0)->reads_memory &&
+             node->buffer->scope == Scope::Local &&
+             (loaded_wide_.contains(node->buffer) || node.arg(0).is_int(0));
+    const Op op = node.op();
+    converts =
+        converts ||
+        (op == Op::Cast && (node.type().is_narrow_float() || node.arg(0).type().is_narrow_float()));
+    operations += op > Op::Reinterpret ? 1 : 0;
+    return (op < Op::Div || op > Op::TruncMod) && !is_float_function(op) &&
+           std::ranges::all_of(node->args, is_harmless);
+  };
+  return choice.type() == kFloat32 && is_harmless(choice.arg(1)) && is_harmless(choice.arg(2)) &&
+         converts && operations <= kMostOperations;
+}
+
+std::string ExprSource::whole_value(const Expr& expr) {
+  if (expr.op() != Op::Select) return text(expr);
+  const Expr& otherwise = expr.arg(2);
+  Expr wanted = bool_constant(true);
+  Expr value = expr;
+  for (; value.op() == Op::Select && same(value.arg(2), otherwise); value = Expr(value.arg(1)))
+    wanted = wanted && value.arg(0);
+  // The address is worked out whatever the condition.
+  const auto may_fault = [](const Expr& node) {
+    return node->buffer && (node->buffer->scope != Scope::Local || node.arg(0)->reads_memory);
+  };
+  if (otherwise.op() != Op::Constant || value.op() != Op::Load || value.type().is_bool() ||
+      !constants_.contains(storage_of(value->buffer)) || contains(value.arg(0), may_fault)) {
+    return text(expr);
+  }
+  return call("load_if", fmt::format("{}, &{}, {}", text(wanted), element(value), text(otherwise)));
+}
+
 std::string ExprSource::text(const Expr& expr) {
   switch (expr.op()) {
     case Op::Constant:
@@ -298,6 +346,9 @@ std::string ExprSource::text(const Expr& expr) {
     case Op::Variable:
       return names_.of(expr);
     case Op::Load:
+      // One access by elements would split the array's words, into a register for each element.
+      if (expr.type().bits < 32 && !expr.type().is_bool() && loaded_wide_.contains(expr->buffer))
+        return call("part_of_word", names_.of(expr->buffer) + ", " + text(expr.arg(0)));
       return element(expr);
     case Op::Address:
       return address(expr);
@@ -306,6 +357,7 @@ std::string ExprSource::text(const Expr& expr) {
     case Op::Reinterpret:
       return reinterpretation(expr);
     case Op::Select: {
+      if (is_better_eager(expr)) return call("choose", arguments(expr));
       const std::string condition = operand(expr.arg(0), kTight);
       const std::string chosen = operand(expr.arg(1), kSum);
       return fmt::format("{} ? {} : {}", condition, chosen, operand(expr.arg(2), kSum));

@@ -15,9 +15,12 @@ std::string c_type(DataType type);
 
 class ExprSource {
  public:
-  ExprSource(const Kernel& kernel, bool approximate, std::set<std::string>& called);
+  ExprSource(const Kernel& kernel, const BufferSet& constants, bool approximate,
+             std::set<std::string>& called);
 
   std::string text(const Expr& expr);
+  /// The same for all of a statement's value, where a guarded load takes no branch.
+  std::string whole_value(const Expr& expr);
   /// The element of a Load or Address, as something that can be assigned to.
   std::string element(const Expr& expr);
   /// A call to a function of the prelude.
@@ -33,9 +36,13 @@ class ExprSource {
   std::string reinterpretation(const Expr& expr);
   std::string float_operation(const Expr& expr);
   std::string integer_operation(const Expr& expr);
+  /// Whether both sides of a Select may be computed. The native compiler would branch around a
+  /// conversion that is written in assembly, and no load moves across a branch.
+  bool is_better_eager(const Expr& choice) const;
   std::string infix(const Expr& expr);
 
   const Kernel& kernel_;
+  const BufferSet& constants_;  ///< The tensors that nothing writes while the kernel runs.
   bool approximate_;
   std::set<std::string>& called_;
   BufferSet loaded_wide_;  ///< The Local arrays that are filled a word or more at a time.

@@ -33,7 +33,12 @@ std::vector<std::string> register_list(const Instruction& entry, const Operand& 
   for (int i = 0; i < total / word.bits; ++i) {
     std::string value =
         source.element(address(first->buffer, {first.arg(0) + i * word.bits / held.bits}));
-    if (word != held) value = fmt::format("*({}*)&{}", c_type(word), value);
+    // A wider element has several words.
+    if (held.bits > word.bits) {
+      value = fmt::format("(({}*)&{})[{}]", c_type(word), value, i % (held.bits / word.bits));
+    } else if (word != held) {
+      value = fmt::format("*({}*)&{}", c_type(word), value);
+    }
     list.push_back(fmt::format("\"{}{}\"({})", access, constraint_for(word), value));
   }
   return list;

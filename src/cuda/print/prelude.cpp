@@ -36,6 +36,30 @@ constexpr std::array kDefinitions{
   }
   return result;
 })"},
+    Definition{"choose", R"(__device__ inline float choose(bool first, float a, float b) {
+  asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; selp.f32 %0, %0, %1, p; }" : "+f"(a) : "f"(b), "r"((int)first));
+  return a;
+})"},
+    Definition{"load_if",
+               R"(// A branch around the load would keep it from starting beside its neighbours.
+template <typename T, typename U> __device__ inline T load_if(bool wanted, const T* from, U otherwise) {
+  const T start = otherwise;
+  unsigned long long wide = 0;
+  memcpy(&wide, &start, sizeof(T));
+  unsigned word = wide;
+  unsigned short half = wide;
+#define LOAD_IF(type, to) \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.nc." type " %0, [%2]; }" : to : "r"((int)wanted), "l"(from))
+  if constexpr (sizeof(T) == 1) LOAD_IF("u8", "+h"(half));
+  if constexpr (sizeof(T) == 2) LOAD_IF("b16", "+h"(half));
+  if constexpr (sizeof(T) == 4) LOAD_IF("b32", "+r"(word));
+  if constexpr (sizeof(T) == 8) LOAD_IF("b64", "+l"(wide));
+#undef LOAD_IF
+  wide = sizeof(T) == 8 ? wide : sizeof(T) == 4 ? word : half;
+  T value;
+  memcpy(&value, &wide, sizeof(T));
+  return value;
+})"},
     Definition{"fast_exp2", R"(__device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -46,6 +70,10 @@ constexpr std::array kDefinitions{
     Definition{"fast_divide", R"(__device__ inline float fast_divide(float a, float b) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));
   return a * b;
+})"},
+    Definition{"fast_tanh", R"(__device__ inline float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
 })"},
     Definition{"fast_sqrt", R"(__device__ inline float fast_sqrt(float x) {
   asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -64,6 +92,11 @@ constexpr std::array kDefinitions{
     Definition{"from_bfloat16", R"(__device__ inline float from_bfloat16(unsigned short bits) {
   return __uint_as_float((unsigned)bits << 16);
 })"},
+    Definition{"part_of_word",
+               R"(template <typename T> __device__ inline T part_of_word(const T* parts, int i) {
+  constexpr int count = 4 / sizeof(T);
+  return (T)(((const unsigned*)parts)[i / count] >> i % count * (32 / count));
+})"},
     Definition{"widen_paired", R"(__device__ inline float widen_paired(const void* halves, int i) {
   const unsigned pair = ((const unsigned*)halves)[i >> 1];
   return __uint_as_float(i & 1 ? pair & 0xffff0000u : pair << 16);
@@ -76,6 +109,23 @@ constexpr std::array kDefinitions{
                "convert_pair.bfloat16", R"(__device__ inline unsigned short to_bfloat16(float x) {
   const unsigned bits = __float_as_uint(x);
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+})"},
+    // The conversion of one value runs on the slow special-function unit, and that of two does not.
+    Definition{"round_to_float16", R"(__device__ inline float round_to_float16(float x) {
+  unsigned pair;
+  asm("cvt.rn.f16x2.f32 %0, 0f00000000, %1;" : "=r"(pair) : "f"(x));
+  return from_float16(pair);
+})",
+               "convert_pair.float16", R"(__device__ inline float round_to_float16(float x) {
+  return from_float16(to_float16(x));
+})"},
+    Definition{"round_to_bfloat16", R"(__device__ inline float round_to_bfloat16(float x) {
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(pair) : "f"(x));
+  return __uint_as_float(pair);
+})",
+               "convert_pair.bfloat16", R"(__device__ inline float round_to_bfloat16(float x) {
+  return from_bfloat16(to_bfloat16(x));
 })"},
     Definition{
         "to_small_float",
@@ -111,6 +161,17 @@ template <int E, int M, unsigned TOP> __device__ inline unsigned char to_small_f
 #else
   if ((bits & 0x7f) == 0x7f) return __uint_as_float(0x7fffffff);
   return from_float16((bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256.0f;
+#endif
+})"},
+    Definition{"widen_float8",
+               R"(__device__ inline float widen_float8(const unsigned char* bytes, int i) {
+#if __CUDA_ARCH__ >= 890
+  const unsigned short both = ((const unsigned*)bytes)[i >> 2] >> (i & 2) * 8;
+  unsigned pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(both));
+  return from_float16(pair >> (i & 1) * 16);
+#else
+  return from_float8_e4m3fn(bytes[i]);
 #endif
 })"},
     Definition{"to_float8_e5m2", R"(__device__ inline unsigned char to_float8_e5m2(float x) {

@@ -42,15 +42,26 @@ SourceLocation as_ptx_takes_it(const SourceLocation& location) {
   return std::make_shared<const SourceLine>(std::move(line));
 }
 
+/// With __restrict__ on what is written, the compiler could move accesses across barriers; and on
+/// anything, across the wait for the previous kernel (programmatic dependent launch).
+BufferSet constant_tensors(const Function& function, const Kernel& kernel) {
+  const BufferSet written = written_tensors(function, kernel);
+  BufferSet constants;
+  for (const Buffer& tensor : kernel.launch.tensors) {
+    if (!written.contains(tensor) && !kernel.launch.starts_early) constants.insert(tensor);
+  }
+  return constants;
+}
+
 class KernelPrinter {
  public:
   KernelPrinter(const Function& function, const Kernel& kernel, const Machine& machine,
                 const CompileOptions& options, std::set<std::string>& called)
-      : function_(function),
-        kernel_(kernel),
+      : kernel_(kernel),
         machine_(machine),
         location_(options.line_info ? kernel.location : nullptr),
-        source_(kernel, options.approximate_functions || options.fast_math, called) {}
+        constants_(constant_tensors(function, kernel)),
+        source_(kernel, constants_, options.approximate_functions || options.fast_math, called) {}
 
   std::string print() {
     const Launch& launch = kernel_.launch;
@@ -82,12 +93,9 @@ class KernelPrinter {
   }
 
   std::vector<std::string> parameters() {
-    const BufferSet written = written_tensors(function_, kernel_);
     std::vector<std::string> list;
     for (const Buffer& tensor : kernel_.launch.tensors) {
-      // With __restrict__ on what is written, the compiler could move accesses across barriers; and
-      // on anything, across the wait for the previous kernel (programmatic dependent launch).
-      const bool may_change = written.contains(tensor) || kernel_.launch.starts_early;
+      const bool may_change = !constants_.contains(tensor);
       list.push_back(fmt::format(fmt::runtime(may_change ? "{}* {}" : "const {}* __restrict__ {}"),
                                  c_type(tensor->type), name(tensor)));
     }
@@ -104,6 +112,7 @@ class KernelPrinter {
       if (node.op() == Op::Variable) used.insert(node);
     });
     line(declare(kernel_.thread) + " = threadIdx.x;");
+    line(fmt::format("__builtin_assume(threadIdx.x < {});", kernel_.threads));
     for (int axis = 0; axis < 3; ++axis) {
       if (used.contains(kernel_.block[axis]))
         line(fmt::format("{} = blockIdx.{};", declare(kernel_.block[axis]), "xyz"[axis]));
@@ -173,10 +182,10 @@ class KernelPrinter {
 
   void statement(const Stmt& stmt) {
     if (const auto* let = stmt.as<Let>()) {
-      line(fmt::format("{} = {};", declare(let->variable), source_.text(let->value)));
+      line(fmt::format("{} = {};", declare(let->variable), source_.whole_value(let->value)));
     } else if (const auto* store = stmt.as<Store>()) {
       const std::string target = source_.element(store->target);
-      line(fmt::format("{} = {};", target, source_.text(store->value)));
+      line(fmt::format("{} = {};", target, source_.whole_value(store->value)));
     } else if (const auto* op = stmt.as<Issue>()) {
       line(instruction_source(*op, source_, parked_));
     } else if (const auto* branch = stmt.as<If>()) {
@@ -329,10 +338,10 @@ class KernelPrinter {
     line(text + ";");
   }
 
-  const Function& function_;
   const Kernel& kernel_;
   const Machine& machine_;
   SourceLocation location_;  ///< Of what is being printed; null unless lines are mapped.
+  BufferSet constants_;
   ExprSource source_;
   BufferSet parked_;
   BufferSet ever_parked_;

@@ -9,7 +9,9 @@
 
 #include "cuda/passes.h"
 #include "cuda/pipeline/tensor_copy.h"
+#include "cuda/pipeline/tile_loads.h"
 #include "cuda/threads/vectorise.h"
+#include "cuda/threads/widen_loops.h"
 #include "cuda/tiles/placement.h"
 #include "ir/walk.h"
 #include "passes/access.h"
@@ -35,70 +37,31 @@ class Distributor {
   explicit Distributor(Lowering& state) : state_(state), variance_(state.kernel) {}
 
   void add(const Stmt& stmt, const Site& site, Block& out) {
-    const auto* loop = stmt.as<For>();
     if (const auto* parallel = stmt.as<Parallel>()) {
-      append(out, distribute(stmt, *parallel->layout, site, parallel->is_async));
+      out.push_back(distribute(stmt, *parallel->layout, site, parallel->is_async));
     } else if (const auto* copy = stmt.as<Copy>(); copy != nullptr && copy->barrier.defined()) {
       add_tensor_load(stmt, site, out);
     } else if (copy != nullptr) {
-      const Stmt points = as_parallel_loop(stmt);
+      const Stmt points = as_async({as_parallel_loop(stmt)})[0];
       const LoopPlacement placement(*points.as<Parallel>(), state_.kernel, site.range.count,
                                     site.analyzer);
-      append(out, distribute(points, placement.coalesced(), site, true));
+      out.push_back(distribute(points, placement.coalesced(), site, true));
     } else if (stmt.kind() == StmtKind::Barrier) {
       add_barrier(stmt, site, out);
-    } else if (loop != nullptr && loop->kind == LoopKind::Vectorized && is_independent(*loop)) {
-      append(out, in_runs(stmt, *loop->extent.as_int(), loop->body, true, site,
-                          [&](const Expr& slot, Run& run) {
-                            run.body = substitute(loop->body, {{loop->variable, slot}});
-                          }));
     } else {
-      out.push_back(stmt);
+      out.push_back(widen_loop(state_, stmt, site.analyzer));
     }
   }
 
  private:
-  /// Whether the order of a thread's own iterations cannot matter to memory.
-  static bool is_independent(const For& loop) {
-    const Effects effects = effects_of(loop.body);
-    return loop.extent.as_int() && !leaves_early(loop.body) &&
-           std::ranges::all_of(loop.body,
-                               [](const Stmt& stmt) {
-                                 return stmt.kind() <= StmtKind::Atomic ||
-                                        stmt.kind() == StmtKind::If;
-                               }) &&
-           !contains(loop.body, [](const Stmt& stmt) { return stmt.kind() == StmtKind::Issue; }) &&
-           std::ranges::none_of(effects.writes, [&](const Buffer& buffer) {
-             int mentions = 0;
-             visit_exprs(loop.body, [&](const Expr& e) {
-               mentions += e->buffer && storage_of(e->buffer) == buffer ? 1 : 0;
-             });
-             return buffer->scope <= Scope::Shared && mentions > 1;
-           });
-  }
-
-  /// A loop over `count` slots, a run at a time; `fill` states a run's mask and body.
-  Block in_runs(const Stmt& stmt, int64_t count, const Block& body, bool must_unroll,
-                const Site& site, const std::function<void(const Expr&, Run&)>& fill) const {
-    constexpr int64_t kMostUnrolledRuns = 16;
-    Run run{variable("lane"), useful_lanes(body, count), bool_constant(true), {}, stmt.location()};
-    const int64_t runs = count / run.lanes;
-    const Expr turn = variable("run");
-    fill(turn * run.lanes + run.lane, run);
-    const Analyzer::Scope scope(site.analyzer);
-    site.analyzer.bind_range(turn, runs);
-    const LoopKind kind =
-        must_unroll || runs <= kMostUnrolledRuns ? LoopKind::Unrolled : LoopKind::Serial;
-    return {stmt.with(For{turn, runs, vectorise(state_, run, site.analyzer), kind})};
-  }
-
-  Block distribute(const Stmt& stmt, const Layout& layout, const Site& site, bool is_async) const {
+  Stmt distribute(const Stmt& stmt, const Layout& layout, const Site& site, bool is_async) const {
     const Parallel& loop = *stmt.as<Parallel>();
     const Effects effects = effects_of(stmt);
     const bool writes_fragment = has_fragment(effects.writes);
     const bool on_registers = writes_fragment || has_fragment(effects.reads);
     return in_runs(
-        stmt, layout.slot_count(), loop.body, on_registers, site, [&](const Expr& slot, Run& run) {
+        state_, stmt, layout.slot_count(), useful_lanes(loop.body, layout.slot_count()),
+        on_registers, site.analyzer, [&](const Expr& slot, Run& run) {
           const std::vector<Expr> point = layout.index(site.thread, slot);
           const std::vector<Expr> first_point = layout.index(0, slot);
           ExprMap<Expr> own;
@@ -201,6 +164,7 @@ class Distributor {
 }  // namespace
 
 void distribute_loops(Lowering& state) {
+  copy_nests_asynchronously(state);
   Distributor distributor(state);
   state.rewrite(
       [&](const Stmt& stmt, const Site& site, Block& out) { distributor.add(stmt, site, out); });

@@ -1,7 +1,5 @@
 // Chooses the cheap form of per-thread code. Narrow floats are computed in float32 and converted
-// two at a time; integers get the forms of define_integers.h; a short loop that
-// indexes registers is unrolled, so that they stay registers, and a loop around instructions is
-// not.
+// two at a time, and integers get the forms of define_integers.h.
 #include <algorithm>
 
 #include "cuda/passes.h"
@@ -42,21 +40,40 @@ std::optional<For> paired(const Lowering& state, const For& loop, const Analyzer
   return std::nullopt;
 }
 
-LoopKind kind_for(const For& loop) {
-  constexpr int64_t kLongestUnrolled = 256;
-  if (loop.kind != LoopKind::Serial) return loop.kind;
-  bool indexes_registers = false;
-  visit_exprs(loop.body, [&](const Expr& node) {
-    indexes_registers = indexes_registers || (node->buffer && node->buffer->scope == Scope::Local &&
-                                              uses(node, loop.variable));
+/// Whether a float32 value is always one that `type` can hold.
+bool is_exact_in(DataType type, const Expr& value) {
+  const Op op = value.op();
+  if (op == Op::Cast) return value.arg(0).type() == type;
+  if (op == Op::Constant) return same(cast(kFloat32, cast(type, value)), value);
+  return (op == Op::Abs || op == Op::Neg || op == Op::Min || op == Op::Max) &&
+         std::ranges::all_of(value->args, [&](const Expr& arg) { return is_exact_in(type, arg); });
+}
+
+/// Computes narrow floats in float32, and rounds only what may need it.
+Expr promoted(const Expr& expr) {
+  return rewrite(promote_narrow_types(expr), [](const Expr& node) {
+    if (node.op() != Op::Cast || node.type() != kFloat32 || node.arg(0).op() != Op::Cast)
+      return node;
+    const DataType narrow = node.arg(0).type();
+    const Expr& value = node.arg(0).arg(0);
+    const bool is_half = narrow == kFloat16 || narrow == kBFloat16;
+    return is_half && value.type() == kFloat32 && is_exact_in(narrow, value) ? value : node;
   });
-  if (indexes_registers && loop.extent.as_int().value_or(kLongestUnrolled + 1) <= kLongestUnrolled)
-    return LoopKind::Unrolled;
-  const bool is_heavy = contains(loop.body, [](const Stmt& stmt) {
-    const auto* op = stmt.as<Issue>();
-    return op != nullptr && op->instruction->meaning != Meaning::Move;
+}
+
+/// A small integer goes into the mantissa of a float, which is twice as fast as the conversion.
+Expr without_slow_conversions(const Expr& expr, const Analyzer& analyzer) {
+  constexpr int kLargest = 1 << 16;
+  constexpr int kBitsOfOrigin = 0x4b400000;
+  constexpr double kOrigin = 3 << 22;
+  return rewrite(expr, [&](const Expr& node) {
+    if (node.op() != Op::Cast || node.type() != kFloat32 || !node.arg(0).type().is_integer() ||
+        !analyzer.bounds(node.arg(0)).within(-kLargest, kLargest)) {
+      return node;
+    }
+    const Expr bits = cast(kInt32, node.arg(0)) + kBitsOfOrigin;
+    return reinterpret(kFloat32, bits) - float_constant(kFloat32, kOrigin);
   });
-  return is_heavy ? LoopKind::Rolled : LoopKind::Serial;
 }
 
 /// No block runs if a factor of the grid is zero.
@@ -77,13 +94,14 @@ void select_scalar_forms(Lowering& state) {
   const Block simplified = simplify(kernel.body, analyzer);
   for (const Expr& extent : kernel.grid) assume_positive(extent, analyzer);
   kernel.body = rewrite_in_context(simplified, analyzer, [&](const Stmt& stmt, Block& out) {
-    out.push_back(define_integers(
-        map_exprs(stmt, [](const Expr& expr) { return promote_narrow_types(expr); }), analyzer));
-    if (const auto* loop = out.back().as<For>()) {
-      For result = paired(state, *loop, analyzer).value_or(*loop);
-      result.kind = kind_for(result);
-      out.back() = stmt.with(result);
-    }
+    out.push_back(define_integers(map_exprs(stmt,
+                                            [&](const Expr& expr) {
+                                              return without_slow_conversions(promoted(expr),
+                                                                              analyzer);
+                                            }),
+                                  analyzer));
+    if (const auto* loop = out.back().as<For>())
+      out.back() = stmt.with(paired(state, *loop, analyzer).value_or(*loop));
   });
 }
 

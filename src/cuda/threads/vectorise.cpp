@@ -1,14 +1,14 @@
 #include "cuda/threads/vectorise.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
+#include <utility>
 
+#include "arith/wrapping.h"
 #include "cuda/threads/early_loads.h"
-#include "cuda/tiles/shared_tiles.h"
+#include "cuda/threads/run_moves.h"
+#include "cuda/threads/widen_loops.h"
 #include "ir/walk.h"
 #include "passes/access.h"
-#include "passes/guard_accesses.h"
 #include "passes/simplify.h"
 
 namespace smalti::cuda {
@@ -18,212 +18,6 @@ bool is_memory(const Expr& node) {
   return node->buffer &&
          (node->buffer->scope == Scope::Global || node->buffer->scope == Scope::Shared);
 }
-
-/// Emits the moves of one element's run between memory and a Local array.
-class Mover {
- public:
-  Mover(Lowering& state, const Run& run, Analyzer& analyzer, const Expr& element)
-      : state_(state),
-        run_(run),
-        analyzer_(analyzer),
-        at_(run.location),
-        element_(address(element->buffer, element->args)),
-        bits_(element->buffer->type.bits) {}
-
-  /// The longest piece of the run that is contiguous and aligned; 1 if there is none.
-  int64_t width() const {
-    for (int64_t width = std::min<int64_t>(run_.lanes, 128 / bits_); width > 1; width /= 2) {
-      const Analyzer::Scope scope(analyzer_);
-      const Expr inner = counter(width);
-      const Expr lane = counter(run_.lanes / width) * width + inner;
-      if (is_contiguous(substitute(element_, {{run_.lane, lane}}), {{inner, 1}}, width))
-        return width;
-    }
-    return 1;
-  }
-
-  /// Nothing if the run has no wide form.
-  std::optional<Block> move(const Buffer& held, bool stores) const {
-    for (const bool transposed : {false, true}) {
-      if (fits_matrices(stores, transposed)) return move_matrices(held, stores, transposed);
-    }
-    const int64_t width = this->width();
-    if (width == 1) return std::nullopt;
-    return by_pieces(width, [&](const Piece& piece) {
-      const Expr registers = address(held, {piece.lane});
-      const std::string name = fmt::format("move.{}", width * bits_ / 8);
-      const Stmt wide = stores ? issue(at_, name, {piece.element, registers})
-                               : issue(at_, name, {registers, piece.element});
-      return guarded(piece, wide, [&](const Expr& lane) -> Block {
-        const Expr element = substitute(element_, {{run_.lane, lane}});
-        if (stores && piece.is_whole) return {};
-        if (stores) return {masked(lane, Stmt(at_, Store{element, load(held, {lane})}))};
-        const Expr safe = state_.kernel.safe_value(element->buffer);
-        const Expr value = piece.is_whole ? safe : select(mask_at(lane), load(element), safe);
-        return {Stmt(at_, Store{address(held, {lane}), value})};
-      });
-    });
-  }
-
-  /// Atomic additions of several elements at once.
-  std::optional<Block> add(const Buffer& held) const {
-    const std::vector<Handle<Instruction>> entries =
-        state_.machine.instructions(Meaning::VectorAdd);
-    const int64_t most = element_->buffer->scope == Scope::Global ? width() : 1;
-    const auto entry = std::find_if(entries.rbegin(), entries.rend(), [&](const auto& each) {
-      return each->operands[0].type == held->type && each->operands[0].count <= most;
-    });
-    if (entry == entries.rend()) return std::nullopt;
-    return by_pieces((*entry)->operands[0].count, [&](const Piece& piece) {
-      const Stmt wide(at_, Issue{*entry, {piece.element, address(held, {piece.lane})}});
-      return guarded(piece, wide, [&](const Expr& lane) -> Block {
-        if (piece.is_whole) return {};
-        return {
-            masked(lane, Stmt(at_, Atomic{AtomicOp::Add, substitute(element_, {{run_.lane, lane}}),
-                                          load(held, {lane})}))};
-      });
-    });
-  }
-
-  /// cp.async from this element to `target`, which fills what is outside the tensor with zeros.
-  std::optional<Block> copy_async(const Mover& target, const Expr& condition) const {
-    const int64_t width = std::min(this->width(), target.width());
-    const int64_t bytes = width * bits_ / 8;
-    const Expr safe = state_.kernel.safe_value(element_->buffer);
-    if (bytes < 4 || safe.op() != Op::Constant || safe->bits != 0) return std::nullopt;
-    bool possible = true;
-    Block block = by_pieces(width, [&](const Piece& piece) {
-      const Expr inner = counter(width);
-      const Expr wanted =
-          analyzer_.simplify(substitute(condition, {{run_.lane, piece.lane + inner}}));
-      possible = piece.is_whole && !uses(wanted, inner);
-      const Expr valid = select(wanted && in_bounds(piece.element, analyzer_), bytes, 0);
-      return Block{masked(piece.lane, issue(at_, fmt::format("cp.async.{}", bytes),
-                                            {substitute(target.element_, {{run_.lane, piece.lane}}),
-                                             piece.element, valid}))};
-    });
-    return possible ? std::optional(block) : std::nullopt;
-  }
-
- private:
-  struct Piece {
-    Expr lane;  ///< Its first.
-    int64_t width = 1;
-    Expr element;
-    Expr allowed;           ///< Whether all of it is to be moved.
-    bool is_whole = false;  ///< It is moved either all or not at all.
-  };
-
-  Expr counter(int64_t extent) const {
-    Expr name = variable("digit");
-    analyzer_.bind_range(name, extent);
-    return name;
-  }
-
-  Expr mask_at(const Expr& lane) const { return substitute(run_.mask, {{run_.lane, lane}}); }
-  Stmt masked(const Expr& lane, const Stmt& stmt) const { return {at_, If{mask_at(lane), {stmt}}}; }
-
-  /// Whether the variables step through memory by those strides, from a multiple of `alignment`.
-  bool is_contiguous(const Expr& element, const std::vector<Term>& steps, int64_t alignment) const {
-    const Expr offset = analyzer_.simplify(memory_offset(state_, analyzer_.simplify(element)));
-    ExprMap<Expr> start;
-    for (const auto& [name, stride] : steps) {
-      if (analyzer_.bounds(name).high > 0 && slope(offset, name) != stride) return false;
-      start[name] = 0;
-    }
-    return analyzer_.divisor(substitute(offset, start)) % alignment == 0;
-  }
-
-  Block by_pieces(int64_t width, const std::function<Block(const Piece&)>& body) const {
-    return unrolled(at_, "piece", run_.lanes / width, [&](const Expr& index) {
-      const Analyzer::Scope scope(analyzer_);
-      if (!index.as_int()) analyzer_.bind_range(index, run_.lanes / width);
-      const Expr inner = counter(width);
-      const Expr lane = index * width + inner;
-      const Expr element = analyzer_.simplify(substitute(element_, {{run_.lane, lane}}));
-      Expr allowed = analyzer_.simplify(mask_at(lane));
-      if (element->buffer->scope == Scope::Global)
-        allowed = allowed && in_bounds(element, analyzer_);
-      Piece piece{index * width, width, substitute(element, {{inner, 0}}), allowed,
-                  !uses(allowed, inner)};
-      if (!piece.is_whole) {
-        piece.allowed = bool_constant(true);
-        for (int64_t each = 0; each < width; ++each) {
-          if (each == 0 || each == width - 1 || !is_monotonic(allowed, inner)) {
-            piece.allowed = piece.allowed && substitute(allowed, {{inner, each}});
-          }
-        }
-      }
-      return body(piece);
-    });
-  }
-
-  /// Whether a condition that holds at both ends of a range holds between them.
-  static bool is_monotonic(const Expr& test, const Expr& name) {
-    if (test.op() == Op::And)
-      return is_monotonic(test.arg(0), name) && is_monotonic(test.arg(1), name);
-    return !uses(test, name) ||
-           ((test.op() == Op::Lt || test.op() == Op::Le) && test.arg(0).type().is_index() &&
-            slope(test.arg(1) - test.arg(0), name));
-  }
-
-  Block guarded(const Piece& piece, const Stmt& wide,
-                const std::function<Block(const Expr&)>& narrow) const {
-    const Block edge = unrolled(at_, "lane", piece.width,
-                                [&](const Expr& inner) { return narrow(piece.lane + inner); });
-    return {Stmt(at_, If{piece.allowed, {wide}, edge})};
-  }
-
-  int64_t per_register() const { return 32 / bits_; }
-
-  /// Whether each register of a warp is an 8×8 matrix of 16-bit cells, with rows of 16 bytes.
-  bool fits_matrices(bool stores, bool transposed) const {
-    if (run_.together == nullptr || element_->buffer->scope != Scope::Shared ||
-        !run_.mask.is_int(1) || bits_ > 32 || run_.lanes < per_register() ||
-        (transposed && bits_ != 16) || (stores && !state_.machine.offers(Meaning::StoreMatrix)) ||
-        element_->reads_memory ||
-        run_.together->varies(substitute(element_, {{state_.kernel.thread, 0}}))) {
-      return false;
-    }
-    // Where a thread's own run is 16 bytes long, a plain move does as well.
-    if (width() * bits_ == 128) return false;
-    const Analyzer::Scope scope(analyzer_);
-    const Expr row = counter(8);
-    const Expr quarter = counter(4);
-    const Expr cell = counter(per_register());
-    const Interval threads = analyzer_.bounds(state_.kernel.thread);
-    const Expr warp = counter((threads.high + 1 - threads.low) / kWarp) * kWarp + threads.low;
-    const Expr element = substitute(
-        element_, {{state_.kernel.thread, warp + row * 4 + quarter},
-                   {run_.lane, counter(run_.lanes / per_register()) * per_register() + cell}});
-    if (transposed) return is_contiguous(element, {{row, 1}}, 8);
-    return is_contiguous(element, {{quarter, per_register()}, {cell, 1}}, 128 / bits_);
-  }
-
-  Block move_matrices(const Buffer& held, bool stores, bool transposed) const {
-    const int64_t matrices = std::min<int64_t>(4, run_.lanes / per_register());
-    const Expr& thread = state_.kernel.thread;
-    const Expr row = thread % 8;
-    return unrolled(at_, "piece", run_.lanes / per_register() / matrices, [&](const Expr& piece) {
-      // Each lane names a row, by the element that starts it: whichever thread and lane hold that.
-      const Expr first = piece * matrices * per_register();
-      const Expr owner = thread / kWarp * kWarp + (transposed ? row / 2 : row * 4);
-      const Expr lane = first + thread / 8 % matrices * per_register() + (transposed ? row % 2 : 0);
-      const Expr start = substitute(element_, {{thread, owner}, {run_.lane, lane}});
-      const Expr registers = address(held, {first});
-      const std::string form = fmt::format("matrix.x{}{}", matrices, transposed ? ".trans" : "");
-      return Block{stores ? issue(at_, "st" + form, {start, registers})
-                          : issue(at_, "ld" + form, {registers, start})};
-    });
-  }
-
-  Lowering& state_;
-  const Run& run_;
-  Analyzer& analyzer_;
-  const SourceLocation& at_;
-  Expr element_;
-  int bits_;
-};
 
 class Vectoriser {
  public:
@@ -235,10 +29,16 @@ class Vectoriser {
     analyzer_.bind_range(run_.lane, run_.lanes);
     written_ = effects_of(run_.body).writes;
     expose_accesses();
+    if (auto block = by_cases()) return *block;
     inner_ = variables_defined_in(run_.body);
+    name_loaded_indices();
     if (run_.is_async && state_.machine.offers(Meaning::AsyncCopy)) {
-      if (auto block = copy_async()) return *block;
+      if (const auto copies = copy_async()) {
+        append(before_, *copies);
+        return before_;
+      }
     }
+    run_.body = widen_inner_loops(state_, run_.body, analyzer_);
     Block body;
     const bool is_straight = run_.lanes > 1 && !leaves_early(run_.body);
     for (size_t i = 0; i < run_.body.size(); ++i) {
@@ -246,7 +46,7 @@ class Vectoriser {
       if (is_straight)
         stmt = map_exprs(stmt, [&](const Expr& expr) { return hoist_loads(expr, true); });
       stored_.merge(effects_of(run_.body[i]).writes);
-      if (!is_straight || !sink_store(stmt, i, body)) body.push_back(stmt);
+      if (!is_straight || !(copy_words(stmt, i) || sink_store(stmt, i, body))) body.push_back(stmt);
     }
     before_.emplace_back(
         run_.location,
@@ -256,6 +56,8 @@ class Vectoriser {
   }
 
  private:
+  RunOf of(const Expr& element) const { return {state_, run_, analyzer_, element}; }
+
   bool reads_any(const Expr& expr, const BufferSet& buffers) const {
     return expr->reads_memory && contains(expr, [&](const Expr& node) {
              if (node.op() != Op::Load) return false;
@@ -285,8 +87,59 @@ class Vectoriser {
     run_.mask = analyzer_.simplify(run_.mask);
   }
 
+  /// Loads once, before the run, each index from a tensor that all lanes share.
+  void name_loaded_indices() {
+    ExprMap<Expr> names;
+    const auto name = [&](const Expr& node) {
+      if (node.op() != Op::Load || node->buffer->scope != Scope::Global ||
+          !node.type().is_integer() || uses(node, run_.lane) || uses_any(node, inner_) ||
+          !has_exact_index(node, analyzer_) ||
+          contains(node,
+                   [](const Expr& e) { return e->buffer && e->buffer->scope != Scope::Global; }) ||
+          written_tensors(state_.function, state_.kernel).contains(storage_of(node->buffer))) {
+        return node;
+      }
+      Expr& known = names[node];
+      if (!known.defined())
+        before_.emplace_back(run_.location, Let{known = variable("index", node.type()), node});
+      return known;
+    };
+    const auto name_indices = [&](const Expr& node) {
+      if (!is_memory(node)) return node;
+      std::vector<Expr> indices = node->args;
+      for (Expr& index : indices) index = index->reads_memory ? rewrite(index, name) : index;
+      return with_args(node, indices);
+    };
+    run_.body = rewrite_exprs(run_.body, name_indices);
+    if (names.empty()) return;
+    const auto known = [&](const Expr& node) {
+      return names.contains(node) ? names.at(node) : node;
+    };
+    run_.body = rewrite_exprs(run_.body, known);
+    run_.mask = rewrite(run_.mask, known);
+  }
+
+  /// A branch around the whole body, which all lanes take alike, goes around the run instead.
+  std::optional<Block> by_cases() const {
+    const auto* branch = run_.body.size() == 1 ? run_.body[0].as<If>() : nullptr;
+    if (branch == nullptr || run_.lanes == 1 || uses(branch->condition, run_.lane) ||
+        reads_any(branch->condition, written_) || uses(run_.mask, run_.lane) ||
+        !effects_of(run_.body).touches(Scope::Global)) {
+      return std::nullopt;
+    }
+    const Stmt cases = map_bodies_in_context(run_.body[0], analyzer_, [&](const Block& body) {
+      Run side = run_;
+      side.body = body;
+      side.mask = bool_constant(true);
+      side.together = nullptr;
+      return duplicate(vectorise(state_, side, analyzer_));
+    });
+    return Block{cases.with(If{run_.mask, {cases}})};
+  }
+
   bool is_movable(const Expr& element) const {
-    return is_memory(element) && uses(element, run_.lane) && !uses_any(element, inner_) &&
+    return is_memory(element) && (run_.widens_tensors || element->buffer->scope == Scope::Shared) &&
+           uses(element, run_.lane) && !uses_any(element, inner_) &&
            !state_.function.may_alias.contains(storage_of(element->buffer)) &&
            std::ranges::none_of(element->args,
                                 [&](const Expr& index) { return reads_any(index, written_); });
@@ -298,11 +151,17 @@ class Vectoriser {
   }
 
   std::optional<Block> copy_async() const {
-    const auto* store = run_.body.size() == 1 ? run_.body[0].as<Store>() : nullptr;
-    const auto source = store != nullptr ? as_masked_load(store->value) : std::nullopt;
-    if (!source) return std::nullopt;
-    return Mover(state_, run_, analyzer_, source->element)
-        .copy_async(Mover(state_, run_, analyzer_, store->target), source->condition);
+    Block all;
+    for (const Stmt& stmt : run_.body) {
+      const auto* store = stmt.as<Store>();
+      const auto source = store != nullptr ? as_masked_load(store->value) : std::nullopt;
+      const auto copies =
+          source ? copy_run_async(of(source->element), store->target, source->condition)
+                 : std::nullopt;
+      if (!copies) return std::nullopt;
+      append(all, *copies);
+    }
+    return all;
   }
 
   /// `certain` says that the expression is evaluated whenever its statement runs.
@@ -316,7 +175,7 @@ class Vectoriser {
     if (expr.op() == Op::Load && is_movable(expr) && !reads_any(expr, stored_) &&
         (certain || expr->buffer->scope == Scope::Global)) {
       const Buffer held = certain ? hold(expr->buffer) : hold(expr->buffer, kEarlyLoadSuffix);
-      if (const auto moves = Mover(state_, run_, analyzer_, expr).move(held, false)) {
+      if (const auto moves = move_run(of(expr), held, false)) {
         append(before_, *moves);
         hoisted_[expr] = held;
         return load(held, {run_.lane});
@@ -330,7 +189,41 @@ class Vectoriser {
     return with_args(expr, std::move(args));
   }
 
+  bool is_hoisted(const Expr& value) const {
+    return value.op() == Op::Load && std::ranges::any_of(hoisted_, [&](const auto& entry) {
+             return entry.second == value->buffer;
+           });
+  }
+
+  /// Narrow elements that go unchanged to neighbouring registers go there as whole words.
+  bool copy_words(const Stmt& stmt, size_t position) {
+    const auto* store = stmt.as<Store>();
+    if (store == nullptr || !is_hoisted(store->value) || is_memory(store->target) ||
+        store->value.type().bits >= 32 || store->value.type().is_bool() ||
+        store->value->buffer->name.ends_with(kEarlyLoadSuffix) || uses(run_.mask, run_.lane) ||
+        store->target->reads_memory || uses_any(store->target, inner_)) {
+      return false;
+    }
+    // The words arrive before the other statements run, so those may read only their own lane's.
+    const Buffer& array = store->target->buffer;
+    Block others = run_.body;
+    others.erase(others.begin() + static_cast<ptrdiff_t>(position));
+    bool is_apart = !effects_of(others).writes.contains(storage_of(array)) &&
+                    !effects_of({others.begin(), others.begin() + static_cast<ptrdiff_t>(position)})
+                         .touches(array);
+    visit_exprs(others, [&](const Expr& node) {
+      is_apart = is_apart && (!node->buffer || storage_of(node->buffer) != storage_of(array) ||
+                              same(node, load(store->target)));
+    });
+    if (!is_apart || array->base || width_of(of(store->target)) * array->type.bits < 32)
+      return false;
+    append(before_, *move_run(of(store->target), store->value->buffer, true));
+    return true;
+  }
+
   bool sink_store(const Stmt& stmt, size_t position, Block& body) {
+    if (const auto* branch = stmt.as<If>())
+      return sink_guarded_store(stmt, *branch, position, body);
     const auto* store = stmt.as<Store>();
     const auto* atomic = stmt.as<Atomic>();
     const bool adds = atomic != nullptr && atomic->op == AtomicOp::Add &&
@@ -340,17 +233,35 @@ class Vectoriser {
     const Expr& value = adds ? atomic->value : store->value;
     const Block later(run_.body.begin() + static_cast<ptrdiff_t>(position) + 1, run_.body.end());
     if (!is_movable(target) || effects_of(later).touches(target->buffer)) return false;
-    const bool is_held =
-        value.op() == Op::Load && std::ranges::any_of(hoisted_, [&](const auto& entry) {
-          return entry.second == value->buffer;
-        });
+    const bool is_held = is_hoisted(value);
     const Buffer held = is_held ? value->buffer : hold(target->buffer);
-    const Mover mover(state_, run_, analyzer_, target);
-    const auto moves = adds ? mover.add(held) : mover.move(held, true);
+    const auto moves = adds ? add_run(of(target), held) : move_run(of(target), held, true);
     if (!moves) return false;
     if (!is_held) body.push_back(stmt.with(Store{address(held, {run_.lane}), value}));
     append(after_, *moves);
     return true;
+  }
+
+  /// A store under a condition that all lanes share.
+  bool sink_guarded_store(const Stmt& stmt, const If& branch, size_t position, Block& body) {
+    const Expr& condition = branch.condition;
+    if (branch.then_body.size() != 1 || !branch.else_body.empty() || condition->reads_memory ||
+        uses(condition, run_.lane) || uses_any(condition, inner_)) {
+      return false;
+    }
+    const Variance* const together = std::exchange(run_.together, nullptr);
+    Block earlier = std::exchange(after_, {});
+    Block held;
+    const bool sinks = sink_store(branch.then_body[0], position, held);
+    if (sinks) {
+      const Effects effects = effects_of(held);
+      const bool is_safe = !effects.touches(Scope::Shared) && !effects.touches(Scope::Global);
+      append(body, is_safe ? held : Block{stmt.with(If{condition, held})});
+      earlier.push_back(stmt.with(If{condition, after_}));
+    }
+    after_ = earlier;
+    run_.together = together;
+    return sinks;
   }
 
   Lowering& state_;
@@ -374,6 +285,12 @@ std::optional<MaskedLoad> as_masked_load(const Expr& value) {
   return MaskedLoad{element, is_masked ? value.arg(0) : bool_constant(true)};
 }
 
+bool has_exact_index(const Expr& element, const Analyzer& analyzer) {
+  return std::ranges::all_of(element->args, [&](const Expr& index) {
+    return fits(Linear::of(index), index.type(), analyzer);
+  });
+}
+
 int64_t useful_lanes(const Block& body, int64_t count) {
   // Two even without memory, so that conversions can be paired.
   int64_t most = 2;
@@ -381,6 +298,20 @@ int64_t useful_lanes(const Block& body, int64_t count) {
     if (is_memory(node)) most = std::max<int64_t>(most, 128 / node->buffer->type.bits);
   });
   return std::min(most, count & -count);
+}
+
+Stmt in_runs(Lowering& state, const Stmt& at, int64_t count, int64_t lanes, bool must_unroll,
+             Analyzer& analyzer, const std::function<void(const Expr&, Run&)>& fill) {
+  constexpr int64_t kMostUnrolledRuns = 16;
+  Run run{variable("lane"), lanes, bool_constant(true), {}, at.location()};
+  const int64_t runs = count / run.lanes;
+  const Expr turn = variable("run");
+  fill(turn * run.lanes + run.lane, run);
+  const Analyzer::Scope scope(analyzer);
+  analyzer.bind_range(turn, runs);
+  const LoopKind kind =
+      must_unroll || runs <= kMostUnrolledRuns ? LoopKind::Unrolled : LoopKind::Serial;
+  return at.with(For{turn, runs, vectorise(state, run, analyzer), kind});
 }
 
 Block vectorise(Lowering& state, Run run, Analyzer& analyzer) {

@@ -42,15 +42,31 @@ class Binder {
         bind_private(stmt, threads, out);
       } else {
         const auto* range = stmt.as<Threads>();
-        out.push_back(map_bodies(stmt, [&](const Block& body) {
-          return bind(body, range != nullptr ? range->range.count : threads);
-        }));
+        const Stmt bound = map_bodies(stmt, [&](const Block& body) {
+          Block inside = bind(body, range != nullptr ? range->range.count : threads);
+          if (stmt.kind() == StmtKind::For) convert_before(inside, out);
+          return inside;
+        });
+        out.push_back(bound);
       }
     }
     return out;
   }
 
  private:
+  /// A fragment that a loop only reads is converted once, before it.
+  void convert_before(Block& body, Block& out) const {
+    const BufferSet written = effects_of(body).writes;
+    std::erase_if(body, [&](const Stmt& stmt) {
+      const auto is_same = [&](const Stmt& each) { return each.identity() == stmt.identity(); };
+      if (std::ranges::none_of(for_reading_, is_same) ||
+          written.contains(*effects_of(stmt).reads.begin()))
+        return false;
+      out.push_back(stmt);
+      return true;
+    });
+  }
+
   /// A copy between whole tiles, under the layout of the fragment `by`.
   Stmt transfer(const Buffer& from, const Buffer& to, const Buffer& by, const Stmt& cause) const {
     const Stmt stmt =
@@ -84,6 +100,13 @@ class Binder {
   void bind_loop(const Stmt& stmt, int threads, Block& out) {
     Parallel loop = *stmt.as<Parallel>();
     const LoopPlacement placement(loop, state_.kernel, threads, analyzer_);
+    if (const Buffer& tensor = placement.unaligned(); tensor && state_.kernel.condition.is_int(1)) {
+      state_.note(
+          stmt.location(),
+          fmt::format(
+              "{} is accessed an element at a time, since its rows may not start on 4 bytes",
+              tensor->name));
+    }
     std::vector<Layout> candidates;
     for (const FragmentAccess& access : placement.accesses()) {
       const auto guess = placement.follow(access, state_.layout(access.fragment));
@@ -126,6 +149,7 @@ class Binder {
       const bool writes = effects.writes.contains(fragment);
       if (!writes || !overwrites(stmt, fragment))
         out.push_back(transfer(fragment, scratch, fragment, stmt));
+      if (!writes) for_reading_.push_back(out.back());
       if (writes) after.push_back(transfer(scratch, fragment, fragment, stmt));
       loop.body = replace_buffer(loop.body, fragment, scratch);
     }
@@ -155,6 +179,7 @@ class Binder {
       const Buffer scratch = scratch_for(fragment, stmt, "it is indexed outside T.Parallel");
       out.push_back(transfer(fragment, scratch, fragment, stmt));
       if (!effects.writes.contains(fragment)) {
+        for_reading_.push_back(out.back());
         body = replace_buffer(body, fragment, scratch);
         continue;
       }
@@ -172,6 +197,7 @@ class Binder {
 
   Lowering& state_;
   Analyzer analyzer_;
+  Block for_reading_;  ///< The conversions whose shared tile nothing else writes.
 };
 
 }  // namespace

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <tuple>
 
 #include "cuda/passes.h"
 #include "cuda/tiles/layouts_by_parts.h"
@@ -30,6 +31,7 @@ class Inference {
       loops_.push_back({LoopPlacement(*loop, state_.kernel, threads, site.analyzer), loop->layout});
       for (const FragmentAccess& access : loops_.back().placement.accesses()) {
         note_use(access.fragment, threads, stmt);
+        note_steps(access, {loop->variables.begin(), loop->variables.end()});
       }
       return;
     }
@@ -47,8 +49,10 @@ class Inference {
 
   void run(bool parts_first) {
     std::stable_sort(loops_.begin(), loops_.end(), [](const Loop& a, const Loop& b) {
-      return std::pair(product(a.placement.shape()), a.placement.touches_global()) >
-             std::pair(product(b.placement.shape()), b.placement.touches_global());
+      const auto claim = [](const LoopPlacement& loop) {
+        return std::tuple(product(loop.shape()), loop.touches_global(), loop.global_bits());
+      };
+      return claim(a.placement) > claim(b.placement);
     });
     if (parts_first) {
       std::ranges::stable_sort(loops_, std::greater{}, [](const Loop& loop) {
@@ -91,6 +95,13 @@ class Inference {
                        fmt::format("the layout of {} is for {} threads, and {} run this statement",
                                    fragment->name, stated, threads),
                        "Replicate the layout over the other threads, or leave it to be inferred.");
+  }
+
+  void note_steps(const FragmentAccess& access, const ExprSet& counters) {
+    for (size_t axis = 0; axis < access.index.size(); ++axis) {
+      if (!uses_any(access.index[axis], counters))
+        stepped_axes_[static_shape(access.fragment)].insert(static_cast<int>(axis));
+    }
   }
 
   /// Whether the fragment has no layout yet, and a loop may choose it.
@@ -159,7 +170,7 @@ class Inference {
         return !state_.has_layout(access.fragment) && !is_open(access.fragment);
       });
       if (loop.settled || waits) continue;
-      const Layout coalesced = loop.placement.coalesced();
+      const Layout coalesced = loop.placement.coalesced(stepped_axes_[loop.placement.shape()]);
       const auto suggested = suggestion(loop, false);
       settle(loop, suggested && suggested->slot_count() <= coalesced.slot_count() ? *suggested
                                                                                   : coalesced);
@@ -180,6 +191,8 @@ class Inference {
   BufferMap<Reduce> reductions_;  ///< By their results.
   BufferMap<int> threads_;
   BufferSet indexed_by_threads_;
+  /// For the fragments of each shape, the axes that a loop takes one place of at a time.
+  std::map<Shape, std::set<int>> stepped_axes_;
 };
 
 void infer(Lowering& state, bool parts_first) {

@@ -94,9 +94,13 @@ bool replicates(const Layout& layout, int64_t place, int64_t extent) {
 
 }  // namespace
 
-Layout coalesced_layout(const Shape& shape, int threads, int axis, int64_t vector) {
+Layout coalesced_layout(const Shape& shape, int threads, int axis, int64_t vector,
+                        int64_t shortest_run) {
   constexpr double kTolerableWaste = 1.34;
-  Dealer dealer(shape, axis, run_length(shape[axis], product(shape), threads, vector));
+  Dealer dealer(
+      shape, axis,
+      std::max(run_length(shape[axis], product(shape), threads, vector),
+               run_length(shape[axis], product(shape), 1, std::min(vector, shortest_run))));
   std::vector<int> others;
   for (int other = static_cast<int>(shape.size()) - 1; other >= 0; --other) {
     if (other != axis) others.push_back(other);
@@ -171,14 +175,18 @@ LoopPlacement::LoopPlacement(const Parallel& loop, const Kernel& kernel, int thr
   const Expr leader = find_contiguous_axis(loop.body);
   if (leader.defined() && leader->buffer->scope == Scope::Global)
     fit_runs_to(leader, loop.body, analyzer);
+  // cp.async moves 4 bytes at least, and passes the first-level cache by with 16.
+  if (leader.defined() && loop.is_async)
+    shortest_run_ = 8 * kVectorBytes / leader->buffer->type.bits;
 }
 
 Expr LoopPlacement::find_contiguous_axis(const Block& body) {
   Expr leader;
   contiguous_axis_ = static_cast<int>(shape_.size()) - 1;
   std::pair<int, int64_t> best;
-  int narrowest = 32;
-  int widest = 8;
+  int narrowest = 64;
+  int widest = 0;
+  int widest_stored = 8;
   visit_exprs(body, [&](const Expr& node) {
     const Scope scope = node->buffer ? node->buffer->scope : Scope::Local;
     if ((scope != Scope::Global && scope != Scope::Shared) || node->args.empty()) return;
@@ -195,6 +203,10 @@ Expr LoopPlacement::find_contiguous_axis(const Block& body) {
       if (shape_[axis] == 1 || slope(index, variables_[axis]) != 1) continue;
       narrowest = std::min<int>(narrowest, node->buffer->type.bits);
       widest = std::max<int>(widest, node->buffer->type.bits);
+      if (scope == Scope::Global)
+        global_bits_ = std::max<int>(global_bits_, node->buffer->type.bits);
+      if (scope == Scope::Global && node.op() == Op::Address)
+        widest_stored = std::max<int>(widest_stored, node->buffer->type.bits);
       const std::pair weight((scope == Scope::Global ? 3 : 1) + (node.op() == Op::Address ? 1 : 0),
                              reach);
       if (weight <= best) continue;
@@ -203,7 +215,10 @@ Expr LoopPlacement::find_contiguous_axis(const Block& body) {
       best = weight;
     }
   });
-  vector_ = std::min(8 * kVectorBytes / narrowest, 16 * kVectorBytes / widest);
+  // A store of half a sector costs as much as a whole one.
+  vector_ = widest == 0 ? 4
+                        : std::min({8 * kVectorBytes / narrowest, 16 * kVectorBytes / widest,
+                                    8 * kVectorBytes / widest_stored});
   return leader;
 }
 
@@ -216,11 +231,23 @@ void LoopPlacement::fit_runs_to(const Expr& access, const Block& body, Analyzer&
   });
   const Expr first = substitute(element_offset(access), {{variables_[contiguous_axis_], 0}});
   const int64_t aligned = std::gcd(vector_, analyzer.divisor(analyzer.simplify(first)));
+  const int64_t points = product(shape_);
+  if (aligned * access->buffer->type.bytes() < 4 &&
+      aligned < run_length(shape_[contiguous_axis_], points, threads_, vector_))
+    unaligned_ = access->buffer;
   if (aligned * access->buffer->type.bytes() < kVectorBytes) vector_ = aligned;
 }
 
-Layout LoopPlacement::coalesced() const {
-  return coalesced_layout(shape_, threads_, contiguous_axis_, vector_);
+Layout LoopPlacement::coalesced(const std::set<int>& private_axes) const {
+  Shape spread = shape_;
+  for (const int axis : private_axes) spread[axis] = 1;
+  if (private_axes.contains(contiguous_axis_) || product(spread) < threads_) spread = shape_;
+  const Layout part = coalesced_layout(spread, threads_, contiguous_axis_, vector_, shortest_run_);
+  Digits slots = part.slots();
+  for (int axis = part.rank() - 1; axis >= 0; --axis) {
+    if (spread[axis] != shape_[axis]) slots.push_back({shape_[axis], axis, 1});
+  }
+  return {shape_, part.threads(), slots};
 }
 
 std::optional<Digit> LoopPlacement::probe(const FragmentAccess& access, int axis,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "cuda/kernel_state.h"
@@ -24,9 +25,14 @@ class LoopPlacement {
   int threads() const { return threads_; }
   const std::vector<FragmentAccess>& accesses() const { return accesses_; }
   bool touches_global() const { return touches_global_; }
+  /// The tensor whose rows are not known to be aligned enough for wide accesses, if any.
+  const Buffer& unaligned() const { return unaligned_; }
+  /// Of the widest elements that it reads or writes along a tensor's rows.
+  int global_bits() const { return global_bits_; }
 
-  /// The layout that makes the loop's memory accesses wide and coalesced.
-  Layout coalesced() const;
+  /// The layout that makes the loop's memory accesses wide and coalesced. Each thread has the whole
+  /// of the `private_axes`, if the others have work for all threads.
+  Layout coalesced(const std::set<int>& private_axes = {}) const;
 
   struct Guess {
     Layout layout;
@@ -63,11 +69,15 @@ class LoopPlacement {
   std::vector<FragmentAccess> accesses_;
   int contiguous_axis_ = 0;
   int64_t vector_ = 1;
+  int64_t shortest_run_ = 1;  ///< Threads stay idle rather than have less.
   bool touches_global_ = false;
+  int global_bits_ = 0;
+  Buffer unaligned_;
 };
 
 /// Gives each thread runs of up to `vector` along `axis`, and neighbouring runs to a warp.
-Layout coalesced_layout(const Shape& shape, int threads, int axis, int64_t vector);
+Layout coalesced_layout(const Shape& shape, int threads, int axis, int64_t vector,
+                        int64_t shortest_run = 1);
 /// Spreads a matrix over a square grid of threads, for a product by scalar instructions.
 Layout blocked_layout(int64_t rows, int64_t columns, int threads);
 /// The whole tile in each thread.

@@ -3,6 +3,7 @@
 // aligned rows, and one for everything else. Both are compiled at once, so no size recompiles.
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <numeric>
 
 #include "cuda/passes.h"
@@ -60,13 +61,30 @@ Expr aligned_rows(const Kernel& kernel) {
   return all;
 }
 
+/// What each call is checked to have of the form `size % n == 0`.
+Expr required_multiples(const Function& function) {
+  Expr all = bool_constant(true);
+  const std::function<void(const Expr&)> add = [&](const Expr& test) {
+    if (test.op() == Op::And) std::ranges::for_each(test->args, add);
+    if (test.op() == Op::Eq && test.arg(1).is_int(0) && test.arg(0).op() == Op::Mod &&
+        test.arg(0).arg(0).op() == Op::Variable && test.arg(0).arg(1).as_int() > 0) {
+      all = all && test;
+    }
+  };
+  for (const Assert& requirement : function.requirements) add(requirement.condition);
+  return all;
+}
+
 }  // namespace
 
 Function specialise_alignment(const Function& function) {
   Function result = function;
   result.kernels.clear();
-  for (const Kernel& kernel : function.kernels) {
-    const Expr aligned = aligned_rows(kernel);
+  for (Kernel kernel : function.kernels) {
+    kernel.condition = kernel.condition && required_multiples(function);
+    const Expr aligned = Analyzer(function, kernel).prove(aligned_rows(kernel))
+                             ? bool_constant(true)
+                             : aligned_rows(kernel);
     result.kernels.push_back(kernel);
     Analyzer analyzer;
     analyzer.assume(aligned);

@@ -7,7 +7,12 @@ from smalti.llm._kernels import FIELDS, SEED, TEMPERATURE, TOP_P, threads_for
 
 
 def _capped(logit: Any, cap: float) -> Any:
-    return cap * T.tanh(T.float32(logit) * (1 / cap)) if cap else T.float32(logit)
+    if not cap:
+        return T.float32(logit)
+    # `T.tanh` would be the GPU's own, whose 11 bits tie logits that differ.
+    saturated, twice = 40, T.float32(logit) * (2 / cap)
+    rise = T.expm1(T.if_then_else(twice > saturated, saturated, twice))
+    return cap * (rise / (rise + 2))
 
 
 def finish_logits(on_gpu: bool, vocabulary: int, cap: float, dtype: str) -> Any:

@@ -1,0 +1,60 @@
+#include "cuda/occupancy.h"
+
+#include <algorithm>
+
+#include "ir/walk.h"
+#include "plan/rules.h"
+
+namespace smalti::cuda {
+
+namespace {
+
+int64_t blocks_without_memory(const Lowering& state) {
+  const Machine& machine = state.machine;
+  const int64_t by_threads =
+      machine.threads_per_core / round_up(state.kernel.threads, machine.warp_size);
+  return std::min(by_threads, plan::blocks_per_core(state.kernel, machine).value_or(by_threads));
+}
+
+}  // namespace
+
+int most_resident_blocks(const Lowering& state) {
+  const int64_t by_memory = state.machine.memory("shared").bytes /
+                            (state.kernel.launch.shared_bytes + kReservedSharedBytes);
+  return static_cast<int>(std::max<int64_t>(1, std::min(by_memory, blocks_without_memory(state))));
+}
+
+int register_limit(const Lowering& state) {
+  const int64_t threads = round_up(state.kernel.threads, state.machine.warp_size);
+  const int64_t share =
+      state.machine.memory("registers").bytes / 4 / (threads * most_resident_blocks(state));
+  return static_cast<int>(std::min<int64_t>(share, cost::kMostRegisters));
+}
+
+int blocks_to_declare(const Lowering& state) {
+  constexpr int kUsualRegisters = 64;
+  const int limit = register_limit(state);
+  const int blocks = most_resident_blocks(state);
+  if (limit == cost::kMostRegisters || blocks == 1) return 1;
+  // Where shared memory is what keeps blocks away, the assembler judges best without a limit.
+  if (blocks < blocks_without_memory(state)) return 1;
+  if (contains(state.kernel.body, [](const Stmt& stmt) {
+        return stmt.kind() == StmtKind::Extern || as_issue(stmt, Meaning::RegistersGrow) != nullptr;
+      })) {
+    return 1;  // Its needs are not known.
+  }
+  int64_t needed = state.footprint.fragment_registers + kWorkingRegisters;
+  for (const Kernel& written : state.function.kernels) {
+    for (const Buffer& array : written.buffers) {
+      if (written.origin == state.kernel.origin && array->scope == Scope::Local)
+        needed += ceil_div(product(static_shape(array)) * array->type.bits, int64_t{32});
+    }
+  }
+  return limit >= std::max<int64_t>(kUsualRegisters, needed) ? blocks : 0;
+}
+
+bool is_underfilled(const Lowering& state) {
+  return 2 * most_resident_blocks(state) * state.kernel.threads <= state.machine.threads_per_core;
+}
+
+}  // namespace smalti::cuda
