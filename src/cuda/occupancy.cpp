@@ -36,8 +36,10 @@ int blocks_to_declare(const Lowering& state) {
   const int limit = register_limit(state);
   const int blocks = most_resident_blocks(state);
   if (limit == cost::kMostRegisters || blocks == 1) return 1;
-  // Where shared memory is what keeps blocks away, the assembler judges best without a limit.
-  if (blocks < blocks_without_memory(state)) return 1;
+  // Where shared memory is what keeps blocks away, the assembler judges best without a limit,
+  // unless blocks are so large that a few more registers would leave one alone, with no other to
+  // work while it waits.
+  if (blocks < blocks_without_memory(state)) return limit * blocks > 2 * kUsualRegisters ? 1 : 0;
   if (contains(state.kernel.body, [](const Stmt& stmt) {
         return stmt.kind() == StmtKind::Extern || as_issue(stmt, Meaning::RegistersGrow) != nullptr;
       })) {
