@@ -344,3 +344,49 @@ def test_explain_names_what_stays_slow():
     notes = on_hopper(main).explain()
     assert "X is accessed an element at a time" in notes
     assert "table is kept in slow local memory" in notes
+
+
+@pytest.mark.parametrize("gap", [64, 8, 0])
+def test_two_stores_to_one_tensor_are_both_vectors_and_keep_their_order(target, gap):
+    @T.prim_func
+    def main(X: T.Tensor((512,), T.float16), Y: T.Tensor((8192,), T.float16)):
+        with T.Kernel(1, threads=64):
+            T.annotate_plan({"threads": 64})
+            for i, j in T.Parallel(64, 8):
+                Y[i * 128 + j] = X[i * 8 + j] + 1
+                Y[i * 128 + j + gap] = X[i * 8 + j] * 2
+
+    x, y = integers(512, dtype=np.float16), np.zeros(8192, np.float16)
+    wanted = np.zeros((64, 128), np.float16)
+    wanted[:, :8] = x.reshape(64, 8) + 1
+    wanted[:, gap : gap + 8] = x.reshape(64, 8) * 2
+    target.run(main, x, y)
+    assert_array_equal(y, wanted.ravel())
+    source = smalti.compile(main, target="cuda:sm_90a").get_kernel_source()
+    assert len(re.findall(r"\*\(uint4\*\)&[^=]*Y_", source)) == (2 if gap else 1)
+
+
+def test_a_gather_under_a_named_guard_is_copied_asynchronously(target):
+    @T.prim_func
+    def main(X: T.Tensor((5, 6, 6, 32), T.float16), Y: T.Tensor((64, 32), T.float32)):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((64, 32), T.float16)
+            total = T.alloc_fragment((64, 32), T.float32)
+            T.clear(total)
+            for tap in T.Pipelined(27, num_stages=3):
+                for i, j in T.Parallel(64, 32):
+                    d = i // 16 * 2 + tap // 9 - 1
+                    h = i // 4 % 4 * 2 + tap // 3 % 3 - 1
+                    w = i % 4 * 2 + tap % 3 - 1
+                    inside = d >= 0 and h >= 0 and w >= 0 and d < 5 and h < 6 and w < 6
+                    tile[i, j] = T.if_then_else(inside, X[d, h, w, j], 0)
+                for i, j in T.Parallel(64, 32):
+                    total[i, j] += tile[63 - i, j]
+            T.copy(total, Y)
+
+    x, y = integers(5, 6, 6, 32, dtype=np.float16), np.zeros((64, 32), np.float32)
+    target.run(main, x, y)
+    padded = np.pad(x, [(1, 3), (1, 2), (1, 2), (0, 0)]).astype(np.float32)
+    wanted = sum(padded[d::2, h::2, w::2][:4, :4, :4] for d, h, w in np.ndindex(3, 3, 3))
+    assert_array_equal(y, wanted.reshape(64, 32)[::-1])
+    assert "cp.async.cg" in smalti.compile(main, target="cuda:sm_90a").get_kernel_source()

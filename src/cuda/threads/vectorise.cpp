@@ -72,7 +72,9 @@ class Vectoriser {
       run_.body = simplify(run_.body, analyzer_);
       const auto* let = run_.body.empty() ? nullptr : run_.body[0].as<Let>();
       const auto* branch = run_.body.size() == 1 ? run_.body[0].as<If>() : nullptr;
-      if (let != nullptr && !let->value.type().is_float() && let->value->size < 64 &&
+      // A guard names all of its access's indices, some of them twice.
+      if (let != nullptr && !let->value.type().is_float() &&
+          let->value->size < (let->value.type().is_bool() ? 512 : 64) &&
           !reads_any(let->value, written_)) {
         run_.body =
             substitute({run_.body.begin() + 1, run_.body.end()}, {{let->variable, let->value}});
@@ -221,6 +223,27 @@ class Vectoriser {
     return true;
   }
 
+  /// Whether no lane's turn at the statement touches any lane's `element`.
+  bool spares(const Stmt& stmt, const Expr& element) const {
+    const Effects effects = effects_of(stmt);
+    if (!effects.touches(element->buffer)) return true;
+    const auto* store = stmt.as<Store>();
+    if (store == nullptr || store->target->buffer != element->buffer ||
+        effects.reads.contains(storage_of(element->buffer)) || !is_movable(store->target)) {
+      return false;
+    }
+    const Expr other = variable("other_lane");
+    const Analyzer::Scope scope(analyzer_);
+    analyzer_.bind_range(other, run_.lanes);
+    const Expr theirs = substitute(store->target, {{run_.lane, other}});
+    for (size_t axis = 0; axis < element->args.size(); ++axis) {
+      const Expr& a = element.arg(axis);
+      const Expr& b = theirs.arg(axis);
+      if (a.type() == b.type() && (analyzer_.prove(a < b) || analyzer_.prove(b < a))) return true;
+    }
+    return false;
+  }
+
   bool sink_store(const Stmt& stmt, size_t position, Block& body) {
     if (const auto* branch = stmt.as<If>())
       return sink_guarded_store(stmt, *branch, position, body);
@@ -232,7 +255,10 @@ class Vectoriser {
     const Expr& target = adds ? atomic->target : store->target;
     const Expr& value = adds ? atomic->value : store->value;
     const Block later(run_.body.begin() + static_cast<ptrdiff_t>(position) + 1, run_.body.end());
-    if (!is_movable(target) || effects_of(later).touches(target->buffer)) return false;
+    if (!is_movable(target) ||
+        !std::ranges::all_of(later, [&](const Stmt& each) { return spares(each, target); })) {
+      return false;
+    }
     const bool is_held = is_hoisted(value);
     const Buffer held = is_held ? value->buffer : hold(target->buffer);
     const auto moves = adds ? add_run(of(target), held) : move_run(of(target), held, true);
