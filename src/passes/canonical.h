@@ -32,7 +32,7 @@ Function spread_flags(const Function& function);
 Function check_program(const Function& function);
 
 /// Refuses a kernel in which what a tile holds before it is written provably reaches a tensor or
-/// decides a branch.
+/// decides a branch. Otherwise, an accumulator that nothing fills starts at its identity.
 Function check_initialisation(const Function& function);
 
 /// Turns a condition on the thread index alone into Threads statements, where it holds collective

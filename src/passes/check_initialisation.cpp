@@ -1,12 +1,14 @@
 // Follows what tiles hold before they are written. Each tile has a box outside which nothing can
 // be defined yet; a statement that surely reads outside it gives an undefined value in turn, and so
 // does not grow the box of what it writes. Such a value is refused once it reaches a tensor or a
-// branch. Reading one and dropping it is harmless, and is allowed.
+// branch. Reading one and dropping it is harmless, and is allowed. Where neither is proved, a tile
+// that is only ever merged into gets the start that its author left out.
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <utility>
 
+#include "ir/printer.h"
 #include "ir/walk.h"
 #include "passes/access.h"
 #include "passes/canonical.h"
@@ -68,7 +70,28 @@ class Tracker {
                        "clear_accum=True.");
   }
 
+  /// After `check`: fills the tiles that only have things merged into them.
+  Block starts(std::vector<Note>& notes) const {
+    Block fills;
+    for (const auto& [tile, combiner, location] : merges_) {
+      if (defined_.contains(tile)) continue;
+      const Expr start = combiner.identity(tile->type);
+      fills.emplace_back(location, Fill{Region::whole(tile), start});
+      notes.push_back({location,
+                       fmt::format("{} is never filled, so the kernel starts it at {}", tile->name,
+                                   to_string(start)),
+                       true});
+    }
+    return fills;
+  }
+
  private:
+  struct FirstMerge {
+    Buffer tile;
+    Combiner combiner;
+    SourceLocation location;
+  };
+
   struct Fault {
     Origin origin;
     std::string effect;
@@ -203,16 +226,21 @@ class Tracker {
     return inside.is_int(1) ? MaybeOrigin({source.buffer(), location_, true}) : std::nullopt;
   }
 
-  /// Whether the statement only merges something into what its destination held.
-  static bool updates(const Stmt& stmt, const Mention& mention) {
+  /// How the statement merges something into what its destination held, if that is all it does.
+  static std::optional<Combiner> merge_of(const Stmt& stmt, const Mention& mention) {
     if (const auto* store = stmt.as<Store>()) {
       const Op op = store->value.op();
-      return (op == Op::Add || op == Op::Mul || op == Op::Max || op == Op::Min) &&
-             std::ranges::any_of(store->value->args,
-                                 [&](const Expr& arg) { return same(arg, load(store->target)); });
+      if ((op == Op::Add || op == Op::Mul || op == Op::Max || op == Op::Min) &&
+          std::ranges::any_of(store->value->args,
+                              [&](const Expr& arg) { return same(arg, load(store->target)); })) {
+        return Combiner{op};
+      }
     }
-    if (const auto* gemm = stmt.as<Gemm>()) return gemm->clear.is_int(0);
-    return stmt.kind() == StmtKind::Reduce && mention.reads;
+    if (const auto* gemm = stmt.as<Gemm>(); gemm != nullptr && gemm->clear.is_int(0))
+      return Combiner{};
+    if (const auto* reduce = stmt.as<Reduce>(); reduce != nullptr && mention.reads)
+      return reduce->combiner;
+    return std::nullopt;
   }
 
   void write(const Stmt& stmt, const MaybeOrigin& origin, bool is_sure) {
@@ -220,12 +248,18 @@ class Tracker {
     for_each_mention(stmt, [&](const Mention& mention) {
       if (!mention.writes) return;
       const Buffer& buffer = storage_of(mention.element->buffer);
+      const std::optional<Combiner> merge = merge_of(stmt, mention);
+      if (merge && buffer->scope != Scope::Global &&
+          mention.element->buffer->type == buffer->type &&
+          std::ranges::find(merges_, buffer, &FirstMerge::tile) == merges_.end()) {
+        merges_.push_back({buffer, *merge, location_});
+      }
       if (buffer->scope == Scope::Global) {
         if (const MaybeOrigin found = origin ? origin : partly_undefined(stmt))
           note(*found, "reaches " + buffer->name, is_sure);
       } else if (origin && !mention.anywhere) {
         tainted_.try_emplace(buffer, *origin);
-      } else if (!updates(stmt, mention)) {
+      } else if (!merge) {
         define(buffer,
                mention.anywhere ? whole_box(buffer) : box_of(mention.element, mention.extents));
       }
@@ -247,6 +281,7 @@ class Tracker {
   BufferMap<Box> defined_;
   BufferMap<Origin> tainted_;  ///< Where a tile first got an undefined value from.
   ExprMap<MaybeOrigin> variables_;
+  std::vector<FirstMerge> merges_;
   int changes_ = 0;  ///< How often a box has grown.
   std::optional<Fault> fault_;
 };
@@ -254,8 +289,15 @@ class Tracker {
 }  // namespace
 
 Function check_initialisation(const Function& function) {
-  for (const Kernel& kernel : function.kernels) Tracker(function, kernel).check(kernel.body);
-  return function;
+  Function result = function;
+  for (Kernel& kernel : result.kernels) {
+    Tracker tracker(function, kernel);
+    tracker.check(kernel.body);
+    const Block fills = tracker.starts(result.notes);
+    kernel.body.insert(kernel.body.begin(), fills.begin(), fills.end());
+  }
+  if (result.notes.size() == function.notes.size()) return result;
+  return expand_private_operations(result);
 }
 
 }  // namespace smalti

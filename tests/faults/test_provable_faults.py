@@ -121,6 +121,45 @@ def test_a_tile_that_is_provably_never_written_is_refused(target, fault):
             T.copy(c, X)
 
 
+@pytest.mark.parametrize("merge", ["sum", "maximum", "product", "gemm", "reduce", "local"])
+def test_an_accumulator_that_nothing_fills_starts_empty_where_it_is_not_refused(target, merge):
+    x, y = -1 - counting(32, 32).astype(np.float32) % 5, np.zeros((32, 32), np.float32)
+    with pytest.warns(smalti.CompileWarning, match="is never filled"):
+
+        @run(x, y, on=target, threads=32)
+        def _(X, Y):
+            a, result = T.alloc_shared((32, 32), T.float32), T.alloc_shared((32, 32), T.float32)
+            c, rows = T.alloc_fragment((32, 32), T.float32), T.alloc_fragment(32, T.float32)
+            own = T.alloc_local(1, T.float32)
+            T.clear(result)  # So the compiler no longer follows what it holds.
+            T.copy(X, a)
+            for _ in range(2):
+                if merge == "gemm":
+                    T.gemm(a, a, c)
+                elif merge == "reduce":
+                    T.reduce_min(a, rows, dim=1, clear=False)
+                elif merge == "local":
+                    own[0] += X[0, T.get_thread_binding()]
+                else:
+                    for i, j in T.Parallel(32, 32):
+                        if merge == "maximum":
+                            c[i, j] = T.max(c[i, j], a[i, j])
+                        else:
+                            c[i, j] = c[i, j] + a[i, j] if merge == "sum" else c[i, j] * a[i, j]
+            if merge == "local":
+                result[0, T.get_thread_binding()] = own[0]
+            elif merge == "reduce":
+                T.copy(rows, result[0, :])
+            else:
+                T.copy(c, result)
+            T.copy(result, Y)
+
+    whole = {"sum": 2 * x, "maximum": x, "product": x * x, "gemm": 2 * x @ x}
+    row = x.min(1) if merge == "reduce" else 2 * x[0]
+    assert_array_equal(y, whole.get(merge, np.pad([row], [(0, 31), (0, 0)])))
+
+
+@pytest.mark.filterwarnings("ignore:unused is never filled")
 def test_a_tile_may_be_written_in_the_first_iteration_in_parts_or_through_a_view(target):
     x, y = np.ones((32, 32), np.float32), np.zeros((4, 32, 32), np.float32)
 
