@@ -104,13 +104,25 @@ def divisors(number: int) -> list[int]:
 
 
 def product(
-    rows: int, depth: int, columns: int, factor: Call, registers: int, *, adds: bool = False, reloads: bool = False
+    rows: int,
+    depth: int,
+    columns: int,
+    factor: Call,
+    registers: int,
+    *,
+    adds: bool = False,
+    reloads: bool = False,
 ) -> list[Call]:
     height, width = subblock(rows, columns, registers)
     squares = height * width
     feeds = [factor._replace(height=height, width=width)] * depth
     if reloads:
-        feeds = [Call("begin_copy"), *[Call("copy", BFLOAT16)] * squares, Call("begin_product"), *feeds]
+        feeds = [
+            Call("begin_copy"),
+            *[Call("copy", BFLOAT16)] * squares,
+            Call("begin_product"),
+            *feeds,
+        ]
     return operation("product", rows * columns // squares, feeds, packed(squares, adds=adds))
 
 
@@ -137,7 +149,9 @@ def load(core: int, buffer: int, turn: int, fill: Iterable[Step]) -> list[Step]:
     return [*[wait(FREE, buffer)] * (turn >= 2), *fill, signal([core], FULL, buffer)]
 
 
-def multicast(core: int, group: list[int], buffer: int, network: int, pages: list[int]) -> list[Step]:
+def multicast(
+    core: int, group: list[int], buffer: int, network: int, pages: list[int]
+) -> list[Step]:
     """The first of the group reads a block, and sends it to the others."""
     if core != group[0]:
         return [signal(group[:1], READY, buffer, network), wait(ARRIVED, buffer)]
@@ -200,19 +214,27 @@ def gemm(on: Card, size: tuple[int, int, int]) -> float:
         right: list[Step] = []
         compute: list[Step] = []
         corners = [
-            (y * rows + i, x * columns + j) for i in range(0, rows, height) for j in range(0, columns, width)
+            (y * rows + i, x * columns + j)
+            for i in range(0, rows, height)
+            for j in range(0, columns, width)
         ]
         for block, (top, side) in enumerate(corners):
             for trip in range(trips):
                 turn = block * trips + trip
-                a, b = box(top, trip * depth, height, depth, k), box(trip * depth, side, depth, width, n)
+                a, b = (
+                    box(top, trip * depth, height, depth, k),
+                    box(trip * depth, side, depth, width, n),
+                )
                 left += load(core, 0, turn, multicast(core, in_row, 0, 1, a))
                 right += load(core, 1, turn, multicast(core, in_column, 1, 0, b))
                 compute += [wait(FULL, 0), wait(FULL, 1)]
                 if trip < trips - 1:
                     compute.append(middle if trip else first)
                 else:
-                    compute += [last._replace(amount=last.amount // len(parts)), signal([core], FULL, 2)] * len(parts)
+                    compute += [
+                        last._replace(amount=last.amount // len(parts)),
+                        signal([core], FULL, 2),
+                    ] * len(parts)
                 compute += [signal([core], FREE, 0), signal([core], FREE, 1)]
             # What loads B also stores, and in the right half of the chip on the other network.
             network = int(down > 1 and y > 0 and 2 * x > across)
@@ -227,10 +249,18 @@ def softmax_step(rows: int, keys: int, queries: int, cycles: int, registers: int
     """A chunk of keys, for heads of 128, by TTNN's compute_common.hpp. Sizes are in squares."""
     at_once = min(rows, registers)
     maxima = [Call("begin_copy"), *[Call("copy", BFLOAT16)] * at_once, Call("begin_row_maximum")]
-    maxima += [*[Call("column_maximum", BFLOAT16)] * (keys - 1), Call("row_maximum", BFLOAT16, BFLOAT16)] * at_once
+    maxima += [
+        *[Call("column_maximum", BFLOAT16)] * (keys - 1),
+        Call("row_maximum", BFLOAT16, BFLOAT16),
+    ] * at_once
     powers = [Call("subtract", BFLOAT16, BFLOAT16 // 2), Call("on_second", cycles=EXP)] * registers
     # The packer also sums the weights.
-    sums = [Call("begin_pack"), *packed(registers), Call("begin_pack"), *packed(registers, adds=True)]
+    sums = [
+        Call("begin_pack"),
+        *packed(registers),
+        Call("begin_pack"),
+        *packed(registers, adds=True),
+    ]
     shrinks = [Call("subtract", BFLOAT16, BFLOAT16), Call("on_second", cycles=FIRST_COLUMNS)]
     return [
         *product(rows, 4, keys, Call("product", queries, BFLOAT8, cycles=cycles), registers),
@@ -249,9 +279,18 @@ def streaming(on: Card, chunks: list[list[list[int]]], step: Step) -> float:
     scripts = []
     for core, own in enumerate(chunks):
         reader = [
-            each for turn, pages in enumerate(own) for buffer in (0, 1) for each in load(core, buffer, turn, in_bursts(pages))
+            each
+            for turn, pages in enumerate(own)
+            for buffer in (0, 1)
+            for each in load(core, buffer, turn, in_bursts(pages))
         ]
-        trip = [wait(FULL, 0), wait(FULL, 1), step, signal([core], FREE, 0), signal([core], FREE, 1)]
+        trip = [
+            wait(FULL, 0),
+            wait(FULL, 1),
+            step,
+            signal([core], FREE, 0),
+            signal([core], FREE, 1),
+        ]
         scripts += [(core, reader), (core, trip * len(own))]
     return _core.replay_on_mesh(on.machine, scripts)
 
@@ -277,7 +316,9 @@ def attention(on: Card, length: int) -> float:
 def decode(on: Card, length: int) -> float:
     """32 sequences with one head of the cache, each on two cores, in chunks of 512."""
     count = length // 1024
-    chunks = [[box(16 * (core * count + key), 0, 16, 4, 4) for key in range(count)] for core in range(64)]
+    chunks = [
+        [box(16 * (core * count + key), 0, 16, 4, 4) for key in range(count)] for core in range(64)
+    ]
     return streaming(on, chunks, work(on, softmax_step(1, 16, BFLOAT16, HIFI4, 8)))
 
 
@@ -286,8 +327,12 @@ def scattered(kind: str, network: int, count: int) -> float:
     rates = []
     for seed in range(6):
         cores = random.Random(seed).sample(range(80), count)
-        scripts = [(core, [Step(kind, network, 8192, [i] * 32), FINISH]) for i, core in enumerate(cores)]
-        rates.append(count * 32 * 8192 / _core.replay_on_mesh(WHOLE_WORMHOLE.machine, scripts) / 1e9)
+        scripts = [
+            (core, [Step(kind, network, 8192, [i] * 32), FINISH]) for i, core in enumerate(cores)
+        ]
+        rates.append(
+            count * 32 * 8192 / _core.replay_on_mesh(WHOLE_WORMHOLE.machine, scripts) / 1e9
+        )
     return statistics.mean(rates)
 
 

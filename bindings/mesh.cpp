@@ -35,8 +35,9 @@ class PlanRun final : public Executable {
 
 std::vector<mesh::Plan> plan(const Function& function, const Machine& machine, size_t topk,
                              const std::string& dataflow, bool fast_math, int fidelity,
- const std::map<std::string, int64_t>& sizes, const std::map<std::string, int>& block_floats,
- const std::map<std::string, std::vector<int32_t>>& examples) {
+                             const std::map<std::string, int64_t>& sizes,
+                             const std::map<std::string, int>& block_floats,
+                             const std::map<std::string, std::vector<int32_t>>& examples) {
   const auto family =
       enumerator<mesh::Family>(dataflow, {"any", "no-reuse", "multicast-1d", "multicast-2d"});
   const nb::gil_scoped_release release;
@@ -44,7 +45,8 @@ std::vector<mesh::Plan> plan(const Function& function, const Machine& machine, s
                     {topk, family, fast_math, fidelity, sizes, block_floats, examples});
 }
 
-/// The seconds, the DRAM bytes, the links and channels that carried any, the timeline, and the calls.
+/// The seconds, the DRAM bytes, the links and channels that carried any, the timeline, and the
+/// calls.
 nb::tuple simulate(const mesh::Plan& plan, const Function& function, const nb::tuple& values) {
   mesh::Simulation result;
   if (values.size() == 0) {
@@ -130,7 +132,8 @@ double time_calls(const Machine& machine, const std::vector<NamedCall>& calls) {
   for (const auto& [name, a_bytes, b_bytes, height, width, cycles, adds] : calls) {
     threads.run(name == "on_second"
                     ? mesh::CallCost{.matrix = cycles}
-                    : mesh::cost_of(mesh::tensix(name), {a_bytes, b_bytes, height, width, cycles, adds}, machine));
+                    : mesh::cost_of(mesh::tensix(name),
+                                    {a_bytes, b_bytes, height, width, cycles, adds}, machine));
   }
   return threads.finished();
 }
@@ -139,13 +142,15 @@ double time_calls(const Machine& machine, const std::vector<NamedCall>& calls) {
 using NamedStep = std::tuple<std::string, int, int64_t, std::vector<int64_t>>;
 
 /// In seconds.
-double replay(const Machine& machine, const std::vector<std::pair<int, std::vector<NamedStep>>>& named) {
+double replay(const Machine& machine,
+              const std::vector<std::pair<int, std::vector<NamedStep>>>& named) {
   std::vector<mesh::Script> scripts;
   for (const auto& [core, steps] : named) {
     scripts.push_back({core});
     for (const auto& [kind, number, amount, items] : steps) {
       scripts.back().steps.push_back(
-          {enumerator<mesh::ReplayStep::Kind>(kind, {"read", "write", "send", "finish", "signal", "await", "work"}),
+          {enumerator<mesh::ReplayStep::Kind>(
+               kind, {"read", "write", "send", "finish", "signal", "await", "work"}),
            number, amount, items});
     }
   }

@@ -11,7 +11,10 @@ import smalti
 MODEL = Path(__file__).parent / "mesh" / "metalium_model"
 #: Headers whose contents the model has in others.
 EMPTY_HEADERS = [
-    *(f"api/compute/{name}.h" for name in ("eltwise_binary", "matmul", "reduce", "tile_move_copy", "transpose")),
+    *(
+        f"api/compute/{name}.h"
+        for name in ("eltwise_binary", "matmul", "reduce", "tile_move_copy", "transpose")
+    ),
     *(f"tt-metalium/{name}.hpp" for name in ("allocator", "device", "host_api")),
 ]
 
@@ -68,4 +71,6 @@ def run(program: Path, func: smalti.language.PrimFunc, values: list) -> tuple[to
         else:
             scalars.append(f"{parameter.name}={value}")
     printed = check(program, program.parent, *scalars)
-    return torch.frombuffer(bytearray(path.read_bytes()), dtype=last.dtype).view(last.shape), printed
+    return torch.frombuffer(bytearray(path.read_bytes()), dtype=last.dtype).view(
+        last.shape
+    ), printed

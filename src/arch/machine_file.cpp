@@ -84,7 +84,8 @@ class Reader : FieldReader {
     if (!gpu) {
       const std::set<std::string_view> of_gpus = std::exchange(known, {});
       for (const Handle<Instruction>& entry : instruction_table()) {
-        if (!of_gpus.contains(entry->feature) && entry->feature != kTensix) known.insert(entry->feature);
+        if (!of_gpus.contains(entry->feature) && entry->feature != kTensix)
+          known.insert(entry->feature);
       }
     }
     std::set<std::string> listed;

@@ -73,7 +73,8 @@ std::vector<Instruction> mesh_instructions() {
       feed("row_maximum", 58, 34, across + pair),
       feed("column_maximum", 38, 34, down + pair),
       // Its interval is what each square takes besides its phases.
-      feed("product", 2, 45, "product<$transposed, $height, $width>($a, $i, $b, $j, $target, $pitch)"),
+      feed("product", 2, 45,
+           "product<$transposed, $height, $width>($a, $i, $b, $j, $target, $pitch)"),
       // The packer takes this besides its bytes (#51901), while the processor runs ahead (counted).
       entry("pack", "pack", 9.13, 1, "units.pack($a, $i, $source)", {{"issue", 41}}),
 
@@ -85,7 +86,8 @@ std::vector<Instruction> mesh_instructions() {
       control("begin_multiply", 62, 40, 0, "begin_" + multiply + "($a, $b)"),
       control("begin_row_maximum", 59, 38, 0, "begin_" + across + "($a, $b)"),
       control("begin_column_maximum", 59, 38, 0, "begin_" + down + "($a, $b)"),
-      control("begin_product", 98, 66, 0, "begin_product($a, $b, $transposed, $height, $width, $pitch)"),
+      control("begin_product", 98, 66, 0,
+              "begin_product($a, $b, $transposed, $height, $width, $pitch)"),
       control("begin_pack", 0, 0, 76, "begin_pack($a, $adds)"),
       control("acquire", 0, 1, 0),
       control("hand_over", 0, 14, 3),

@@ -19,7 +19,16 @@ from examples.expert_product import expert_product
 from examples.flash_attention import flash_attention
 from examples.gemm import gemm
 from examples.paged_attention import paged_attention
-from mesh_kernels import (SMALL, arguments, cross_entropy, every_operation, interpreted, matrix_unit_work, small_mesh, widened)
+from mesh_kernels import (
+    SMALL,
+    arguments,
+    cross_entropy,
+    every_operation,
+    interpreted,
+    matrix_unit_work,
+    small_mesh,
+    widened,
+)
 from metalium_runs import build_on_model, build_with_metalium, run
 
 
@@ -34,7 +43,9 @@ def long_rows(X: T.Tensor((5, 3000), T.float16), Out: T.Tensor((5, 3000), T.floa
             Out[row, i] = x[i] * 3000 / total[0] + i * 0.001
 
 
-def with_feature(func: T.PrimFunc, machine: str | smalti.Machine, *features: str, **options) -> smalti.mesh.Plan:
+def with_feature(
+    func: T.PrimFunc, machine: str | smalti.Machine, *features: str, **options
+) -> smalti.mesh.Plan:
     plans = smalti.mesh.plan(func, machine, topk=300, **options)
     return next(plan for plan in plans if all(each in plan.explain() for each in features))
 
@@ -62,12 +73,19 @@ FAST: dict[str, Callable[[str], smalti.mesh.Plan]] = {
     **{
         f"{dtype} attention": lambda chip, dtype=dtype: with_feature(
             flash_attention(1, 1, 300, 64, 128, 256, dtype=dtype, causal=dtype == "bfloat16"),
-            chip, "row_maximum", "subtract + exp2.quadratic", "while the vector unit", fast_math=True,
+            chip,
+            "row_maximum",
+            "subtract + exp2.quadratic",
+            "while the vector unit",
+            fast_math=True,
         )
         for dtype in ("bfloat16", "float16")
     },
     "split softmax": lambda chip: with_feature(
-        paged_attention(3, 2, 5, 64, 14, 64, 4, skip_unused=False), chip, "split (4)", fast_math=True
+        paged_attention(3, 2, 5, 64, 14, 64, 4, skip_unused=False),
+        chip,
+        "split (4)",
+        fast_math=True,
     ),
     "block floats": lambda chip: with_feature(
         SMALL["gemm"](), chip, "floats of 8 bits", fidelity="HiFi2", formats={"B": "bfloat8_b"}
@@ -90,8 +108,12 @@ def execute(request: pytest.FixtureRequest, tmp_path: Path) -> Callable:
             calls = plan.simulate(*copy.deepcopy(values)).calls
             found, printed = run(build_on_model(plan, tmp_path), plan.func, values)
             # The simulator has timed the very calls that the kernels make.
-            made = {f"tensix.{name}": int(count) for name, count in map(str.split, printed.splitlines())}
-            assert made == {name: count for name, count in calls.items() if count and name not in TOKENS}
+            made = {
+                f"tensix.{name}": int(count) for name, count in map(str.split, printed.splitlines())
+            }
+            assert made == {
+                name: count for name, count in calls.items() if count and name not in TOKENS
+            }
             return found
         program = build_with_metalium(plan, tmp_path, prefix)
         if "TT_METAL_HOME" not in os.environ:
@@ -104,7 +126,9 @@ def execute(request: pytest.FixtureRequest, tmp_path: Path) -> Callable:
 def assert_near(found: torch.Tensor, expected: torch.Tensor, share: float) -> None:
     """Within that share of the largest element. What no block writes keeps its NaNs."""
     margin = share * expected.float().nan_to_num().abs().max().item()
-    torch.testing.assert_close(found.float(), expected.float(), rtol=1e-2, atol=margin, equal_nan=True)
+    torch.testing.assert_close(
+        found.float(), expected.float(), rtol=1e-2, atol=margin, equal_nan=True
+    )
 
 
 CHIP = os.environ.get("SMALTI_METALIUM_CHIP", "wormhole")

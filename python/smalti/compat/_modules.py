@@ -15,7 +15,16 @@ import smalti.language as T
 from smalti import _core
 from smalti._errors import refusal
 from smalti._parameters import KernelParam
-from smalti.compat import _callbacks, _compiling, _device, _emitters, _testing, _tools, _tvm_expressions, _tvm_ir
+from smalti.compat import (
+    _callbacks,
+    _compiling,
+    _device,
+    _emitters,
+    _testing,
+    _tools,
+    _tvm_expressions,
+    _tvm_ir,
+)
 from smalti.language import _sparse
 from smalti.language._buffers import Buffer, slice_of
 from smalti.language._layouts import swizzled

@@ -22,7 +22,9 @@ def _kind(name: str, make: Callable[..., Any], holds: Callable[[T.Value], bool])
 
 
 def _constants(name: str, are_floats: bool) -> type:
-    return _kind(name, T.Cast, lambda x: x._node.op == "constant" and x.dtype.is_float() == are_floats)
+    return _kind(
+        name, T.Cast, lambda x: x._node.op == "constant" and x.dtype.is_float() == are_floats
+    )
 
 
 def _variable(name: str, dtype: Any = "int32") -> T.Value:

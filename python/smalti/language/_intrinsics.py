@@ -38,7 +38,9 @@ def nth_set_bit(mask: Any, base: Any, offset: Any) -> Value:
         below = cast(_math.popcount(span & ~(ones << place + step)), "int32")
         place = snapshot("place", apply("select", below <= rank, place + step, place))
     is_found = apply("select", offset == 0, (bits >> base & 1) != 0, (rank >= 0) & (rank < count))
-    return apply("select", is_found, cast(apply("select", offset == 0, base, place), "uint32"), ones)
+    return apply(
+        "select", is_found, cast(apply("select", offset == 0, base, place), "uint32"), ones
+    )
 
 
 def _pack_halves(low: Any, high: Any) -> Value:

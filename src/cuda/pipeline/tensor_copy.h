@@ -20,7 +20,8 @@ struct TensorCopy {
 /// demands TMA promises that the rows start on 16 bytes; the GPU and the emulator fault otherwise.
 std::optional<TensorCopy> plan_tensor_copy(const Lowering& state, const Region& tensor,
                                            const Region& tile, const Analyzer& analyzer,
-                                           std::string* obstacle = nullptr, bool is_demanded = false);
+                                           std::string* obstacle = nullptr,
+                                           bool is_demanded = false);
 
 /// The instructions of the family ("load", "multicast", "store", "add") that one thread issues.
 /// `operands` come between the map and the coordinates.

@@ -26,21 +26,24 @@ int64_t product_bytes(const CallSize& size, const Machine& machine) {
 }  // namespace
 
 CallCost cost_of(const Instruction& entry, const CallSize& size, const Machine& machine) {
-  static const std::map<const Instruction*, Kind> kWaits{
-      {&tensix("acquire"), Kind::Acquire}, {&tensix("hand_over"), Kind::HandOver},
-      {&tensix("release"), Kind::Release}, {&tensix("publish"), Kind::Publish},
-      {&tensix("await"), Kind::Await}};
+  static const std::map<const Instruction*, Kind> kWaits{{&tensix("acquire"), Kind::Acquire},
+                                                         {&tensix("hand_over"), Kind::HandOver},
+                                                         {&tensix("release"), Kind::Release},
+                                                         {&tensix("publish"), Kind::Publish},
+                                                         {&tensix("await"), Kind::Await}};
   const Mesh::Core& core = machine.mesh->core;
   CallCost cost{Kind::Apart, use_of(entry, "unpack"), entry.interval, use_of(entry, "pack")};
   if (kWaits.contains(&entry)) {
     cost.kind = kWaits.at(&entry);
   } else if (&entry == &tensix("pack")) {
-    const double moving = real(size.a_bytes) / (size.adds ? core.accumulate_bytes : core.pack_bytes);
+    const double moving =
+        real(size.a_bytes) / (size.adds ? core.accumulate_bytes : core.pack_bytes);
     cost = {Kind::Apart, 0, 0, std::max(entry.interval + moving, use_of(entry, "issue"))};
   } else if (&entry == &tensix("run")) {
     cost.back += size.cycles * 32 / core.vector_lanes;
   } else if (&entry == &tensix("product")) {
-    cost = {Kind::Feed, std::max(cost.unpack, real(product_bytes(size, machine)) / core.unpack_bytes),
+    cost = {Kind::Feed,
+            std::max(cost.unpack, real(product_bytes(size, machine)) / core.unpack_bytes),
             real(size.height * size.width) * (size.cycles + entry.interval)};
   } else if (entry.latency > 1) {
     cost.kind = Kind::Feed;

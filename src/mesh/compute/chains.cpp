@@ -37,9 +37,8 @@ std::optional<SquareOp> fused(SquareOp first, const SquareOp& second, bool fast_
   ExprMap<Expr> known{{second.row, first.row}, {second.column, first.column}};
   const size_t own_feeds = first.feeds.size();
   for (const Feed& feed : second.feeds) {
-    const auto written = std::ranges::find_if(first.outputs, [&](const Output& output) {
-      return first.coincide(output.place, feed.a);
-    });
+    const auto written = std::ranges::find_if(
+        first.outputs, [&](const Output& output) { return first.coincide(output.place, feed.a); });
     const auto shared = std::ranges::find_if(first.feeds, [&](const Feed& other) {
       return other.is_plain() && first.coincide(other.a, feed.a);
     });
@@ -132,10 +131,11 @@ class Chains {
     const SquareOp& op = ops_[index];
     for (const Output& wide : op.outputs) {
       const auto narrow = std::ranges::find_if(op.outputs, [&](const Output& other) {
-        return other.place.tile->type.is_narrow_float() && !kernel_.is_stored(other.place.tile) && same(bare(other.value), bare(wide.value)) &&
-               fills(op, other) &&
-               op.coincide({wide.place.tile, other.place.first, other.place.down, other.place.across},
-                           wide.place);
+        return other.place.tile->type.is_narrow_float() && !kernel_.is_stored(other.place.tile) &&
+               same(bare(other.value), bare(wide.value)) && fills(op, other) &&
+               op.coincide(
+                   {wide.place.tile, other.place.first, other.place.down, other.place.across},
+                   wide.place);
       });
       if (op.form != Form::Matrix || wide.place.tile->type != kFloat32 ||
           narrow == op.outputs.end() || !fills(op, wide)) {

@@ -1,8 +1,8 @@
 // Keeps values in the registers from one statement to the next.
 //
 //   s = exp(s - m)                        s, w = exp(s - m)         w = exp(s - m)
-//   total += sum(s)    ->  fused:         total += sum(s)    ->     total += sum(w)   with fast_math
-//   w = s
+//   total += sum(s)    ->  fused:         total += sum(s)    ->     total += sum(w)   with
+//   fast_math w = s
 #pragma once
 
 #include <functional>

@@ -40,7 +40,8 @@ void decode_integers(SquareOp& op, const SquareLowering& kernel) {
     feed.element = variable("code", kFloat32);
     Expr value = cast(kInt32, maximum(feed.element, float_constant(kFloat32, -real(half))));
     if (type.is_unsigned()) value = select(value < 0, value + 2 * half, value);
-    for (Output& output : op.outputs) output.value = substitute(output.value, {{element, cast(type, value)}});
+    for (Output& output : op.outputs)
+      output.value = substitute(output.value, {{element, cast(type, value)}});
   }
 }
 
@@ -50,7 +51,8 @@ class Candidate {
   Candidate(SquareOp op, SquareLowering& kernel, bool on_matrix_unit, Exp2 exp2)
       : op_(std::move(op)), kernel_(kernel) {
     for (Feed& feed : op_.feeds) {
-      if (feed.kind == Kind::Fold && !(on_matrix_unit && fold_on_matrix_unit(feed))) fold_in_tree(feed);
+      if (feed.kind == Kind::Fold && !(on_matrix_unit && fold_on_matrix_unit(feed)))
+        fold_in_tree(feed);
     }
     if (on_matrix_unit) {
       take_pairs();
@@ -66,9 +68,11 @@ class Candidate {
   void fold_in_tree(Feed& feed) {
     const int64_t lines = op_.rows * op_.columns;
     const DataType type = feed.element.type().is_float() ? kFloat32 : feed.element.type();
-    Operand from{feed.a.tile, feed.a.first, op_.rows > 1 ? feed.a.down : feed.a.across, 0, feed.a.deeper};
+    Operand from{feed.a.tile, feed.a.first, op_.rows > 1 ? feed.a.down : feed.a.across, 0,
+                 feed.a.deeper};
     for (int64_t depth = feed.depth; depth > 1; depth = ceil_div(depth, kRegisters)) {
-      const Operand to = kernel_.temporary(Form::Matrix, lines, ceil_div(depth, kRegisters), type, op_.location);
+      const Operand to =
+          kernel_.temporary(Form::Matrix, lines, ceil_div(depth, kRegisters), type, op_.location);
       const auto merge = [&](int64_t first, int64_t groups, int64_t size) {
         if (groups == 0 || size == 0) return;
         SquareOp level{op_.location, Form::Matrix, lines, groups};
@@ -118,7 +122,8 @@ class Candidate {
   const Feed* readable(const Expr& value) const {
     const auto feed = std::ranges::find_if(
         op_.feeds, [&](const Feed& each) { return same(each.element, bare(value)); });
-    if (feed == op_.feeds.end() || !feed->is_plain() || !feed->a.tile->type.is_float()) return nullptr;
+    if (feed == op_.feeds.end() || !feed->is_plain() || !feed->a.tile->type.is_float())
+      return nullptr;
     const Form form = kernel_.tiling(feed->a.tile).form;
     return form == op_.form && kernel_.is_accumulated(feed->a.tile) ? nullptr : &*feed;
   }
@@ -134,7 +139,8 @@ class Candidate {
     if (type(a) != type(b) && (type(a) != kFloat32 || type(b) != kBFloat16)) return {};
     const Kind kind = op == Op::Add ? Kind::Add : op == Op::Sub ? Kind::Subtract : Kind::Multiply;
     for (const Feed& feed : op_.feeds) {
-      if (feed.kind == kind && op_.coincide(feed.a, a->a) && op_.coincide(feed.b, b->a)) return feed.element;
+      if (feed.kind == kind && op_.coincide(feed.a, a->a) && op_.coincide(feed.b, b->a))
+        return feed.element;
     }
     op_.feeds.push_back(Feed{kind, variable("x", kFloat32), a->a, b->a});
     return op_.feeds.back().element;
@@ -150,7 +156,8 @@ class Candidate {
       const Expr& right = node.arg(1);
       if (const Expr both = pair(op, left, right); both.defined()) return cast(node.type(), both);
       // a * c - b * c is (a - b) * c.
-      if (op == Op::Mul || left.op() != Op::Mul || right.op() != Op::Mul || !same(left.arg(1), right.arg(1)))
+      if (op == Op::Mul || left.op() != Op::Mul || right.op() != Op::Mul ||
+          !same(left.arg(1), right.arg(1)))
         return node;
       const Expr both = pair(op, left.arg(0), right.arg(0));
       return both.defined() ? cast(node.type(), both) * left.arg(1) : node;
@@ -161,10 +168,12 @@ class Candidate {
 
   /// total = total + sum
   void let_packer_add() {
-    if (op_.outputs.size() != 1 || op_.feeds.size() != 2 || op_.feeds[0].kind != Kind::Product) return;
+    if (op_.outputs.size() != 1 || op_.feeds.size() != 2 || op_.feeds[0].kind != Kind::Product)
+      return;
     Output& output = op_.outputs[0];
     const Feed& old = op_.feeds[1];
-    if (output.place.tile->type != kFloat32 || !old.is_plain() || !op_.coincide(old.a, output.place) ||
+    if (output.place.tile->type != kFloat32 || !old.is_plain() ||
+        !op_.coincide(old.a, output.place) ||
         !same(output.value, old.element + op_.feeds[0].element)) {
       return;
     }
@@ -203,7 +212,7 @@ tessellate::Cover priced(const std::vector<Covered>& ops, const SquareLowering& 
   constexpr std::array kPowers{"exp2.quadratic", "exp2.cubic", "exp2.quintic"};
   std::vector<std::string> names;
   for (const Instruction* entry : entries) {
-    names.push_back(entry != &tensix("run")     ? entry->name
+    names.push_back(entry != &tensix("run")    ? entry->name
                     : has_power(ops.back().op) ? kPowers[static_cast<size_t>(ops.back().exp2)]
                                                : "vector");
   }

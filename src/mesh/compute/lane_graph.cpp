@@ -152,7 +152,8 @@ int LaneGraph::exp2(int x, double scale) {
   if (exp2_ == Exp2::Quadratic) {
     // As an integer of 16 bits, which saturates, this is an exponent and 8 bits of a mantissa.
     const int fixed = mad(x, number(256 * scale), number(256 * 127));
-    const int rough = issue("sfpshft", -1, issue("sfpstochrnd", merged(Op::Max, fixed, number(0))), 15);
+    const int rough =
+        issue("sfpshft", -1, issue("sfpstochrnd", merged(Op::Max, fixed, number(0))), 15);
     const int mantissa = issue("sfpsetexp", rough, -1, 127);
     return multiply(polynomial(mantissa, {0.33718944, -0.01674260, 0.68127791}),
                     issue("sfpsetman", rough));
@@ -162,17 +163,17 @@ int LaneGraph::exp2(int x, double scale) {
   x = merged(Op::Min, merged(Op::Max, multiply(x, number(scale)), number(-127)), number(128));
   const int shifted = mad(x, number(1), number(kShift));
   const int fraction = add(x, mad(shifted, number(-1), number(kShift)));
-  const int power =
-      exp2_ == Exp2::Cubic
-          ? polynomial(fraction, {0.0550089031, 0.242210968, 0.693282933, 1})
-          : polynomial(fraction,
-                       {0.00132647239, 0.00967151287, 0.0555073375, 0.240222421, 0.693146978, 1});
+  const int power = exp2_ == Exp2::Cubic
+                        ? polynomial(fraction, {0.0550089031, 0.242210968, 0.693282933, 1})
+                        : polynomial(fraction, {0.00132647239, 0.00967151287, 0.0555073375,
+                                                0.240222421, 0.693146978, 1});
   return multiply(power, issue("sfpshft", -1, shifted, 23));
 }
 
 int LaneGraph::log2(int x) {
   const int mantissa = issue("sfpsetexp", x, -1, 127);
-  const int halves = choose({add(mantissa, number(-std::numbers::sqrt2)), kNotNegative}, number(1), number(0));
+  const int halves =
+      choose({add(mantissa, number(-std::numbers::sqrt2)), kNotNegative}, number(1), number(0));
   const int t = mad(mantissa, mad(halves, number(-0.5), number(1)), number(-1));
   const int whole = add(add(issue("sfpcast", issue("sfpexexp", x)), number(-127)), halves);
   int result = mad(polynomial(t, {-0.14973131, 0.235708859, -0.248323107, 0.286868984, -0.360263448,
@@ -211,13 +212,17 @@ LaneGraph::Test LaneGraph::compare_integers(const Expr& comparison) {
     const bool is_column = same(atom, op_.column);
     const bool is_place = is_column || same(atom, op_.row);
     if (is_place) shared = shared + Linear::of((is_column ? column_ : row_) * kSide) * coefficient;
-    const int term = multiply(is_place ? lane_place(is_column) : of(atom), number(real(coefficient)));
+    const int term =
+        multiply(is_place ? lane_place(is_column) : of(atom), number(real(coefficient)));
     sum = sum < 0 ? term : add(sum, term);
   }
   const Op op = comparison.op();
-  const int rest = uniform((shared - Linear(op == Op::Lt ? 1 : 0)).to_expr(comparison.arg(0).type()));
+  const int rest =
+      uniform((shared - Linear(op == Op::Lt ? 1 : 0)).to_expr(comparison.arg(0).type()));
   // The part that is shared is never -0, and so neither is the sum.
-  return {sum < 0 ? rest : add(sum, rest), op == Op::Eq ? kZero : op == Op::Ne ? kNotZero : kNotNegative};
+  return {sum < 0 ? rest : add(sum, rest), op == Op::Eq   ? kZero
+                                           : op == Op::Ne ? kNotZero
+                                                          : kNotNegative};
 }
 
 /// By their bits, which also serves for infinities. Adding zero turns -0 into 0.
@@ -242,7 +247,8 @@ LaneGraph::Test LaneGraph::test(const Expr& condition) {
   const Op op = condition.op();
   if (!is_lanewise(condition, op_)) return {of(condition)};
   if (op >= Op::Eq && op <= Op::Le)
-    return condition.arg(0).type().is_index() ? compare_integers(condition) : compare_floats(condition);
+    return condition.arg(0).type().is_index() ? compare_integers(condition)
+                                              : compare_floats(condition);
   if (op == Op::Cast) return {issue("sfpabs", of(condition.arg(0)))};
   if (op != Op::Not) return {of(condition)};
   const Test opposite = test(condition.arg(0));

@@ -94,7 +94,8 @@ class Assembly {
     std::array<Strand, 2> strands{Strand{0}, Strand{sweep_.second}};
     for (Strand& strand : strands) {
       std::vector<int> values;
-      for (const Result& result : results) values.push_back(writable(emit(result.node, strand), strand));
+      for (const Result& result : results)
+        values.push_back(writable(emit(result.node, strand), strand));
       for (size_t i = 0; i < results.size(); ++i) {
         for (const int copy : sweep_.copies) {
           strand.steps.push_back(
@@ -105,7 +106,8 @@ class Assembly {
     std::vector<Step> steps;
     const size_t length = strands[0].steps.size();
     for (size_t i = 0; i < 2 * length; ++i)
-      steps.push_back(interleave ? strands[i % 2].steps[i / 2] : strands[i / length].steps[i % length]);
+      steps.push_back(interleave ? strands[i % 2].steps[i / 2]
+                                 : strands[i / length].steps[i % length]);
     steps.back().own.entry = &tensix("sfpstore.advance");
     if (!allocate(steps, routine_.body)) return {};
     routine_.preamble = spaced(routine_.preamble);
@@ -153,7 +155,8 @@ class Assembly {
       return node.number % 65536 == 0 ? high : load("sfploadi.low", node.number % 65536, high);
     }
     if (node.kind == Kind::Uniform) return load("sfploadi.word", routine_.parameters[node.number]);
-    if (node.kind == Kind::Input) return strand.values[index] = load("sfpload", node.number + strand.rows);
+    if (node.kind == Kind::Input)
+      return strand.values[index] = load("sfpload", node.number + strand.rows);
     if (node.kind == Kind::Offset) {
       const Expr rows = routine_.trip * sweep_.step + strand.rows;
       return load("sfploadi.short", node.number == 0 ? ((rows >> 1) & 16) + (rows & 12)
@@ -169,7 +172,8 @@ class Assembly {
     for (const size_t i : order) {
       if (node.args[i] >= 0) args[i] = emit(node.args[i], strand);
     }
-    const int value = push(strand, {{node.entry, 0, args[0], args[1], args[2], node.number}, args[3]});
+    const int value =
+        push(strand, {{node.entry, 0, args[0], args[1], args[2], node.number}, args[3]});
     if (node.varies || node.depth > 2) strand.values[index] = value;
     return value;
   }
@@ -185,10 +189,13 @@ class Assembly {
     std::set<int> free;
     for (int place = 0; place < writable_; ++place) free.insert(place);
     const auto take = [&] { return free.empty() ? -1 : free.extract(free.begin()).value(); };
-    const auto place_of = [&](int value) { return value < kFirstValue ? value : places_.at(value); };
+    const auto place_of = [&](int value) {
+      return value < kFirstValue ? value : places_.at(value);
+    };
     for (size_t i = 0; i < steps.size(); ++i) {
       const auto& [own, old] = steps[i];
-      LaneInstruction made{own.entry, -1, place_of(own.a), place_of(own.b), place_of(own.c), own.immediate};
+      LaneInstruction made{own.entry,       -1,           place_of(own.a), place_of(own.b),
+                           place_of(own.c), own.immediate};
       std::set<int> dying;
       for (const int value : {own.a, own.b, own.c, old}) {
         if (value >= kFirstValue && ends[value] == i) dying.insert(place_of(value));
@@ -201,7 +208,8 @@ class Assembly {
         return copy;
       };
       if (old >= 0 && (made.d = spare(place_of(old))) < 0) return false;
-      if (own.entry != nullptr && own.entry->name.starts_with("tensix.sfpswap") && made.c < kWritable) {
+      if (own.entry != nullptr && own.entry->name.starts_with("tensix.sfpswap") &&
+          made.c < kWritable) {
         if ((made.c = spare(made.c)) < 0) return false;
         dying.insert(made.c);
       }
@@ -317,7 +325,8 @@ std::vector<std::pair<int, bool>> places_of_outputs(const SquareOp& op) {
   return places;
 }
 
-std::vector<Result> results_of(const SquareOp& op, LaneGraph& graph, int stride, LaneGraph::Exp2 exp2) {
+std::vector<Result> results_of(const SquareOp& op, LaneGraph& graph, int stride,
+                               LaneGraph::Exp2 exp2) {
   std::vector<Result> results;
   const auto places = places_of_outputs(op);
   for (size_t i = 0; i < places.size(); ++i) {
@@ -372,7 +381,8 @@ LaneWork lane_work(const SquareOp& op, const Expr& row, const Expr& column, int 
   LaneGraph graph(op, row, column, stride);
   const std::vector<Result> results = results_of(op, graph, stride, exp2);
   if (!results.empty()) work.routines.emplace_back(assemble(graph, op.form, results), 0);
-  for (const auto& [place, computed] : places_of_outputs(op)) work.outputs.push_back(place * stride);
+  for (const auto& [place, computed] : places_of_outputs(op))
+    work.outputs.push_back(place * stride);
   return work;
 }
 

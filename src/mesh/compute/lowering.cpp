@@ -14,7 +14,6 @@
 namespace smalti::mesh {
 namespace {
 
-
 /// Thrown where a statement is not made of operations on squares.
 struct NotSquare {
   std::string what;
@@ -123,8 +122,12 @@ class StatementLowering {
     feed.element = variable("x", feed.a.tile->type);
     if (!place)
       place = kernel_.temporary(form, rows, columns, type.value_or(feed.a.tile->type), location_);
-    ops_.push_back(
-        {location_, form, rows, columns, {feed}, {{*place, cast(place->tile->type, feed.element)}}});
+    ops_.push_back({location_,
+                    form,
+                    rows,
+                    columns,
+                    {feed},
+                    {{*place, cast(place->tile->type, feed.element)}}});
     return *place;
   }
 
@@ -163,7 +166,8 @@ class StatementLowering {
       kernel_.obstacle(location_, operation + " of integers keeps only 11 bits of each here",
                        "Convert them to floats first.");
     } else if (!kernel_.setting.fast_math) {
-      kernel_.obstacle(location_, operation + " of float32 keeps only 10 bits of each mantissa here",
+      kernel_.obstacle(location_,
+                       operation + " of float32 keeps only 10 bits of each mantissa here",
                        "Allow that with fast_math=True, or use bfloat16.");
     }
   }
@@ -197,7 +201,8 @@ class StatementLowering {
                     with_strides(b, 0, b.across, b.down),
                     depth,
                     gemm.transpose_b};
-    ops_.push_back({location_, Form::Matrix, rows, columns, {feed}, {{c, feed.element, !gemm.clear}}});
+    ops_.push_back(
+        {location_, Form::Matrix, rows, columns, {feed}, {{c, feed.element, !gemm.clear}}});
   }
 
   /// `count` squares of a vector or a scalar, `step` apart, in the form that is wanted.
@@ -257,8 +262,9 @@ class StatementLowering {
 
   /// Computes `value` into a tile of its own, and gives what stands for that.
   Expr keep(const Expr& value, const Space& space) {
-    const Operand result = kernel_.temporary(space.form, space.rows, space.columns,
- value.type().is_float() ? kFloat32 : value.type(), location_);
+    const Operand result =
+        kernel_.temporary(space.form, space.rows, space.columns,
+                          value.type().is_float() ? kFloat32 : value.type(), location_);
     compute(result, value, space);
     const Expr kept = variable("kept", value.type());
     operands_[kept] = result;
@@ -293,7 +299,8 @@ class StatementLowering {
       return node.type().is_float() && (node.op() == Op::Div || is_float_function(node.op()));
     };
     const auto along_one_side = [&](const Expr& part) {
-      return part->reads_memory && !(uses(part, space.counters[0]) && uses(part, space.counters[1])) &&
+      return part->reads_memory &&
+             !(uses(part, space.counters[0]) && uses(part, space.counters[1])) &&
              !contains(part, [&](const Expr& node) { return operands_.contains(node); });
     };
     if (along_one_side(expr) && contains(expr, is_costly)) {
@@ -313,8 +320,9 @@ class StatementLowering {
     const Expr value = fit(hoist(whole, space), space);
     ExprMap<Expr> names;
     for (const Expr& input : inputs_of(value)) {
-      op.feeds.push_back({.element = names[input] = variable("x", input.type()),
-                          .a = input.op() == Op::Load ? element(input, space) : operands_.at(input)});
+      op.feeds.push_back(
+          {.element = names[input] = variable("x", input.type()),
+           .a = input.op() == Op::Load ? element(input, space) : operands_.at(input)});
     }
     const Expr only = space.form == Form::Row    ? op.column
                       : space.form == Form::Flat ? op.row * kSide + op.column
@@ -494,11 +502,12 @@ SquareLowering::SquareLowering(const Setting& setting, const Kernel& kernel,
       thread_(kernel.thread),
       threads_(kernel.threads),
       loaded_(std::move(loaded)),
- stored_(std::move(stored)) {
+      stored_(std::move(stored)) {
   formats.insert(stored_.begin(), stored_.end());
   if (!setting.flat) orient_vectors(kernel.body);
   visit_exprs(kernel.body, [&](const Expr& expr) {
-    compares_floats = compares_floats || (expr.op() >= Op::Eq && expr.op() <= Op::Le && expr.arg(0).type().is_float());
+    compares_floats = compares_floats ||
+                      (expr.op() >= Op::Eq && expr.op() <= Op::Le && expr.arg(0).type().is_float());
   });
   visit(kernel.body, [&](const Stmt& stmt) {
     const auto* loop = stmt.as<For>();
@@ -594,7 +603,7 @@ std::vector<SquareOp> SquareLowering::lower(const Stmt& stmt, const Analyzer& an
              "They copy, multiply and reduce tiles, and run T.Parallel loops over whole tiles. "
              "The plan can still be simulated.");
     return {{.location = stmt.location(),
- .opaque_steps = std::max<int64_t>(opaque_steps(stmt, analyzer, threads_), 1)}};
+             .opaque_steps = std::max<int64_t>(opaque_steps(stmt, analyzer, threads_), 1)}};
   }
 }
 

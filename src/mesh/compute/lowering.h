@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "arith/analyzer.h"
-#include "mesh/compute/square_op.h"
 #include "mesh/compute/setting.h"
+#include "mesh/compute/square_op.h"
 
 namespace smalti::mesh {
 
@@ -33,7 +33,7 @@ class SquareLowering {
 
   const Setting& setting;
   BufferMap<Format> formats;  ///< Where a tile's type does not tell.
-  BufferSet sent;  ///< To other cores.
+  BufferSet sent;             ///< To other cores.
   bool compares_floats = false;
   std::vector<SquareOp> prologue;
   std::vector<Note> notes;

@@ -27,7 +27,8 @@ struct Stage {
 bool rows_are_apart(const std::vector<Stage>& stages) {
   BufferMap<Operand> written;
   for (const Stage& stage : stages) {
-    for (const Output& output : stage.op().outputs) written.emplace(output.place.tile, output.place);
+    for (const Output& output : stage.op().outputs)
+      written.emplace(output.place.tile, output.place);
   }
   return std::ranges::all_of(stages, [&](const Stage& stage) {
     const auto keeps_to_row = [&](const Operand& used, int64_t depth) {
@@ -36,7 +37,9 @@ bool rows_are_apart(const std::vector<Stage>& stages) {
              (same(used.first, made->second.first) && used.down == made->second.down &&
               used.across * (stage.op().columns - 1) + used.deeper * (depth - 1) < used.down);
     };
-    return std::ranges::all_of(stage.op().outputs, [&](const Output& output) { return keeps_to_row(output.place, 1); }) &&
+    return std::ranges::all_of(
+               stage.op().outputs,
+               [&](const Output& output) { return keeps_to_row(output.place, 1); }) &&
            std::ranges::all_of(stage.op().feeds, [&](const Feed& feed) {
              return keeps_to_row(feed.a, feed.depth) && keeps_to_row(feed.b, feed.depth);
            });
@@ -57,7 +60,8 @@ class Steps {
     // There may be fewer rounds than others. The first of them always gets one.
     std::vector<size_t> order(others_.size());
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order.begin() + 1, order.end(), std::greater(), [&](size_t i) { return others_[i].filling(); });
+    std::ranges::stable_sort(order.begin() + 1, order.end(), std::greater(),
+                             [&](size_t i) { return others_[i].filling(); });
     shares_.resize(others_.size());
     int64_t left = lead.turns;
     for (const size_t i : order) left -= shares_[i] = std::min<int64_t>(left, 1);
@@ -76,9 +80,12 @@ class Steps {
       const double covered = shares_[i] > 0 ? routine.back : others_[i - 1].rounds.effort.back;
       const double hidden = std::min(stage.filling(), covered);
       // The routine's next round can only be filled once its last is packed.
-      const double packing = last_before_lead ? std::max(stage.packing() + Effort::of(lead_.rounds.setup).back, routine.front())
-                                              : stage.packing();
-      step += stage.filling() - hidden + real(stage.turns - 1) * stage.rounds.effort.longest() + packing;
+      const double packing =
+          last_before_lead
+              ? std::max(stage.packing() + Effort::of(lead_.rounds.setup).back, routine.front())
+              : stage.packing();
+      step += stage.filling() - hidden + real(stage.turns - 1) * stage.rounds.effort.longest() +
+              packing;
       ends += hidden;
     }
     return real(lead_.op().rows) * step + ends;
@@ -92,7 +99,8 @@ class Steps {
     const int last_lag = std::max(others_.back().lag, lead_.lag);
     const Expr step = variable("step");
     UnitCalls body;
-    const auto add = [&](const Stage& stage, int64_t first, int64_t turns, bool awaits, bool publishes) {
+    const auto add = [&](const Stage& stage, int64_t first, int64_t turns, bool awaits,
+                         bool publishes) {
       const Expr row = step - (stage.lag - first_lag);
       const Rounds rounds = rounds_of_row(*stage.covered, kernel, row, first);
       UnitCalls part = rounds.setup;
@@ -109,7 +117,8 @@ class Steps {
         done += shares_[i];
       }
       const bool follows = others_[i].lag > lead_.lag;
-      add(others_[i], 0, others_[i].turns, follows && (i == 0 || others_[i - 1].lag < lead_.lag), !follows);
+      add(others_[i], 0, others_[i].turns, follows && (i == 0 || others_[i - 1].lag < lead_.lag),
+          !follows);
     }
     return repeated(step, rows + last_lag - first_lag, std::move(body));
   }
@@ -124,13 +133,17 @@ class Search {
  public:
   Search(const std::vector<Covered>& ops, const SquareLowering& kernel, size_t lead)
       : ops_(ops), kernel_(kernel), lead_(lead) {
-    for (size_t index = std::max<size_t>(lead, 1) - 1; index < std::min(ops.size(), lead + 1 + kMostFollowers); ++index) {
+    for (size_t index = std::max<size_t>(lead, 1) - 1;
+         index < std::min(ops.size(), lead + 1 + kMostFollowers); ++index) {
       const SquareOp& op = ops[index].op;
       if (op.opaque_steps > 0 || op.rows != ops[lead].op.rows) continue;
       const Rounds whole = rounds_of(ops[index], kernel);
       Rounds own = rounds_of_row(ops[index], kernel, variable("row"));
       const int64_t turns = op.columns / own.width;
-      stages_[index] = {&ops[index], index < lead ? 0 : index == lead ? 1 : 2,
+      stages_[index] = {&ops[index],
+                        index < lead    ? 0
+                        : index == lead ? 1
+                                        : 2,
                         whole.steady_cycles() + whole.lone_cycles(), std::move(own), turns};
     }
   }
@@ -156,9 +169,14 @@ class Search {
     }
     if (chosen.empty()) return std::nullopt;
     const Steps steps = steps_of(chosen);
-    Pipeline made{.location = ops_[lead_].op.location, .calls = steps.calls(kernel_), .cycles = steps.cycles()};
+    Pipeline made{.location = ops_[lead_].op.location,
+                  .calls = steps.calls(kernel_),
+                  .cycles = steps.cycles()};
     for (size_t index = 0; index < ops_.size(); ++index)
-      (chosen.contains(index) ? made.members : index < lead_ ? made.before : made.after).push_back(ops_[index]);
+      (chosen.contains(index) ? made.members
+       : index < lead_        ? made.before
+                              : made.after)
+          .push_back(ops_[index]);
     return made;
   }
 
@@ -193,7 +211,8 @@ class Search {
 
 }  // namespace
 
-std::optional<Pipeline> find_pipeline(const std::vector<Covered>& ops, const SquareLowering& kernel) {
+std::optional<Pipeline> find_pipeline(const std::vector<Covered>& ops,
+                                      const SquareLowering& kernel) {
   std::optional<size_t> lead;
   double longest = 0;
   for (size_t index = 0; index < ops.size() && ops.size() > 1; ++index) {

@@ -13,17 +13,20 @@ constexpr std::array kFeedNames{"copy",     "transpose", "add",         "subtrac
 
 class RoundWriter {
  public:
-  RoundWriter(const Covered& covered, const SquareLowering& kernel, const Expr& row,
- int64_t first, int64_t height, int64_t width)
+  RoundWriter(const Covered& covered, const SquareLowering& kernel, const Expr& row, int64_t first,
+              int64_t height, int64_t width)
       : op_(covered.op),
         kernel_(kernel),
-        rounds_{height, width, row.defined() || op_.rows == height ? 0 : variable("r"), op_.columns == width ? 0 : variable("c")},
+        rounds_{height, width, row.defined() || op_.rows == height ? 0 : variable("r"),
+                op_.columns == width ? 0 : variable("c")},
         squares_(height * width),
         square_(squares_ > 1 ? variable("square") : 0),
         top_(row.defined() ? row : rounds_.row * height),
         left_((rounds_.column + first) * width),
         row_(top_ + (height == 1 ? 0 : square_ / width)),
-        column_(left_ + (width == 1 ? 0 : height == 1 ? square_ : square_ % width)),
+        column_(left_ + (width == 1    ? 0
+                         : height == 1 ? square_
+                                       : square_ % width)),
         work_(lane_work(op_, row_, column_, static_cast<int>(squares_), covered.exp2)) {}
 
   Rounds write() {
@@ -47,9 +50,15 @@ class RoundWriter {
  private:
   UnitCall call(const std::string& name, const Buffer& a, const Buffer& b,
                 std::map<std::string, Expr> operands, double cycles = 0, bool adds = false) const {
-    const auto bytes = [&](const Buffer& tile) { return tile ? kernel_.format(tile).square_bytes() : 0; };
+    const auto bytes = [&](const Buffer& tile) {
+      return tile ? kernel_.format(tile).square_bytes() : 0;
+    };
     const Instruction& entry = tensix(name);
-    return {&entry, a, b, std::move(operands), nullptr,
+    return {&entry,
+            a,
+            b,
+            std::move(operands),
+            nullptr,
             cost_of(entry, {bytes(a), bytes(b), rounds_.height, rounds_.width, cycles, adds},
                     kernel_.setting.machine)};
   }
@@ -60,7 +69,8 @@ class RoundWriter {
   void configure(const std::vector<Item>& items, size_t index, const Alike& alike, UnitCall begin) {
     if (index > 0 && alike(items[index - 1], items[index])) return;
     const auto like_this = [&](const Item& other) { return alike(other, items[index]); };
-    (std::ranges::all_of(items, like_this) ? rounds_.setup : rounds_.round).push_back(std::move(begin));
+    (std::ranges::all_of(items, like_this) ? rounds_.setup : rounds_.round)
+        .push_back(std::move(begin));
   }
 
   bool same_format(const Buffer& a, const Buffer& b) const {
@@ -69,8 +79,8 @@ class RoundWriter {
 
   void fill() {
     const auto alike = [&](const Feed& a, const Feed& b) {
-      return a.kind == b.kind && same_format(a.a.tile, b.a.tile) && same_format(a.b.tile, b.b.tile) &&
-             (a.kind != Kind::Product || &a == &b);
+      return a.kind == b.kind && same_format(a.a.tile, b.a.tile) &&
+             same_format(a.b.tile, b.b.tile) && (a.kind != Kind::Product || &a == &b);
     };
     for (size_t index = 0; index < op_.feeds.size(); ++index) {
       const Feed& feed = op_.feeds[index];
@@ -85,9 +95,10 @@ class RoundWriter {
       const auto square_of = [&](const Operand& operand) {
         return as_block ? operand.at(top_, left_, step) : operand.at(row_, column_, step);
       };
-      operands.insert({{"i", square_of(feed.a)},
-                       {"j", square_of(feed.b)},
-                       {"target", (as_block ? 0 : square_) + static_cast<int64_t>(index) * squares_}});
+      operands.insert(
+          {{"i", square_of(feed.a)},
+           {"j", square_of(feed.b)},
+           {"target", (as_block ? 0 : square_) + static_cast<int64_t>(index) * squares_}});
       const UnitCalls steps = repeated(
           step, feed.depth,
           {call(name, feed.a.tile, feed.b.tile, operands, kernel_.setting.product_cycles())});
@@ -105,8 +116,8 @@ class RoundWriter {
       configure(op_.outputs, index, alike, call("begin_pack", tile, {}, {{"adds", output.adds}}));
       const UnitCall packing =
           call("pack", tile, {},
-               {{"i", output.place.at(row_, column_)}, {"source", square_ + work_.outputs[index]}}, 0,
-               !output.adds.is_int(0));
+               {{"i", output.place.at(row_, column_)}, {"source", square_ + work_.outputs[index]}},
+               0, !output.adds.is_int(0));
       extend(rounds_.round, repeated(square_, squares_, {packing}));
     }
   }
@@ -125,14 +136,16 @@ class RoundWriter {
 
 /// With a `row`, of that one alone.
 Rounds fastest_rounds(const Covered& covered, const SquareLowering& kernel, const Expr& row,
-                 int64_t first) {
+                      int64_t first) {
   const SquareOp& op = covered.op;
   const int64_t room = kRegisters / registers_needed(op);
   const bool multiplies = std::ranges::count(op.feeds, Kind::Product, &Feed::kind) > 0;
   // The squares of a product's second factor in a round must be neighbours.
   const bool narrow = std::ranges::any_of(
       op.feeds, [](const Feed& feed) { return feed.kind == Kind::Product && feed.b.across != 1; });
-  const auto cycles = [](const Rounds& each) { return each.steady_cycles() + each.lone_cycles() / 2; };
+  const auto cycles = [](const Rounds& each) {
+    return each.steady_cycles() + each.lone_cycles() / 2;
+  };
   std::optional<Rounds> best;
   for (int64_t width = narrow ? 1 : room; width > 0; --width) {
     if (op.columns % width != 0) continue;
@@ -147,7 +160,9 @@ Rounds fastest_rounds(const Covered& covered, const SquareLowering& kernel, cons
 
 }  // namespace
 
-void extend(UnitCalls& calls, UnitCalls more) { std::ranges::move(more, std::back_inserter(calls)); }
+void extend(UnitCalls& calls, UnitCalls more) {
+  std::ranges::move(more, std::back_inserter(calls));
+}
 
 UnitCall plain_call(const std::string& name, const Machine& machine) {
   return {.entry = &tensix(name), .cost = cost_of(tensix(name), {}, machine)};
@@ -174,7 +189,8 @@ Rounds rounds_of(const Covered& covered, const SquareLowering& kernel) {
   return fastest_rounds(covered, kernel, {}, 0);
 }
 
-Rounds rounds_of_row(const Covered& covered, const SquareLowering& kernel, const Expr& row, int64_t first) {
+Rounds rounds_of_row(const Covered& covered, const SquareLowering& kernel, const Expr& row,
+                     int64_t first) {
   return fastest_rounds(covered, kernel, row, first);
 }
 

@@ -71,6 +71,7 @@ struct Rounds {
 /// In the fastest shape. Raises NoLanes.
 Rounds rounds_of(const Covered& covered, const SquareLowering& kernel);
 /// The rounds of one row of squares, from number `first` on.
-Rounds rounds_of_row(const Covered& covered, const SquareLowering& kernel, const Expr& row, int64_t first = 0);
+Rounds rounds_of_row(const Covered& covered, const SquareLowering& kernel, const Expr& row,
+                     int64_t first = 0);
 
 }  // namespace smalti::mesh

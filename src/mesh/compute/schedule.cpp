@@ -18,11 +18,15 @@ class Scheduler {
     const std::optional<Pipeline> pipeline = find_pipeline(ops, kernel_);
     for (const Covered& each : pipeline ? pipeline->before : ops) alone(each);
     if (!pipeline) return;
-    if (std::ranges::any_of(pipeline->members, [&](const Covered& each) { return must_wait(each.op); })) settle();
+    if (std::ranges::any_of(pipeline->members,
+                            [&](const Covered& each) { return must_wait(each.op); }))
+      settle();
     extend(result.calls, pipeline->calls);
     result.cycles += pipeline->cycles;
     for (const Covered& each : pipeline->members) note_writes(each.op);
-    kernel_.notes.push_back({pipeline->location, "the matrix unit works on other rows while the vector unit does this"});
+    kernel_.notes.push_back(
+        {pipeline->location,
+         "the matrix unit works on other rows while the vector unit does this"});
     add(pipeline->after);
   }
 
@@ -30,7 +34,8 @@ class Scheduler {
   void settle() {
     extend(result.calls, {plain_call("publish", machine_), plain_call("await", machine_)});
     drain();
-    result.cycles += tensix("publish").other_units[1].cycles + tensix("await").other_units[0].cycles;
+    result.cycles +=
+        tensix("publish").other_units[1].cycles + tensix("await").other_units[0].cycles;
     written_ = BufferSet();
   }
 
@@ -74,8 +79,9 @@ class Scheduler {
     } else {
       result.cycles += rounds.effort.front() > rounds.effort.back ? setup.matrix : setup.back;
     }
-    extend(result.calls, repeated(rounds.row, op.rows / rounds.height,
- repeated(rounds.column, op.columns / rounds.width, rounds.round)));
+    extend(result.calls,
+           repeated(rounds.row, op.rows / rounds.height,
+                    repeated(rounds.column, op.columns / rounds.width, rounds.round)));
     result.cycles += rounds.steady_cycles();
     lone_cycles_ = std::max(lone_cycles_, rounds.lone_cycles());
     note_writes(op);

@@ -13,10 +13,10 @@ struct Setting {
   Machine machine;
   ExprMap<Expr> values;
   bool fast_math = false;
-  int fidelity = 0;  ///< The phases of each product, from 1 to 4; or 0 to go by `fast_math`.
-  bool flat = false;               ///< The function has only long vectors.
-  BufferMap<Tiling> pages;         ///< Of each tensor or view that is accessed.
-  BufferMap<Format> formats;       ///< Of those pages.
+  int fidelity = 0;         ///< The phases of each product, from 1 to 4; or 0 to go by `fast_math`.
+  bool flat = false;        ///< The function has only long vectors.
+  BufferMap<Tiling> pages;  ///< Of each tensor or view that is accessed.
+  BufferMap<Format> formats;  ///< Of those pages.
   Tables tables;
 
   const Mesh& mesh() const { return *machine.mesh; }

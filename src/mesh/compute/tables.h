@@ -13,8 +13,8 @@ namespace smalti::mesh {
 struct Table {
   Buffer tensor;
   Shape shape;
-  Buffer words;   ///< A core's copy: dense, of one axis, and int32.
-  Expr symbol;    ///< Stands for it in lookups.
+  Buffer words;          ///< A core's copy: dense, of one axis, and int32.
+  Expr symbol;           ///< Stands for it in lookups.
   bool guessed = false;  ///< The user gave no example.
   std::vector<int32_t> example;
 };

@@ -43,7 +43,8 @@ class Proof {
     if (!expr.type().is_integer()) return {0, 1};
     const Range type = range_of(Interval::of(expr.type()));
     if (expr.op() == Op::Variable)
-      return {std::max(type.low, -real(kLargestInteger)), std::min(type.high, real(kLargestInteger))};
+      return {std::max(type.low, -real(kLargestInteger)),
+              std::min(type.high, real(kLargestInteger))};
     const Range range = exact(expr, args);
     require(range.size() <= kLargestExact, "an integer in an element's value may pass 2^24");
     // A sum that may wrap goes through the unsigned type and back, which changes no small number.
@@ -106,7 +107,8 @@ class Proof {
 bool is_lanewise(const Expr& expr, const SquareOp& op) {
   return contains(expr, [&](const Expr& node) {
     return node.type().is_float() || same(node, op.row) || same(node, op.column) ||
-           std::ranges::any_of(op.feeds, [&](const Feed& feed) { return same(feed.element, node); });
+           std::ranges::any_of(op.feeds,
+                               [&](const Feed& feed) { return same(feed.element, node); });
   });
 }
 

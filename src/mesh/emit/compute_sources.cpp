@@ -6,7 +6,8 @@
 namespace smalti::mesh {
 namespace {
 
-std::string spelt(const Instruction& entry, const std::function<std::string(const std::string&)>& operand) {
+std::string spelt(const Instruction& entry,
+                  const std::function<std::string(const std::string&)>& operand) {
   std::string text = entry.spelling;
   size_t at = 0;
   for (const smalti::Operand& each : entry.operands) {
@@ -21,7 +22,10 @@ void print(const std::vector<LaneInstruction>& code, KernelText& text) {
   for (const LaneInstruction& each : code) {
     text.line("{};", spelt(*each.entry, [&](const std::string& name) {
                 if (name == "i") return text.index(each.immediate);
-                return std::to_string(name == "a" ? each.a : name == "b" ? each.b : name == "c" ? each.c : each.d);
+                return std::to_string(name == "a"   ? each.a
+                                      : name == "b" ? each.b
+                                      : name == "c" ? each.c
+                                                    : each.d);
               }));
   }
 }
@@ -35,16 +39,17 @@ std::string CallPrinter::routine_call(const LaneRoutine& routine) {
   for (size_t i = 0; i < routine.arguments.size(); ++i) {
     const Expr& argument = routine.arguments[i];
     parameters.push_back("[[maybe_unused]] uint32_t " + own.names.of(routine.parameters[i]));
-    arguments.push_back(argument.type().is_float() ? text_.names.of(argument)
-                                                   : fmt::format("float_bits({})", text_.simple(argument)));
+    arguments.push_back(argument.type().is_float()
+                            ? text_.names.of(argument)
+                            : fmt::format("float_bits({})", text_.simple(argument)));
   }
   own.line("using namespace smalti;");
   own.line("advance_by<{}>();", routine.step);
   mesh::print(routine.preamble, own);
   own.out += "#pragma GCC unroll 0\n";
   own.loop(routine.trip, routine.trips, [&] { mesh::print(routine.body, own); });
-  const std::string definition =
-      fmt::format("({}) {{\n#ifdef TRISC_PACK\n{}#endif\n}}\n\n", fmt::join(parameters, ", "), own.out);
+  const std::string definition = fmt::format("({}) {{\n#ifdef TRISC_PACK\n{}#endif\n}}\n\n",
+                                             fmt::join(parameters, ", "), own.out);
   const auto [found, is_new] = routines_.try_emplace(definition, routines_.size());
   if (is_new) definitions_ += fmt::format("SMALTI_ROUTINE routine{}{}", found->second, definition);
   return fmt::format("[&] {{ routine{}({}); }}", found->second, fmt::join(arguments, ", "));
@@ -61,7 +66,8 @@ std::string CallPrinter::operand(const UnitCall& call, const std::string& name) 
 void CallPrinter::print(const UnitCalls& calls) {
   for (const UnitCall& call : calls) {
     if (call.entry != nullptr) {
-      text_.line("{};", spelt(*call.entry, [&](const std::string& name) { return operand(call, name); }));
+      text_.line("{};",
+                 spelt(*call.entry, [&](const std::string& name) { return operand(call, name); }));
     } else if (call.variable.defined()) {
       text_.loop(call.variable, call.value, [&] { print(call.body); });
     } else {

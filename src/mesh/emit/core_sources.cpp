@@ -28,9 +28,12 @@ class KernelPrinter : KernelText {
     print(program.roles[static_cast<size_t>(role_)]);
     if (!computes) line("finish();");
     if (!computes) line("noc_async_atomic_barrier();");
-    return fmt::format("// The {} kernel of {}, planned by Smalti for {}.\n#include \"{}.h\"\n\n{}void kernel_main() {{\n{}}}\n",
-                       kRoleNames[static_cast<size_t>(role_)], to_comment(setting_.function.name),
-                       to_comment(setting_.machine.name), computes ? "units" : "transfers", calls_.routines(), out);
+    return fmt::format(
+        "// The {} kernel of {}, planned by Smalti for {}.\n#include \"{}.h\"\n\n{}void "
+        "kernel_main() {{\n{}}}\n",
+        kRoleNames[static_cast<size_t>(role_)], to_comment(setting_.function.name),
+        to_comment(setting_.machine.name), computes ? "units" : "transfers", calls_.routines(),
+        out);
   }
 
  private:
@@ -49,7 +52,8 @@ class KernelPrinter : KernelText {
       };
       if (std::ranges::any_of(flow_.transfers, moves)) {
         const Format format = setting_.formats.at(tensor);
-        line("const Tensor<{}, {}> {}(get_arg_val<uint32_t>({}));", pages.page_bytes(format), format.square_bytes(), names.of(tensor), number);
+        line("const Tensor<{}, {}> {}(get_arg_val<uint32_t>({}));", pages.page_bytes(format),
+             format.square_bytes(), names.of(tensor), number);
       }
       ++number;
     }
@@ -57,7 +61,8 @@ class KernelPrinter : KernelText {
     // The tables follow the semaphores.
     int64_t offset = 16 * int64_t{program.semaphores};
     for (const Table& table : setting_.tables) {
-      line("[[maybe_unused]] const auto {} = table_at(get_arg_val<uint32_t>(2) + {});", names.of(table.words), offset);
+      line("[[maybe_unused]] const auto {} = table_at(get_arg_val<uint32_t>(2) + {});",
+           names.of(table.words), offset);
       offset += 4 * product(table.shape);
     }
     if (role_ == Role::Compute) return line("Units units({});", buffers.token());
@@ -85,8 +90,9 @@ class KernelPrinter : KernelText {
     if (at.row.defined()) {
       const int axis = pages.axes[0];
       const Expr rows = step.rows.defined() ? step.rows : step.region.extents[axis];
-      line("{}.write_rows({}, {}, square, {{{}, {}, {}, {}}});", names.of(tensor), index(at.inside), index(at.page),
-           simple(cast(kInt32, step.region.origin.arg(axis)) + at.row), simple(rows - at.row), pages.shape[axis], pages.strides[axis]);
+      line("{}.write_rows({}, {}, square, {{{}, {}, {}, {}}});", names.of(tensor), index(at.inside),
+           index(at.page), simple(cast(kInt32, step.region.origin.arg(axis)) + at.row),
+           simple(rows - at.row), pages.shape[axis], pages.strides[axis]);
     } else {
       line("{}.{}({}, {}, square);", names.of(tensor), step.kind == Kind::Read ? "read" : "write",
            index(at.inside), index(at.page));
@@ -98,7 +104,8 @@ class KernelPrinter : KernelText {
   void move_pages(const Step& step, size_t axis, Cursor at) {
     const Tiling& pages = setting_.pages.at(step.region.buffer());
     if (axis == pages.shape.size()) return move_page(step, at);
-    const bool by_rows = flow_.transfers[step.buffer].by_rows && static_cast<int>(axis) == pages.axes[0];
+    const bool by_rows =
+        flow_.transfers[step.buffer].by_rows && static_cast<int>(axis) == pages.axes[0];
     const int64_t count = step.region.extents[axis] / pages.sides[axis];
     const Expr number = variable("page");
     const auto rest = [&] { move_pages(step, axis + 1, at); };
@@ -108,11 +115,12 @@ class KernelPrinter : KernelText {
     }
     at.page = at.page + number * pages.strides[axis];
     at.inside = at.inside && number >= 0 && number < pages.squares_on(axis);
-    const std::string first = simple(cast(kInt32, step.region.origin.arg(axis) / pages.sides[axis]));
+    const std::string first =
+        simple(cast(kInt32, step.region.origin.arg(axis) / pages.sides[axis]));
     const std::string name = names.of(number);
     if (count > 1 || by_rows) {
-      return nested(fmt::format("for (int32_t {0} = {1}, end = {0} + {2}; {0} < end; ++{0})", name, first,
-                                count + (by_rows ? 1 : 0)),
+      return nested(fmt::format("for (int32_t {0} = {1}, end = {0} + {2}; {0} < end; ++{0})", name,
+                                first, count + (by_rows ? 1 : 0)),
                     rest);
     }
     line("const int32_t {} = {};", name, first);
@@ -145,7 +153,8 @@ class KernelPrinter : KernelText {
         fmt::format("get_{}_ptr({})", transfer.is_store ? "read" : "write", step.buffer);
     const int64_t bytes = squares * flow_.formats.at(transfer.tile).square_bytes();
     const auto part = [&] {
-      return fmt::format("{} + {}", pointer, simple((transfer.is_store ? 0 : step.value) * transfer.tile_bytes));
+      return fmt::format("{} + {}", pointer,
+                         simple((transfer.is_store ? 0 : step.value) * transfer.tile_bytes));
     };
     location = transfer.location;
     switch (step.kind) {
@@ -172,8 +181,10 @@ class KernelPrinter : KernelText {
         const int64_t rows = tiling.squares_on(tiling.axes[0]);
         const int64_t columns = tiling.squares_on(tiling.axes[1]);
         const int axis = setting_.pages.at(step.region.buffer()).axes[0];
-        return line("{}.shift({}, {}, {}, {}, {}, {});", names.of(step.region.buffer()), spare_of(transfer), part(),
-                    simple(cast(kInt32, step.region.origin.arg(axis) % kSide)), tiling.count / rows / columns, rows, columns);
+        return line("{}.shift({}, {}, {}, {}, {}, {});", names.of(step.region.buffer()),
+                    spare_of(transfer), part(),
+                    simple(cast(kInt32, step.region.origin.arg(axis) % kSide)),
+                    tiling.count / rows / columns, rows, columns);
       }
       default:
         return nested("", [&] {
@@ -231,8 +242,8 @@ std::vector<Expr> open_scalars(const Setting& setting) {
     if (parameter.tensor || setting.values.contains(parameter.scalar)) continue;
     if (parameter.scalar.type() != kFloat32 && parameter.scalar.type() != kInt32) {
       refuse_to_emit(setting.function.location,
-             parameter.scalar->name + " is a " + parameter.scalar.type().name(),
-             "A scalar parameter is a float32 or an int32.");
+                     parameter.scalar->name + " is a " + parameter.scalar.type().name(),
+                     "A scalar parameter is a float32 or an int32.");
     }
     scalars.push_back(parameter.scalar);
   }

@@ -25,7 +25,11 @@ target_link_libraries(run PRIVATE TT::Metalium)
 )";
 
 std::string element_of(DataType type) {
-  return fmt::format("{{Element::{}, {}}}", type.is_float() ? "Float" : type.is_signed() ? "Signed" : "Unsigned", type.bits);
+  return fmt::format("{{Element::{}, {}}}",
+                     type.is_float()    ? "Float"
+                     : type.is_signed() ? "Signed"
+                                        : "Unsigned",
+                     type.bits);
 }
 
 std::string tensor_table(const Setting& setting, NameTable& names) {
@@ -45,9 +49,10 @@ std::string tensor_table(const Setting& setting, NameTable& names) {
                                                         : "Output";
     text += fmt::format(
         "          {{\"{}\", Use::{}, {}, {}, Form::{}, {{{}}}, {{{}}}, {{{}}}, {}, {}}},\n",
-        names.of(storage), use, element_of(tensor->type), name_of(setting.formats.at(tensor)), kForms[static_cast<size_t>(pages.form)],
-        fmt::join(pages.shape, ", "), fmt::join(pages.sides, ", "), fmt::join(pages.strides, ", "),
-        pages.count, pages.page_bytes(setting.formats.at(tensor)));
+        names.of(storage), use, element_of(tensor->type), name_of(setting.formats.at(tensor)),
+        kForms[static_cast<size_t>(pages.form)], fmt::join(pages.shape, ", "),
+        fmt::join(pages.sides, ", "), fmt::join(pages.strides, ", "), pages.count,
+        pages.page_bytes(setting.formats.at(tensor)));
   }
   return text;
 }
@@ -93,12 +98,16 @@ std::map<std::string, std::string> emit_metalium(const Setting& setting,
   const std::string tensors = tensor_table(setting, names);
   std::vector<std::string> tables;
   for (const Table& table : setting.tables) {
-    tables.push_back(fmt::format("{{\"{}\", {}, {}}}", names.of(table.tensor), element_of(table.tensor->type), product(table.shape)));
+    tables.push_back(fmt::format("{{\"{}\", {}, {}}}", names.of(table.tensor),
+                                 element_of(table.tensor->type), product(table.shape)));
   }
   // Tenstorrent advises against HiFi4 with float32 registers on Wormhole.
   const bool wormhole = machine.architecture == "wormhole_b0";
   constexpr std::array kFidelities{"LoFi", "HiFi2", "HiFi3", "HiFi4"};
-  const int phases = setting.fidelity != 0 ? setting.fidelity : setting.fast_math ? 2 : wormhole ? 3 : 4;
+  const int phases = setting.fidelity != 0 ? setting.fidelity
+                     : setting.fast_math   ? 2
+                     : wormhole            ? 3
+                                           : 4;
   files["main.cpp"] =
       fmt::format(R"(// {}, planned by Smalti for {}. host.h says what each field is.
 //
@@ -123,8 +132,8 @@ int main(int argc, char** argv) {{
 }}
 )",
                   to_comment(setting.function.name), to_comment(machine.name),
-                  wormhole ? "WORMHOLE_B0" : "BLACKHOLE",
-                  kFidelities.at(phases - 1), tensors, fmt::join(tables, ", "), fmt::join(scalars, ", "), kernels);
+                  wormhole ? "WORMHOLE_B0" : "BLACKHOLE", kFidelities.at(phases - 1), tensors,
+                  fmt::join(tables, ", "), fmt::join(scalars, ", "), kernels);
   return files;
 }
 

@@ -47,7 +47,8 @@ class KernelText {
 
   template <typename... Arguments>
   void line(fmt::format_string<Arguments...> format, Arguments&&... values) {
-    out += std::string(2 * depth_, ' ') + fmt::format(format, std::forward<Arguments>(values)...) + '\n';
+    out += std::string(2 * depth_, ' ') + fmt::format(format, std::forward<Arguments>(values)...) +
+           '\n';
   }
   void nested(const std::string& head, const std::function<void()>& body);
   void loop(const Expr& counter, const Expr& count, const std::function<void()>& body);

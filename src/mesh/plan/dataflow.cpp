@@ -176,7 +176,8 @@ class Analysis {
         attach_store(stmt, context, result);
       } else {
         // Statements share a task up to the next store, so that their values can stay in registers.
-        if (result.empty() || result.back().kind != Node::Kind::Task || !result.back().transfers.empty())
+        if (result.empty() || result.back().kind != Node::Kind::Task ||
+            !result.back().transfers.empty())
           result.push_back(node(Node::Kind::Task));
         result.back().statement.push_back(stmt);
       }
@@ -317,7 +318,8 @@ class Analysis {
     if (transfer.by_rows && !transfer.is_store) {
       Shape covering = region.long_extents();
       covering[covering.size() - 2] += kSide;
-      transfer.spare = make_tile("spare", region.type(), Scope::Shared, covering, transfer.location);
+      transfer.spare =
+          make_tile("spare", region.type(), Scope::Shared, covering, transfer.location);
       squares_.formats[transfer.spare] = format;
       note_tile(transfer.spare);
       used_.insert(transfer.spare);
@@ -333,8 +335,9 @@ class Analysis {
     if (!aligned) {
       refuse("this tile of {} is not made of whole pages",
              "A tensor lies in pages of 32×32 elements, or of 32, or 1024, for vectors. Take its "
-             "tiles on the same axes everywhere. Only the rows of a matrix may start inside a page, if it is not "
-"held as block floats.");
+             "tiles on the same axes everywhere. Only the rows of a matrix may start inside a "
+             "page, if it is not "
+             "held as block floats.");
     }
     if (!format.is_native()) {
       refuse("{} holds " + region.type().name(),
@@ -393,7 +396,8 @@ class Analysis {
         if (call.a) used_.insert(call.a);
         if (call.b) used_.insert(call.b);
       });
-      const bool opaque = std::ranges::any_of(ops, [](const Covered& each) { return each.op.opaque_steps > 0; });
+      const bool opaque =
+          std::ranges::any_of(ops, [](const Covered& each) { return each.op.opaque_steps > 0; });
       visit_exprs(task.statement, [&](const Expr& expr) {
         if (!expr->buffer) return;
         note_tile(storage_of(expr->buffer));
@@ -468,8 +472,8 @@ class Analysis {
   Analyzer analyzer_;
   std::vector<Block> runs_;
   std::map<int, std::vector<SquareOp>> ops_;  ///< By task.
-  BufferSet used_;  ///< The tiles that need memory.
-  Expr row_limit_;  ///< Of the next store.
+  BufferSet used_;                            ///< The tiles that need memory.
+  Expr row_limit_;                            ///< Of the next store.
   int next_id_ = 0;
   bool stored_ = false;
 };

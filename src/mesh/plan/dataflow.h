@@ -30,7 +30,7 @@ struct Transfer {
   /// pages that cover it into a `spare` tile first.
   bool by_rows = false;
   Buffer spare;
-  Expr rows;  ///< Of a store, if it writes only so many of the tile's.
+  Expr rows;                  ///< Of a store, if it writes only so many of the tile's.
   bool after_stores = false;  ///< A load that must wait for the block's earlier stores.
   AxisSet axes = 0;
   /// If a block makes the load a fixed number of times, so that all can be kept: that number, and

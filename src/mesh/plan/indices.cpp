@@ -23,8 +23,10 @@ BufferSet steering_tensors(const Block& body) {
   const std::function<void(const Expr&, bool)> note = [&](const Expr& root, bool is_index) {
     visit(root, [&](const Expr& node) {
       // Only an index is sure to fit the table's words.
-      if (node.op() == Op::Load && (node.type() == kInt32 || (is_index && node.type() == kInt64))) found.insert(node->buffer);
-      if (values.contains(node) && seen[is_index ? 1 : 0].insert(node).second) note(values[node], is_index);
+      if (node.op() == Op::Load && (node.type() == kInt32 || (is_index && node.type() == kInt64)))
+        found.insert(node->buffer);
+      if (values.contains(node) && seen[is_index ? 1 : 0].insert(node).second)
+        note(values[node], is_index);
     });
   };
   visit(body, [&](const Stmt& stmt) {
@@ -44,8 +46,10 @@ BufferSet steering_tensors(const Block& body) {
 
 class Inliner {
  public:
-  Inliner(Setting& setting, const Kernel& kernel) : setting_(setting), steering_(steering_tensors(kernel.body)), varying_{kernel.thread} {
-    for (const Kernel& each : setting.function.kernels) written_.merge(written_tensors(setting.function, each));
+  Inliner(Setting& setting, const Kernel& kernel)
+      : setting_(setting), steering_(steering_tensors(kernel.body)), varying_{kernel.thread} {
+    for (const Kernel& each : setting.function.kernels)
+      written_.merge(written_tensors(setting.function, each));
     for (const Expr& scalar : setting.function.scalars()) varying_.insert(scalar);
   }
 
@@ -59,7 +63,8 @@ class Inliner {
       if (let != nullptr && !let->value->reads_memory && let->value->size < kLargestInlined) {
         values[let->variable] = let->value;
       } else if (stmt.kind() != StmtKind::Barrier) {
-        if (const auto* loop = stmt.as<Parallel>()) varying_.insert(loop->variables.begin(), loop->variables.end());
+        if (const auto* loop = stmt.as<Parallel>())
+          varying_.insert(loop->variables.begin(), loop->variables.end());
         if (defined_variable(stmt).defined()) varying_.insert(defined_variable(stmt));
         result.push_back(map_bodies(stmt, [&](const Block& body) { return run(body, values); }));
       }
@@ -73,9 +78,12 @@ class Inliner {
     if (const Expr sum = unwrapped(node); sum.defined() && setting_.tables.used_by(sum)) return sum;
     if (node.op() != Op::Load) return node;
     const Buffer& tensor = node->buffer;
-    const auto is_shared = [&](const Expr& index) { return !index->reads_memory && !uses_any(index, varying_); };
+    const auto is_shared = [&](const Expr& index) {
+      return !index->reads_memory && !uses_any(index, varying_);
+    };
     if (tensor->scope != Scope::Global || tensor->base || written_.contains(tensor) ||
-        !steering_.contains(tensor) || !std::ranges::all_of(node->args, is_shared) || has_safe_value(tensor)) {
+        !steering_.contains(tensor) || !std::ranges::all_of(node->args, is_shared) ||
+        has_safe_value(tensor)) {
       return node;
     }
     const Shape shape = shape_of(tensor, setting_);
@@ -83,15 +91,17 @@ class Inliner {
     Tables& tables = setting_.tables;
     auto table = std::ranges::find(tables, tensor, &Table::tensor);
     if (table == tables.end()) {
-      table = tables.insert(table, {tensor, shape, make_tile(tensor->name, kInt32, Scope::Shared, {product(shape)}),
-                                    variable(tensor->name), true, std::vector<int32_t>(product(shape), 1)});
+      table = tables.insert(
+          table, {tensor, shape, make_tile(tensor->name, kInt32, Scope::Shared, {product(shape)}),
+                  variable(tensor->name), true, std::vector<int32_t>(product(shape), 1)});
     }
     return cast(node.type(), Tables::lookup(*table, node->args));
   }
 
   bool has_safe_value(const Buffer& tensor) const {
-    return std::ranges::any_of(setting_.function.kernels,
-                               [&](const Kernel& kernel) { return kernel.safe_values.contains(tensor); });
+    return std::ranges::any_of(setting_.function.kernels, [&](const Kernel& kernel) {
+      return kernel.safe_values.contains(tensor);
+    });
   }
 
   Setting& setting_;

@@ -452,9 +452,8 @@ Model::Model(const Dataflow& flow, LinkLoads& links)
       links_(links),
       task_cycles_(flow.counts.size()),
       cycles_by_place_(flow.uneven < 0 ? 1 : flow.axes[flow.uneven].extent) {
-  for_each_node(flow.body, [&](const Node& node) {
-    task_cycles_[node.id] += node.schedule.cycles;
-  });
+  for_each_node(flow.body,
+                [&](const Node& node) { task_cycles_[node.id] += node.schedule.cycles; });
   for (size_t node = 0; node < flow.counts.size(); ++node) {
     const std::vector<double>& counts = flow.counts[node];
     mean_counts_.push_back(std::accumulate(counts.begin(), counts.end(), 0.) /

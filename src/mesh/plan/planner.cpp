@@ -80,7 +80,8 @@ class KernelPlanner {
         2, 3, 4, 5, 6, 8, 16, 32, mesh_.column_count(), mesh_.row_count(), setting->machine.cores};
     for (const int64_t count : ways) {
       if (count < 2 || count > setting->machine.cores) continue;
-      if (auto split = split_reduction(staged, count, setting->fast_math)) add(analyse(setting, std::move(*split)));
+      if (auto split = split_reduction(staged, count, setting->fast_math))
+        add(analyse(setting, std::move(*split)));
     }
   }
 
@@ -315,8 +316,7 @@ std::vector<Plan> plan_for(const std::shared_ptr<Setting>& setting, const PlanOp
   const size_t count = options.topk;
   std::vector<StagedKernel> kernels;
   for (const Kernel& kernel : setting->function.kernels) {
-    if (auto staged = stage_kernel(*setting, kernel))
-      kernels.push_back(std::move(*staged));
+    if (auto staged = stage_kernel(*setting, kernel)) kernels.push_back(std::move(*staged));
   }
   give_examples(*setting, options.examples);
   lay_out_tensors(*setting, kernels, options.block_floats);
@@ -401,9 +401,10 @@ std::vector<Program> Plan::programs() const {
 std::vector<Note> Plan::notes() const {
   std::vector<Note> result = setting->function.notes;
   for (const Table& table : setting->tables) {
-    result.push_back({table.tensor->location,
-                      table.tensor->name + " is a table that every core holds" +
-                          (table.guessed ? "; with no example, the times take it to be all ones" : "")});
+    result.push_back(
+        {table.tensor->location,
+         table.tensor->name + " is a table that every core holds" +
+             (table.guessed ? "; with no example, the times take it to be all ones" : "")});
   }
   for (const KernelPlan& kernel : kernels) {
     std::ranges::move(describe(*kernel.flow, kernel.placement), std::back_inserter(result));
@@ -432,7 +433,8 @@ std::vector<Plan> plan(const Function& function, const Machine& machine,
         {}, machine.name + " is not a mesh",
         "Name \"mesh:wormhole\" or \"mesh:blackhole\", or load a file whose kind is \"mesh\".");
   }
-  const Setting setting{function, machine, values_of(function, options.sizes), options.fast_math, options.fidelity};
+  const Setting setting{function, machine, values_of(function, options.sizes), options.fast_math,
+                        options.fidelity};
   return plan_for(std::make_shared<Setting>(setting), options);
 }
 

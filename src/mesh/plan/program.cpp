@@ -271,8 +271,11 @@ class ProgramBuilder {
                        {Kind::Finish},
                        signal(semaphore(target, false), column, row)});
       } else {
-        extend(steps,
-               {{.kind = Kind::Write, .buffer = index, .region = transfer.region, .rows = transfer.rows}, {Kind::Finish}});
+        extend(steps, {{.kind = Kind::Write,
+                        .buffer = index,
+                        .region = transfer.region,
+                        .rows = transfer.rows},
+                       {Kind::Finish}});
       }
       steps.push_back({Kind::Pop, index});
     }
@@ -356,9 +359,9 @@ class ProgramBuilder {
 };
 
 void print(const Program& program, const Steps& steps, size_t indent, std::string& out) {
-  constexpr std::array kNames{"for",    "if",     "let",      "reserve", "push",
-                              "wait",   "pop",    "read", "shift", "write",   "send",
-                              "finish", "signal", "announce", "await",   "compute"};
+  constexpr std::array kNames{"for",    "if",       "let",   "reserve", "push", "wait",
+                              "pop",    "read",     "shift", "write",   "send", "finish",
+                              "signal", "announce", "await", "compute"};
   const auto text_of = [&](const Expr& expr) {
     return smalti::to_string(program.flow->setting->tables.as_loads(expr));
   };

@@ -59,7 +59,8 @@ class Trip {
     const auto* reduce = stmt.as<Reduce>();
     const Effects effects = effects_of(stmt);
     const auto is_free = [&](const Buffer& tile) { return of(tile).is_free(); };
-    if (std::ranges::all_of(effects.reads, is_free) && std::ranges::all_of(effects.writes, is_free)) return;
+    if (std::ranges::all_of(effects.reads, is_free) && std::ranges::all_of(effects.writes, is_free))
+      return;
     if (stmt.kind() == StmtKind::Fill || (copy != nullptr && !copy->combine)) {
       if (follow_elements(*as_parallel_loop(stmt).as<Parallel>())) return;
     } else if (const auto* loop = stmt.as<Parallel>()) {
@@ -69,7 +70,8 @@ class Trip {
       return merge(gemm->c.buffer(), Op::Add, of(gemm->a.buffer()), gemm->clear.is_int(1));
     } else if (reduce != nullptr && reduce->source.is_whole() && reduce->destination.is_whole() &&
                reduce->source.buffer()->rank() == 2 && reduce->axis == 1 && !reduce->absolute) {
-      return merge(reduce->destination.buffer(), reduce->combiner.op, of(reduce->source.buffer()), reduce->clear);
+      return merge(reduce->destination.buffer(), reduce->combiner.op, of(reduce->source.buffer()),
+                   reduce->clear);
     }
     for (const Buffer& tile : effects.writes) tiles_[tile] = unknown();
   }
@@ -77,7 +79,8 @@ class Trip {
  private:
   /// Merges the terms of each row into the tile.
   void merge(const Buffer& tile, Op op, Dependence terms, bool clear) {
-    if (terms.kind != Kind::Power || terms.carried || (op != Op::Add && !terms.is_free())) terms = unknown();
+    if (terms.kind != Kind::Power || terms.carried || (op != Op::Add && !terms.is_free()))
+      terms = unknown();
     terms.bare = false;
     tiles_[storage_of(tile)] = clear ? terms : combined(op, of(tile), terms);
   }
@@ -86,7 +89,8 @@ class Trip {
   static bool is_own(const Expr& element, const Parallel& loop) {
     const Buffer& tile = element->buffer;
     for (int axis = 0; axis < tile->rank(); ++axis) {
-      if (axis >= std::ssize(loop.variables) || !same(Linear::of(element.arg(axis)).to_expr(), loop.variables[axis]) ||
+      if (axis >= std::ssize(loop.variables) ||
+          !same(Linear::of(element.arg(axis)).to_expr(), loop.variables[axis]) ||
           !same(tile->shape[axis], loop.extents[axis]))
         return false;
     }
@@ -117,14 +121,18 @@ class Trip {
     if (a.kind == Kind::Unknown || b.kind == Kind::Unknown) return unknown();
     if (a.is_free() && b.is_free()) return {};
     const Peaks both{a.peaks[0] + b.peaks[0], a.peaks[1] + b.peaks[1]};
-    const auto is_sum = [](const Dependence& each) { return each.kind == Kind::Sum || each.is_free(); };
+    const auto is_sum = [](const Dependence& each) {
+      return each.kind == Kind::Sum || each.is_free();
+    };
     if (op == Op::Max) {
       const bool grows = (a.is_peak(0) && b.is_free()) || (b.is_peak(0) && a.is_free());
-      return grows && !std::exchange(grown_, true) ? Dependence{Kind::Sum, {0, 1}, true} : unknown();
+      return grows && !std::exchange(grown_, true) ? Dependence{Kind::Sum, {0, 1}, true}
+                                                   : unknown();
     }
     if (op == Op::Add && is_sum(a) && is_sum(b))
       return {Kind::Sum, both, a.bare && b.bare && a.kind == b.kind};
-    if (a.kind != Kind::Power || b.kind != Kind::Power || (a.carried && b.carried)) return unknown();
+    if (a.kind != Kind::Power || b.kind != Kind::Power || (a.carried && b.carried))
+      return unknown();
     const Buffer& carried = a.carried ? a.carried : b.carried;
     if (op == Op::Add && a.peaks == b.peaks) return {Kind::Power, a.peaks, false, carried};
     if (op != Op::Mul || (carried && !(a.carried ? b.bare : a.bare))) return unknown();
@@ -138,13 +146,15 @@ class Trip {
     Dependence power{Kind::Power, {}, exponent.bare};
     for (size_t which = 0; which < 2; ++which) {
       power.peaks[which] = std::round(exponent.peaks[which] / rate);
-      if (!(rate > 0) || std::abs(exponent.peaks[which] / rate - power.peaks[which]) > 1e-6) return unknown();
+      if (!(rate > 0) || std::abs(exponent.peaks[which] / rate - power.peaks[which]) > 1e-6)
+        return unknown();
     }
     return power;
   }
 
   Dependence of(const Expr& expr, const Parallel& loop) {
-    if (expr.op() == Op::Variable) return variables_.contains(expr) ? variables_[expr] : Dependence();
+    if (expr.op() == Op::Variable)
+      return variables_.contains(expr) ? variables_[expr] : Dependence();
     std::vector<Dependence> args;
     for (const Expr& arg : expr->args) args.push_back(of(arg, loop));
     const bool free = std::ranges::all_of(args, &Dependence::is_free);
@@ -155,7 +165,8 @@ class Trip {
     if (free) return {};
     if (!expr.type().is_float()) return unknown();
     const auto number = [&](size_t arg) {
-      return expr.arg(arg).op() == Op::Constant ? std::optional(expr.arg(arg)->value().as_double()) : std::nullopt;
+      return expr.arg(arg).op() == Op::Constant ? std::optional(expr.arg(arg)->value().as_double())
+                                                : std::nullopt;
     };
     switch (expr.op()) {
       case Op::Cast:
@@ -164,11 +175,13 @@ class Trip {
       case Op::Exp2:
         return power_of(scaled(args[0], expr.op() == Op::Exp ? std::numbers::log2e : 1));
       case Op::Sub:
-        return args[1].kind == Kind::Sum || args[1].is_free() ? combined(Op::Add, args[0], scaled(args[1], -1))
-                                                              : unknown();
+        return args[1].kind == Kind::Sum || args[1].is_free()
+                   ? combined(Op::Add, args[0], scaled(args[1], -1))
+                   : unknown();
       case Op::Mul:
         for (size_t side = 0; side < 2; ++side) {
-          if (args[side].kind == Kind::Sum && number(1 - side)) return scaled(args[side], *number(1 - side));
+          if (args[side].kind == Kind::Sum && number(1 - side))
+            return scaled(args[side], *number(1 - side));
         }
         break;
       case Op::Select:
@@ -208,7 +221,8 @@ std::optional<RunningSoftmax> find_running_softmax(const Block& body, const Buff
       if (tile != peak && !found.sums.contains(tile)) return after.is_free();
       return tile->type == kFloat32 && tile->scope != Scope::Local &&
              (tile == peak ? after.is_peak(1)
-                           : after.kind == Kind::Power && after.carried == tile && after.peaks == Peaks{0, -1});
+                           : after.kind == Kind::Power && after.carried == tile &&
+                                 after.peaks == Peaks{0, -1});
     };
     found.rate = trip.rate;
     if (!found.sums.empty() && std::ranges::all_of(carried, fits)) return found;

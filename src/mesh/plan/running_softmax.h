@@ -20,8 +20,8 @@ struct RunningSoftmax {
   BufferSet sums;
 };
 
-/// `carried` are the tiles that go from one trip of the loop to the next. Those that are not part of
-/// the result do not depend on the peak.
+/// `carried` are the tiles that go from one trip of the loop to the next. Those that are not part
+/// of the result do not depend on the peak.
 std::optional<RunningSoftmax> find_running_softmax(const Block& body, const BufferSet& carried);
 
 }  // namespace smalti::mesh

@@ -72,13 +72,16 @@ Block one_store_each(const Block& body) {
   return rewrite(body, [](const Stmt& stmt, Block& out) {
     const auto* loop = stmt.as<Parallel>();
     const BufferSet written = effects_of(stmt).writes;
-    bool apart = loop != nullptr && std::ranges::all_of(loop->body, [](const Stmt& each) { return each.kind() == StmtKind::Store; });
+    bool apart = loop != nullptr && std::ranges::all_of(loop->body, [](const Stmt& each) {
+                   return each.kind() == StmtKind::Store;
+                 });
     visit_exprs({stmt}, [&](const Expr& expr) {
       apart = apart && (!expr->buffer || !written.contains(storage_of(expr->buffer)) ||
                         std::ranges::equal(expr->args, loop->variables, same));
     });
     if (!apart) return out.push_back(stmt);
-    for (const Stmt& store : loop->body) out.push_back(stmt.with(Parallel{loop->variables, loop->extents, {store}}));
+    for (const Stmt& store : loop->body)
+      out.push_back(stmt.with(Parallel{loop->variables, loop->extents, {store}}));
   });
 }
 
@@ -87,29 +90,35 @@ bool has_effects(const Stmt& stmt) {
 }
 
 /// Brings a core's sums and another's under the greater of their peaks, and adds them.
-Block merge_softmax(const RunningSoftmax& softmax, const BufferMap<Buffer>& arriving, Kernel& kernel,
-                    const SourceLocation& at) {
+Block merge_softmax(const RunningSoftmax& softmax, const BufferMap<Buffer>& arriving,
+                    Kernel& kernel, const SourceLocation& at) {
   const Buffer& peak = softmax.peak;
   const Shape rows = static_shape(peak);
   std::array<Buffer, 2> scales;
-  for (Buffer& scale : scales) scale = kernel.allocate("rescale", kFloat32, Scope::Fragment, rows, at);
+  for (Buffer& scale : scales)
+    scale = kernel.allocate("rescale", kFloat32, Scope::Fragment, rows, at);
   Block merge;
-  const auto each = [&](const Buffer& tile, const std::function<Expr(const std::vector<Expr>&)>& value) {
+  const auto each = [&](const Buffer& tile,
+                        const std::function<Expr(const std::vector<Expr>&)>& value) {
     merge.push_back(parallel_loop(at, static_shape(tile), [&](const std::vector<Expr>& i) {
       return Block{Stmt(at, Store{address(tile, i), value(i)})};
     }));
   };
   const std::array peaks{peak, arriving.at(peak)};
-  const auto top = [&](const std::vector<Expr>& i) { return maximum(load(peaks[0], i), load(peaks[1], i)); };
+  const auto top = [&](const std::vector<Expr>& i) {
+    return maximum(load(peaks[0], i), load(peaks[1], i));
+  };
   for (size_t side = 0; side < 2; ++side) {
     each(scales[side], [&](const std::vector<Expr>& i) {
-      return apply(Op::Exp2, {(load(peaks[side], i) - top(i)) * float_constant(kFloat32, softmax.rate)});
+      return apply(Op::Exp2,
+                   {(load(peaks[side], i) - top(i)) * float_constant(kFloat32, softmax.rate)});
     });
   }
   each(peak, top);
   for (const Buffer& sum : softmax.sums) {
     each(sum, [&](const std::vector<Expr>& i) {
-      return load(sum, i) * load(scales[0], {i[0]}) + load(arriving.at(sum), i) * load(scales[1], {i[0]});
+      return load(sum, i) * load(scales[0], {i[0]}) +
+             load(arriving.at(sum), i) * load(scales[1], {i[0]});
     });
   }
   return merge;
@@ -148,7 +157,8 @@ std::optional<StagedKernel> split_reduction(StagedKernel staged, int64_t ways, b
   }
   // Under another peak, each weight is rounded differently.
   const RunningSoftmax softmax =
-      (fast_math ? find_running_softmax(loop.body, carried) : std::nullopt).value_or(RunningSoftmax());
+      (fast_math ? find_running_softmax(loop.body, carried) : std::nullopt)
+          .value_or(RunningSoftmax());
   BufferMap<Buffer> arrived;
   for (const Buffer& tile : carried) {
     const bool rescaled = tile == softmax.peak || softmax.sums.contains(tile);
@@ -165,7 +175,8 @@ std::optional<StagedKernel> split_reduction(StagedKernel staged, int64_t ways, b
     arrived[tile] = arriving.buffer();
     // A finite peak, so that a core whose scores are all hidden sums zeros and not NaNs.
     const double least = std::numeric_limits<float>::lowest() / (2 * std::max(softmax.rate, 1.));
-    clear.push_back(main->with(Fill{total, tile == softmax.peak ? float_constant(kFloat32, least) : combiner.identity(tile->type)}));
+    clear.push_back(main->with(Fill{total, tile == softmax.peak ? float_constant(kFloat32, least)
+                                                                : combiner.identity(tile->type)}));
     receive.push_back(main->with(Extern{kReceive, {arriving.origin, part + distance}}));
     send.push_back(main->with(Copy{total, leaving}));
     send.push_back(main->with(Extern{kSend, {leaving.origin, part & (part - 1)}}));

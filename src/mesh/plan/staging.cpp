@@ -62,14 +62,17 @@ Expr take_row_limit(Stmt& stmt, const Expr& thread) {
   const auto* store = branch->then_body[0].as<Store>();
   const std::optional<Linear> slack = slack_of(branch->condition);
   const Expr& row = loop->variables[0];
-  if (store == nullptr || !slack || !is_tensor_element(store->target) || slack->coefficient(row) != -1)
+  if (store == nullptr || !slack || !is_tensor_element(store->target) ||
+      slack->coefficient(row) != -1)
     return {};
-  const Expr limit = (*slack + Linear::term(row) + Linear(1)).to_expr(branch->condition.arg(0).type());
+  const Expr limit =
+      (*slack + Linear::term(row) + Linear(1)).to_expr(branch->condition.arg(0).type());
   const std::vector<Expr>& at = store->target->args;
   const Linear start = Linear::of(at.size() < 2 ? 0 : at[at.size() - 2]) - Linear::term(row);
   const ExprSet own{row, loop->variables[1], thread};
   const auto by_row = [&](const Expr& index) { return uses(index, row); };
-  if (uses_any(limit, own) || uses_any(start.to_expr(), own) || std::ranges::count_if(at, by_row) != 1 ||
+  if (uses_any(limit, own) || uses_any(start.to_expr(), own) ||
+      std::ranges::count_if(at, by_row) != 1 ||
       effects_of(stmt).reads.contains(storage_of(store->target->buffer))) {
     return {};
   }
@@ -152,7 +155,8 @@ class Stager {
         !extents[1].is_int(box.back())) {
       return false;
     }
-    staged.insert(staged.end() - 1, stmt.with(Extern{kRowLimit, {cast(kInt32, minimum(limit, extents[0]))}}));
+    staged.insert(staged.end() - 1,
+                  stmt.with(Extern{kRowLimit, {cast(kInt32, minimum(limit, extents[0]))}}));
     append(out, staged);
     return true;
   }
@@ -405,8 +409,10 @@ void skip_idle_masks(StagedKernel& staged, const std::vector<size_t>& axes) {
   staged.kernel.body = rewrite(staged.kernel.body, [&](const Stmt& stmt, Block& out) {
     out.push_back(stmt);
     const auto* loop = stmt.as<Parallel>();
-    const Store* store = loop != nullptr && loop->body.size() == 1 ? loop->body[0].as<Store>() : nullptr;
-    if (store == nullptr || store->value.op() != Op::Select || store->value.arg(0)->reads_memory) return;
+    const Store* store =
+        loop != nullptr && loop->body.size() == 1 ? loop->body[0].as<Store>() : nullptr;
+    if (store == nullptr || store->value.op() != Op::Select || store->value.arg(0)->reads_memory)
+      return;
     const bool kept_if_true = same(store->value.arg(1), load(store->target));
     std::optional<Linear> slack = slack_of(store->value.arg(0));
     if (!slack || (!kept_if_true && !same(store->value.arg(2), load(store->target)))) return;

@@ -29,8 +29,9 @@ void choose_formats(Setting& setting, const BufferSet& written, bool has_halves,
     }
   }
   if (wanted.empty()) return;
-  throw CompileError(setting.function.location,
-                     fmt::format("{} loads no tensor called '{}'", setting.function.name, wanted.begin()->first));
+  throw CompileError(
+      setting.function.location,
+      fmt::format("{} loads no tensor called '{}'", setting.function.name, wanted.begin()->first));
 }
 
 }  // namespace
@@ -52,11 +53,13 @@ Shape shape_of(const Buffer& tensor, const Setting& setting) {
 
 void give_examples(Setting& setting, const std::map<std::string, std::vector<int32_t>>& examples) {
   for (const auto& [name, words] : examples) {
-    const auto table = std::ranges::find(setting.tables, name, [](const Table& each) { return each.tensor->name; });
+    const auto table = std::ranges::find(setting.tables, name,
+                                         [](const Table& each) { return each.tensor->name; });
     if (table == setting.tables.end()) {
-      throw CompileError(setting.function.location,
-                         fmt::format("{} reads no table called '{}'", setting.function.name, name),
-                         "A table is a tensor of integers from which a whole block reads an index.");
+      throw CompileError(
+          setting.function.location,
+          fmt::format("{} reads no table called '{}'", setting.function.name, name),
+          "A table is a tensor of integers from which a whole block reads an index.");
     }
     if (words.size() != table->example.size()) {
       throw CompileError(table->tensor->location,
@@ -93,9 +96,9 @@ void lay_out_tensors(Setting& setting, const std::vector<StagedKernel>& kernels,
   }
   setting.flat = long_vectors && !matrices;
   for (const auto& [tensor, long_axes] : axes) {
-    setting.pages.emplace(tensor, Tiling(shape_of(tensor, setting), long_axes,
-                                         setting.flat ? Form::Flat : Form::Row,
-                                         setting.mesh().channel_count()));
+    setting.pages.emplace(
+        tensor, Tiling(shape_of(tensor, setting), long_axes, setting.flat ? Form::Flat : Form::Row,
+                       setting.mesh().channel_count()));
   }
   choose_formats(setting, written, has_halves, block_floats);
 }

@@ -96,7 +96,8 @@ void Network::write_page(int message, double time, int network, Place core, int 
     last->reply = delay(network, dram, core);
     assign_lanes(path.first, network, core, dram);
   }
-  launch(message, time, path, bytes, mesh_.buffer_bytes > 0 ? place_in(worms_, free_worms_, {}) : -1);
+  launch(message, time, path, bytes,
+         mesh_.buffer_bytes > 0 ? place_in(worms_, free_worms_, {}) : -1);
 }
 
 /// A packet that goes around the edge of a torus changes lane, or a full ring would never move.
@@ -177,7 +178,8 @@ void Network::cross(const Event& event) {
   bytes_[hop.server] += event.bytes;
   if (event.worm >= 0) pull_tail(event, start, end);
   const double onward = is_link ? start + mesh_.hop_cycles : end + mesh_.channel_cycles;
-  for (const Hop* next : hop.next) events_.push({onward, made_++, next, event.index, event.bytes, event.worm});
+  for (const Hop* next : hop.next)
+    events_.push({onward, made_++, next, event.index, event.bytes, event.worm});
   if (!hop.next.empty()) return;
   Message& message = messages_[event.index];
   message.time = std::max(message.time, std::max(onward, end) + hop.reply);

@@ -20,7 +20,8 @@ class Replay {
   double run() {
     for (Runner& runner : runners_) resume(runner, 0);
     network_.run();
-    if (std::ranges::any_of(runners_, &Runner::blocked)) throw CheckError({}, "deadlock in the steps");
+    if (std::ranges::any_of(runners_, &Runner::blocked))
+      throw CheckError({}, "deadlock in the steps");
     return network_.now();
   }
 
@@ -33,7 +34,8 @@ class Replay {
   };
 
   Place place_of(int64_t core) const {
-    return {mesh_.columns.at(core % mesh_.column_count()), mesh_.rows.at(core / mesh_.column_count())};
+    return {mesh_.columns.at(core % mesh_.column_count()),
+            mesh_.rows.at(core / mesh_.column_count())};
   }
 
   void resume(Runner& runner, double time) {
@@ -42,7 +44,8 @@ class Replay {
 
   void wake(int64_t core) {
     for (Runner& runner : runners_) {
-      if (runner.script->core == core && std::exchange(runner.blocked, false)) resume(runner, network_.now());
+      if (runner.script->core == core && std::exchange(runner.blocked, false))
+        resume(runner, network_.now());
     }
   }
 
@@ -50,11 +53,13 @@ class Replay {
     if (runner.next == runner.script->steps.size()) return;
     const ReplayStep& step = runner.script->steps[runner.next];
     int64_t& count = semaphores_[{runner.script->core, step.number}];
-    runner.blocked = step.kind == Kind::Await ? count < step.amount : step.kind == Kind::Finish && runner.messages > 0;
+    runner.blocked = step.kind == Kind::Await ? count < step.amount
+                                              : step.kind == Kind::Finish && runner.messages > 0;
     if (runner.blocked) return;
     ++runner.next;
     if (step.kind == Kind::Await) count -= step.amount;
-    resume(runner, network_.now() + (step.kind == Kind::Work ? real(step.amount) : start(runner, step)));
+    resume(runner,
+           network_.now() + (step.kind == Kind::Work ? real(step.amount) : start(runner, step)));
   }
 
   /// Gives the cycles that it takes to issue the step's messages.
@@ -84,12 +89,15 @@ class Replay {
     std::vector<Place> others;
     for (const int64_t item : step.items) {
       const auto channel = static_cast<int>(item % mesh_.channel_count());
-      if (step.kind == Kind::Read) network_.read_page(message, next(), step.number, channel, here, step.amount);
-      if (step.kind == Kind::Write) network_.write_page(message, next(), step.number, here, channel, step.amount);
+      if (step.kind == Kind::Read)
+        network_.read_page(message, next(), step.number, channel, here, step.amount);
+      if (step.kind == Kind::Write)
+        network_.write_page(message, next(), step.number, here, channel, step.amount);
       if (step.kind == Kind::Send) others.push_back(place_of(item));
     }
     for (int64_t left = others.empty() ? 0 : step.amount; left > 0; left -= mesh_.packet_bytes)
-      network_.send_packet(message, next(), step.number, here, others, std::min(left, mesh_.packet_bytes));
+      network_.send_packet(message, next(), step.number, here, others,
+                           std::min(left, mesh_.packet_bytes));
     return busy;
   }
 
@@ -101,6 +109,8 @@ class Replay {
 
 }  // namespace
 
-double replay(const Mesh& mesh, const std::vector<Script>& scripts) { return Replay(mesh, scripts).run(); }
+double replay(const Mesh& mesh, const std::vector<Script>& scripts) {
+  return Replay(mesh, scripts).run();
+}
 
 }  // namespace smalti::mesh

@@ -24,10 +24,13 @@ using Kind = Step::Kind;
 constexpr std::byte kUndefined{0xff};
 constexpr size_t kMostSpans = 256;
 
-int64_t dense_bytes(const Buffer& tile) { return ceil_div(product(static_shape(tile)) * tile->type.bits, 8); }
+int64_t dense_bytes(const Buffer& tile) {
+  return ceil_div(product(static_shape(tile)) * tile->type.bits, 8);
+}
 
 interpret::Place element_at(std::byte* first, int64_t number, DataType type) {
-  return {first + floor_div(number * type.bits, 8), static_cast<int>(floor_mod(number * type.bits, 8))};
+  return {first + floor_div(number * type.bits, 8),
+          static_cast<int>(floor_mod(number * type.bits, 8))};
 }
 
 /// Calls `visitor` on each point of the box from `first` to `last`, in row-major order.
@@ -48,7 +51,8 @@ void for_each_point(const Shape& first, const Shape& last,
 
 std::byte* data_of(const Buffer& tensor, const Setting& setting, const Call& call) {
   const std::vector<Buffer> tensors = setting.function.tensors();
-  return static_cast<std::byte*>(call.tensors[std::ranges::find(tensors, storage_of(tensor)) - tensors.begin()]);
+  return static_cast<std::byte*>(
+      call.tensors[std::ranges::find(tensors, storage_of(tensor)) - tensors.begin()]);
 }
 
 /// The tables, with what the call gives them in place of their examples.
@@ -64,7 +68,8 @@ Tables tables_of(const Setting& setting, const Call* call, const IndexValues& va
     table.example.clear();
     for_each_point(Shape(last.size()), last, [&](const Shape& point) {
       int64_t offset = 0;
-      for (size_t axis = 0; axis < point.size(); ++axis) offset += point[axis] * values(strides[axis]);
+      for (size_t axis = 0; axis < point.size(); ++axis)
+        offset += point[axis] * values(strides[axis]);
       const int64_t word = interpret::read_element(type, element_at(data, offset, type)).as_int();
       if (word == table.example.emplace_back(static_cast<int32_t>(word))) return;
       throw ArgumentError(fmt::format("{}: {} holds {}, and a mesh's indices have 32 bits",
@@ -372,8 +377,8 @@ class KernelSimulation {
   }
 
   /// Copies a tile from or to its tensor, with the language's meaning at the edges.
-  void move_elements(const Transfer& transfer, const Shape& origin, const Shape& extents, std::byte* tile,
-                     const IndexValues& values) const {
+  void move_elements(const Transfer& transfer, const Shape& origin, const Shape& extents,
+                     std::byte* tile, const IndexValues& values) const {
     const Buffer& tensor = transfer.region.buffer();
     std::byte* data = data_of(tensor, setting_, *call_);
     const Shape& shape = setting_.pages.at(tensor).shape;
@@ -400,7 +405,8 @@ class KernelSimulation {
       } else if (inside) {
         Scalar value = interpret::read_element(type, own);
         if (transfer.combine)
-          value = interpret::atomic_result(*transfer.combine, interpret::read_element(type, far), value);
+          value = interpret::atomic_result(*transfer.combine, interpret::read_element(type, far),
+                                           value);
         interpret::write_element(far, value);
       }
     });
@@ -460,7 +466,8 @@ class KernelSimulation {
                              std::max(origin[axis], point[axis] * kSide);
         const int64_t runs = 2 * ceil_div(rows * kRunsOfRows, 2 * kSide);
         for (int64_t run = 0; run < runs; ++run) {
-          network_.write_page(message, time + real(run) * mesh_.core.issue_cycles, network_of(process), core, channel,
+          network_.write_page(message, time + real(run) * mesh_.core.issue_cycles,
+                              network_of(process), core, channel,
                               transfer.page_bytes * rows / kSide / runs);
         }
         busy += real(runs - 1) * mesh_.core.issue_cycles;
@@ -476,8 +483,9 @@ class KernelSimulation {
 
   /// The rows go through the core's own router. The data went to its place as it was read.
   double shift(const Transfer& transfer) const {
-    return std::max(real(flow_.tilings.at(transfer.tile).count * kRunsOfRows) * mesh_.core.issue_cycles,
-                    real(transfer.tile_bytes) / mesh_.link_bytes);
+    return std::max(
+        real(flow_.tilings.at(transfer.tile).count * kRunsOfRows) * mesh_.core.issue_cycles,
+        real(transfer.tile_bytes) / mesh_.link_bytes);
   }
 
   /// The cores of a step's rectangle. The process's own is left out of one that has others.
@@ -598,7 +606,8 @@ class KernelSimulation {
     core.threads.restart_at(network_.now() - std::exchange(core.epoch, network_.now()));
     for (const UnitCall* each : task.calls) core.threads.run(each->cost);
     record(process, network_.now(), network_.now() + core.threads.finished());
-    // The unpacker frees what was loaded and waits for more, and the packer hands on what is stored.
+    // The unpacker frees what was loaded and waits for more, and the packer hands on what is
+    // stored.
     return node.transfers.empty() ? core.threads.unpacked() : core.threads.finished();
   }
 

@@ -22,7 +22,7 @@ struct Simulation {
   std::vector<int64_t> link_bytes;  ///< By Mesh::link.
   std::vector<int64_t> channel_bytes;
   std::map<std::string, int64_t> calls;  ///< That the compute kernels make, by their entries.
-  std::vector<Span> timeline;  ///< Spans that are very close are joined.
+  std::vector<Span> timeline;            ///< Spans that are very close are joined.
 };
 
 /// Runs the programs one after another. With a `call`, the cores move and compute its tensors;

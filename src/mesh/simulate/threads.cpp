@@ -28,7 +28,8 @@ void Threads::run(const CallCost& call) {
   unpack += call.unpack;
   matrix += call.matrix;
   if (call.kind == Kind::Feed) {
-    matrix = std::max({matrix, started + call.matrix, unpack + std::min(call.matrix, kAfterLastFace)});
+    matrix =
+        std::max({matrix, started + call.matrix, unpack + std::min(call.matrix, kAfterLastFace)});
     bank = std::exchange(other_bank, matrix);
   }
   if (call.kind == Kind::HandOver) back = std::max(back, matrix);

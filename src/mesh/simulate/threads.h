@@ -19,8 +19,6 @@ class Threads {
   /// Counts from `time` on. All that was earlier is then at zero.
   void restart_at(double time);
 
-
-
  private:
   /// The unpacker fills two banks in turn, and there are two sets of registers. Of each pair, the
   /// first is the one that is used next, and its clock tells when that is free.

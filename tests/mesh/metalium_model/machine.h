@@ -1,6 +1,7 @@
-// A model of the part of the present TT-Metalium that emitted projects use, which runs them on the host. It is
-// written from the API's documented meaning, and is no evidence about a real chip's timing or
-// rounding. Each kernel of each core is a coroutine; a transfer lands only at its barrier.
+// A model of the part of the present TT-Metalium that emitted projects use, which runs them on the
+// host. It is written from the API's documented meaning, and is no evidence about a real chip's
+// timing or rounding. Each kernel of each core is a coroutine; a transfer lands only at its
+// barrier.
 #pragma once
 
 #include <ucontext.h>

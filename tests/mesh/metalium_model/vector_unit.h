@@ -1,5 +1,5 @@
-// The vector unit's instructions: 32 lanes, in four rows of eight. An instruction that uses a result
-// too early is a fault, as the unit does not wait for it.
+// The vector unit's instructions: 32 lanes, in four rows of eight. An instruction that uses a
+// result too early is a fault, as the unit does not wait for it.
 #pragma once
 
 #include <bit>
@@ -11,7 +11,9 @@ namespace model {
 
 using Vector = std::array<uint32_t, 32>;
 
-inline float as_float(uint32_t bits) { return std::bit_cast<float>((bits & 0x7f800000) == 0 ? bits & 0x80000000 : bits); }
+inline float as_float(uint32_t bits) {
+  return std::bit_cast<float>((bits & 0x7f800000) == 0 ? bits & 0x80000000 : bits);
+}
 inline uint32_t as_bits(float value) { return std::bit_cast<uint32_t>(value); }
 
 /// No thread yields inside a routine, so all cores can share one.
@@ -88,13 +90,16 @@ inline struct VectorUnit {
 } unit;
 
 /// Rounds the magnitude, and saturates.
-inline uint32_t to_uint16(float value) { return std::fabs(value) < 65535 ? std::lround(std::fabs(value)) : 65535; }
+inline uint32_t to_uint16(float value) {
+  return std::fabs(value) < 65535 ? std::lround(std::fabs(value)) : 65535;
+}
 
 }  // namespace model
 
 #define LANE(source) model::unit.read(source, lane)
 #define REAL(source) model::as_float(LANE(source))
-#define EACH(d, value) model::unit.write(d, [&]([[maybe_unused]] int lane) -> uint32_t { return value; })
+#define EACH(d, value) \
+  model::unit.write(d, [&]([[maybe_unused]] int lane) -> uint32_t { return value; })
 
 // clang-format off
 #define TTI_SFPLOAD(d, format, mode, offset) EACH(d, model::as_bits(model::unit.element(offset, lane)))

@@ -30,7 +30,8 @@ class Chip {
 
   metal::distributed::MeshDevice& device() const { return *device_; }
 
-  Memory upload(const std::vector<uint8_t>& bytes, size_t page_bytes, metal::BufferType type) const {
+  Memory upload(const std::vector<uint8_t>& bytes, size_t page_bytes,
+                metal::BufferType type) const {
     Memory memory = metal::distributed::MeshBuffer::create(
         metal::distributed::ReplicatedBufferConfig{.size = bytes.size()},
         metal::distributed::DeviceLocalBufferConfig{.page_size = page_bytes, .buffer_type = type},
@@ -45,7 +46,8 @@ class Chip {
 
   void run(metal::Program program) const {
     metal::distributed::MeshWorkload workload;
-    workload.add_program(metal::distributed::MeshCoordinateRange(device_->shape()), std::move(program));
+    workload.add_program(metal::distributed::MeshCoordinateRange(device_->shape()),
+                         std::move(program));
     metal::distributed::EnqueueMeshWorkload(device_->mesh_command_queue(), workload, true);
   }
 
@@ -86,8 +88,10 @@ class Chip {
 
   metal::IDevice& device() const { return *device_; }
 
-  Memory upload(const std::vector<uint8_t>& bytes, size_t page_bytes, metal::BufferType type) const {
-    Memory memory = metal::CreateBuffer(metal::InterleavedBufferConfig{device_, bytes.size(), page_bytes, type});
+  Memory upload(const std::vector<uint8_t>& bytes, size_t page_bytes,
+                metal::BufferType type) const {
+    Memory memory = metal::CreateBuffer(
+        metal::InterleavedBufferConfig{device_, bytes.size(), page_bytes, type});
     metal::detail::WriteToBuffer(*memory, tt::stl::Span<const uint8_t>(bytes.data(), bytes.size()));
     return memory;
   }

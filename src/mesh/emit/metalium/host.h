@@ -76,7 +76,8 @@ class Host {
       throw std::runtime_error("the plan is for another chip");
     std::vector<Chip::Memory> tensors;
     for (size_t i = 0; i < contents.size(); ++i)
-      tensors.push_back(chip.upload(contents[i], plan_.tensors[i].page_bytes, metal::BufferType::DRAM));
+      tensors.push_back(
+          chip.upload(contents[i], plan_.tensors[i].page_bytes, metal::BufferType::DRAM));
     for (const Kernel& kernel : plan_.kernels) launch(kernel, chip, tensors);
     for (size_t i = 0; i < contents.size(); ++i) {
       const Tensor& tensor = plan_.tensors[i];
@@ -93,8 +94,10 @@ class Host {
     const std::filesystem::path path = path_of(name);
     std::vector<uint8_t> bytes(size);
     if (!exists(path) || file_size(path) != size ||
-        !std::ifstream(path, std::ios::binary).read(reinterpret_cast<char*>(bytes.data()), std::ssize(bytes))) {
-      throw std::runtime_error(path.string() + " must be a file of " + std::to_string(size) + " bytes");
+        !std::ifstream(path, std::ios::binary)
+             .read(reinterpret_cast<char*>(bytes.data()), std::ssize(bytes))) {
+      throw std::runtime_error(path.string() + " must be a file of " + std::to_string(size) +
+                               " bytes");
     }
     return bytes;
   }
@@ -108,13 +111,15 @@ class Host {
   }
 
   std::vector<uint8_t> load(const Tensor& tensor) const {
-    if (tensor.use == Use::Workspace || (tensor.use == Use::Output && !exists(path_of(tensor.name))))
+    if (tensor.use == Use::Workspace ||
+        (tensor.use == Use::Output && !exists(path_of(tensor.name))))
       return std::vector<uint8_t>(tensor.pages * tensor.page_bytes);
     return tensor.to_pages(read_file(tensor.name, tensor.element.bytes_for(tensor.elements())));
   }
 
   void load(const Table& table) {
-    const std::vector<uint8_t> dense = read_file(table.name, table.element.bytes_for(table.elements));
+    const std::vector<uint8_t> dense =
+        read_file(table.name, table.element.bytes_for(table.elements));
     for (size_t number = 0; number < table.elements; ++number) {
       const int64_t word = table.element.read(dense, number);
       if (word != tables_.emplace_back(static_cast<int32_t>(word)))
@@ -127,13 +132,15 @@ class Host {
   Chip::Memory share(const Kernel& kernel, const Chip& chip) const {
     const size_t first = 16 * size_t{kernel.semaphores};
     const size_t page = (first + 4 * tables_.size()) / 64 * 64 + 64;
-    std::vector<uint8_t> bytes(page * chip.device().allocator()->get_num_banks(metal::BufferType::L1));
+    std::vector<uint8_t> bytes(page *
+                               chip.device().allocator()->get_num_banks(metal::BufferType::L1));
     for (size_t at = first; at < bytes.size() && !tables_.empty(); at += page)
       std::memcpy(&bytes[at], tables_.data(), 4 * tables_.size());
     return chip.upload(bytes, page, metal::BufferType::L1);
   }
 
-  void launch(const Kernel& kernel, const Chip& chip, const std::vector<Chip::Memory>& tensors) const {
+  void launch(const Kernel& kernel, const Chip& chip,
+              const std::vector<Chip::Memory>& tensors) const {
     const CoreCoord grid = chip.device().compute_with_storage_grid_size();
     if (grid.x < kernel.columns || grid.y < kernel.rows)
       throw std::runtime_error("the chip has too few cores");
@@ -142,10 +149,12 @@ class Host {
     std::vector<UnpackToDestMode> modes(NUM_CIRCULAR_BUFFERS, UnpackToDestMode::Default);
     for (uint8_t index = 0; index < kernel.buffers.size(); ++index) {
       const CircularBuffer& buffer = kernel.buffers[index];
-      constexpr tt::DataFormat kFormats[]{tt::DataFormat::Float32, tt::DataFormat::Float16_b, tt::DataFormat::Float16,
-                                          tt::DataFormat::Bfp8_b, tt::DataFormat::Bfp4_b};
+      constexpr tt::DataFormat kFormats[]{tt::DataFormat::Float32, tt::DataFormat::Float16_b,
+                                          tt::DataFormat::Float16, tt::DataFormat::Bfp8_b,
+                                          tt::DataFormat::Bfp4_b};
       const auto square = static_cast<uint32_t>(square_bytes(buffer.format));
-      metal::CircularBufferConfig config(buffer.squares * square, {{index, kFormats[static_cast<size_t>(buffer.format)]}});
+      metal::CircularBufferConfig config(buffer.squares * square,
+                                         {{index, kFormats[static_cast<size_t>(buffer.format)]}});
       metal::CreateCircularBuffer(program, cores, config.set_page_size(index, square));
       if (buffer.format == Format::Float32) modes[index] = UnpackToDestMode::UnpackToDestFp32;
     }
@@ -168,8 +177,8 @@ class Host {
       for (const auto& tensor : tensors) arguments.push_back(tensor->address());
       arguments.insert(arguments.end(), scalars_.begin(), scalars_.end());
       const auto place = [&](CoreCoord core) {
-        return chip.device().virtual_noc0_coordinate(role == 2 ? 1 : 0,
-                                                chip.device().worker_core_from_logical_core(core));
+        return chip.device().virtual_noc0_coordinate(
+            role == 2 ? 1 : 0, chip.device().worker_core_from_logical_core(core));
       };
       for (size_t x = 0; x < kernel.columns; ++x) arguments.push_back(place({x, 0}).x);
       for (size_t y = 0; y < kernel.rows; ++y) arguments.push_back(place({0, y}).y);

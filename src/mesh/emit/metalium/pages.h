@@ -18,7 +18,10 @@ enum class Use { Input, Output, InputAndOutput, Workspace };
 enum class Format { Float32, BFloat16, Float16, Block8, Block4 };
 
 constexpr size_t bits_of(Format format) {
-  return format == Format::Float32 ? 32 : format == Format::Block8 ? 8 : format == Format::Block4 ? 4 : 16;
+  return format == Format::Float32  ? 32
+         : format == Format::Block8 ? 8
+         : format == Format::Block4 ? 4
+                                    : 16;
 }
 constexpr size_t square_bytes(Format format) {
   return 128 * bits_of(format) + (bits_of(format) <= 8 ? 64 : 0);
@@ -36,12 +39,14 @@ struct Element {
     uint64_t word = 0;
     std::memcpy(&word, &dense[number * bits / 8], (number * bits % 8 + bits + 7) / 8);
     word = word >> number * bits % 8 << (64 - bits);
-    return kind == Signed ? static_cast<int64_t>(word) >> (64 - bits) : static_cast<int64_t>(word >> (64 - bits));
+    return kind == Signed ? static_cast<int64_t>(word) >> (64 - bits)
+                          : static_cast<int64_t>(word >> (64 - bits));
   }
 
   /// Into bits that are zero.
   void write(std::vector<uint8_t>& dense, size_t number, int64_t value) const {
-    const uint64_t word = static_cast<uint64_t>(value) << (64 - bits) >> (64 - bits) << number * bits % 8;
+    const uint64_t word = static_cast<uint64_t>(value) << (64 - bits) >> (64 - bits)
+                                                                             << number * bits % 8;
     for (size_t byte = 0; byte < (number * bits % 8 + bits + 7) / 8; ++byte)
       dense[number * bits / 8 + byte] |= static_cast<uint8_t>(word >> 8 * byte);
   }
@@ -84,7 +89,8 @@ struct Tensor {
     const Element held{Element::Float, bits_of(format)};
     for (size_t number = 0; number < elements(); ++number) {
       int64_t word = held.read(bytes, place_of(number));
-      if (element.kind != Element::Float) word = std::llround(std::bit_cast<float>(static_cast<uint32_t>(word)));
+      if (element.kind != Element::Float)
+        word = std::llround(std::bit_cast<float>(static_cast<uint32_t>(word)));
       element.write(dense, number, word);
     }
     return dense;
@@ -129,8 +135,9 @@ struct Tensor {
     std::vector<float> values(pages * 1024);
     for (size_t number = 0; number < elements(); ++number) {
       const int64_t word = element.read(dense, number);
-      values[place_of(number)] = is_float ? std::bit_cast<float>(static_cast<uint32_t>(word << (32 - element.bits)))
-                                          : static_cast<float>(word < half ? word : word - 2 * half);
+      values[place_of(number)] =
+          is_float ? std::bit_cast<float>(static_cast<uint32_t>(word << (32 - element.bits)))
+                   : static_cast<float>(word < half ? word : word - 2 * half);
     }
     std::vector<uint8_t> bytes(pages * page_bytes);
     const Element code{Element::Unsigned, bits_of(format)};
@@ -138,7 +145,8 @@ struct Tensor {
       float largest = 0;
       for (size_t i = 0; i < 16; ++i) {
         if (!std::isfinite(values[16 * block + i]))
-          throw std::runtime_error(name + " has a value that is not finite, which block floats cannot hold");
+          throw std::runtime_error(
+              name + " has a value that is not finite, which block floats cannot hold");
         largest = std::max(largest, std::fabs(values[16 * block + i]));
       }
       // The unpacker would wrap around below the least exponent.
@@ -147,7 +155,8 @@ struct Tensor {
       const size_t first = (block / 64 * page_bytes + 64) * 8 / code.bits + block % 64 * 16;
       for (size_t i = 0; i < 16; ++i) {
         const float value = values[16 * block + i];
-        auto size = static_cast<int>(std::nearbyint(std::ldexp(std::fabs(value), bits - 2 - exponent)));
+        auto size =
+            static_cast<int>(std::nearbyint(std::ldexp(std::fabs(value), bits - 2 - exponent)));
         if (is_float) size = std::min(size, half - 1);
         code.write(bytes, first + i, (value < 0 && size > 0 ? half : 0) + size % half);
       }

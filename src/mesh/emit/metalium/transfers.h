@@ -21,7 +21,8 @@ class Tensor {
   void read(bool inside, int32_t page, uint32_t square) const {
     if (!inside) {
       for (uint32_t done = 0; done < kSquareBytes; done += MEM_ZEROS_SIZE) {
-        noc_async_read(get_noc_addr(MEM_ZEROS_BASE), square + done, least<uint32_t>(MEM_ZEROS_SIZE, kSquareBytes - done));
+        noc_async_read(get_noc_addr(MEM_ZEROS_BASE), square + done,
+                       least<uint32_t>(MEM_ZEROS_SIZE, kSquareBytes - done));
       }
       return;
     }
@@ -47,13 +48,15 @@ class Tensor {
 
   /// `page` is the topmost of the square's columns.
   void write_rows(bool inside, int32_t page, uint32_t square, Rows rows) const {
-    const int32_t end = inside ? least(least<int32_t>(rows.count, 32), rows.height - rows.first) : 0;
+    const int32_t end =
+        inside ? least(least<int32_t>(rows.count, 32), rows.height - rows.first) : 0;
     for (int32_t row = greatest<int32_t>(-rows.first, 0), run = 0; row < end; row += run) {
       const int32_t to = rows.first + row;
       run = least(end - row, 16 - greatest(row % 16, to % 16));
       const uint64_t address = pages_.get_noc_addr(page + to / 32 * rows.pitch);
       for (uint32_t half = 0; half < 2; ++half)
-        noc_async_write(square + offset(row, half), address + offset(to % 32, half), run * kHalfRow);
+        noc_async_write(square + offset(row, half), address + offset(to % 32, half),
+                        run * kHalfRow);
     }
   }
 
@@ -68,7 +71,8 @@ class Tensor {
       const uint32_t from = row + skipped + row / (32 * rows) * 32;
       run = 16 - greatest(row % 16, from % 16);
       for (uint32_t half = 0; half < 2 * columns; ++half)
-        noc_async_read(get_noc_addr(spare + place(from, half)), tile + place(row, half), run * kHalfRow);
+        noc_async_read(get_noc_addr(spare + place(from, half)), tile + place(row, half),
+                       run * kHalfRow);
     }
   }
 

@@ -54,7 +54,8 @@ inline void write(const Ring& pages, uint8_t* square, int element, float value) 
 
 /// What a call is set up for: its name, the formats of its buffers, and its shape.
 inline std::string setting(const std::string& name, uint32_t a, uint32_t b, uint32_t shape = 0) {
-  return name + " " + std::to_string(ring(a).page_bytes) + " " + std::to_string(ring(b).page_bytes) + " " + std::to_string(shape);
+  return name + " " + std::to_string(ring(a).page_bytes) + " " +
+         std::to_string(ring(b).page_bytes) + " " + std::to_string(shape);
 }
 
 inline void begin(const std::string& name, uint32_t a, uint32_t b, uint32_t shape = 0) {
@@ -78,7 +79,8 @@ inline const Ring& tokens() { return self->core->rings.rbegin()->second; }
 /// The matrix unit keeps 10 bits of a float32's mantissa.
 inline std::array<float, 1024> unpack(uint32_t buffer, uint32_t index, bool for_matrix_unit) {
   const Ring& pages = ring(buffer);
-  require(self->packed[{buffer, index}] <= tokens().popped, "a square is unpacked before it is sure to be packed");
+  require(self->packed[{buffer, index}] <= tokens().popped,
+          "a square is unpacked before it is sure to be packed");
   require(pages.pushed == 0 || pages.popped + index < pages.pushed,
           "a square is unpacked before it has arrived");
   const uint8_t* place = local(*self->core, page(buffer, pages.popped, index), pages.page_bytes);
@@ -162,12 +164,14 @@ void reduce_tile(uint32_t a, uint32_t ones, uint32_t i, uint32_t j, uint32_t tar
   if (!std::exchange(model::self->written[target], true)) result.fill(NAN);
   for (int element = 0; element < 1024; ++element) {
     const bool across = kAxis == ReduceDim::REDUCE_ROW;
-    float& most = result[across ? model::in_faces(element / 32, 0) : model::in_faces(0, element % 32)];
+    float& most =
+        result[across ? model::in_faces(element / 32, 0) : model::in_faces(0, element % 32)];
     most = std::fmax(most, sources[0][model::in_faces(element / 32, element % 32)] * sources[1][0]);
   }
 }
 
-inline void matmul_block_init(uint32_t a, uint32_t b, uint32_t transpose, uint32_t columns, uint32_t rows, uint32_t pitch) {
+inline void matmul_block_init(uint32_t a, uint32_t b, uint32_t transpose, uint32_t columns,
+                              uint32_t rows, uint32_t pitch) {
   model::begin("product", a, b, pitch << 8 | rows << 4 | columns << 1 | transpose);
 }
 
@@ -193,7 +197,8 @@ template <bool kAtIndex>
 void pack_tile(uint32_t source, uint32_t buffer, uint32_t index) {
   const model::Ring& pages = model::ring(buffer);
   model::count("pack");
-  model::require(model::self->packing == pages.page_bytes, "the packer is set up for another format");
+  model::require(model::self->packing == pages.page_bytes,
+                 "the packer is set up for another format");
   model::self->packed[{buffer, index}] = model::tokens().pushed + 1;
   uint8_t* place =
       model::local(*model::self->core, model::page(buffer, pages.pushed, index), pages.page_bytes);
