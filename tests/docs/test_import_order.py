@@ -18,11 +18,13 @@ def levels() -> dict[str, int]:
 
 
 def includes(folder: Path) -> list[tuple[str, str]]:
-    """Each file, with the first part of each path that it includes in quotes."""
+    """Each file, with the first part of each path of ours that it includes in quotes."""
     return [
         (str(path.relative_to(ROOT)), first)
         for path in folder.rglob("*.*")
-        for first in re.findall(r'^#include "([^/"]+)/', path.read_text(), re.M)
+        for whole, first in re.findall(r'^#include "(([^/"]+)/[^"]+)"', path.read_text(), re.M)
+        # TT-Metalium has a folder called api too.
+        if path.parent.name != "metalium" or (ROOT / "src" / whole).exists()
     ]
 
 
