@@ -1,6 +1,7 @@
 #include "carver/cpu_attention_tiles.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "carver/attention.h"
 #include "carver/cpu_vectors.h"
@@ -49,20 +50,24 @@ CpuAttention cpu_attention_tiles(const Machine& machine, const programs::Attenti
 
   t.has_one_tile = !t.takes_dots && !kind.is_windowed && sizes.keys <= t.keys;
 
-  // A block pays for its keys as for about this many more queries. Causal blocks differ in length,
-  // so there must be several for each thread.
-  constexpr int64_t kKeyCost = 12;
+  // Tall blocks read the keys less often, and short ones end together. The square root of a
+  // thread's queries lies between, and causal blocks, which differ in length, take half of that.
   const int64_t threads = thread_count();
   const int64_t heads = sizes.batch * sizes.heads;
   const int64_t needed = ceil_div(sizes.queries, t.panel);
-  int64_t least = 0;
-  for (int64_t panels = std::min(t.panels, needed); panels > 0; --panels) {
-    const int64_t turns = ceil_div(heads * ceil_div(needed, panels), threads);
-    const int64_t idle = threads == 1 ? 0 : kind.causal ? 4 : 1;
-    const int64_t time = (4 * turns + idle) * (panels * t.panel + kKeyCost);
-    if (least == 0 || time < least)
-      std::tie(least, chosen.height) = std::pair(time, panels * t.panel);
+  const double root = std::sqrt(real(heads * needed * t.panel) / real(threads));
+  const int64_t between = static_cast<int64_t>(root * (kind.causal ? 4 : 8)) / t.panel;
+  const int64_t most = std::min(t.panels, needed);
+  const int64_t tallest = threads == 1 ? most : std::clamp<int64_t>(between, 1, most);
+  // Down to half as tall, the blocks that leave the busiest thread the fewest queries.
+  const auto busiest = [&](int64_t panels) {
+    return panels * ceil_div(heads * ceil_div(needed, panels), threads);
+  };
+  int64_t best = tallest;
+  for (int64_t panels = tallest - 1; 2 * panels >= tallest; --panels) {
+    if (busiest(panels) < busiest(best)) best = panels;
   }
+  chosen.height = best * t.panel;
   const int64_t blocks = heads * ceil_div(sizes.queries, chosen.height);
   chosen.parts = parts_for(threads, blocks, sizes.keys);
   return chosen;

@@ -91,161 +91,163 @@ int64_t threads_for(const CpuProblem& problem) {
   return ceil_div(4 * threads, problem.items);
 }
 
-class BlockPlanner {
- public:
-  BlockPlanner(const Machine& machine, const CpuProblem& problem, const CpuTiles& tiles)
-      : kind_(problem.kind),
-        tiles_(tiles),
-        m_(problem.m),
-        n_(problem.n),
-        k_(std::max<int64_t>(problem.k, 1)),
-        threads_(threads_for(problem)),
-        most_parts_(kind_.form.is_plain() ? threads_ : 1),
-        bytes_(kind_.type.bytes()),
-        sum_bytes_(sum_type(kind_.type).bytes()),
-        result_bytes_(kind_.result.bytes()),
-        second_cache_(real(machine.memory("l2").bytes)),
-        on_tiles_(uses_amx(machine, kind_.type)),
-        per_cycle_(on_tiles_ ? 800.0 / kind_.type.bytes() : real(2 * tiles.lanes)),
-        per_visit_(on_tiles_ ? 0.2 : 2 / real(tiles.lanes)) {}
+/// The multiply-adds of one issue on each of a core's units.
+int64_t breadth_of(const Machine& machine, const CpuProblem& p, const CpuTiles& tiles) {
+  return uses_amx(machine, p.kind.type) ? 800 / p.kind.type.bytes() : 2 * tiles.lanes;
+}
 
-  CpuBlocks best() {
+/// How the threads share a product: so many stand along m, along n and along k.
+struct Grid {
+  int64_t down = 1;
+  int64_t across = 1;
+  int64_t parts = 1;
+};
+
+/// Of the ways to share a product among the threads, and to fit the shares to the second cache, the
+/// choice is the one whose busiest thread moves the fewest bytes.
+class Blocking {
+ public:
+  Blocking(const Machine& machine, const CpuProblem& problem, const CpuTiles& tiles)
+      : p_(problem),
+        t_(tiles),
+        k_(std::max<int64_t>(problem.k, 1)),
+        bytes_(problem.kind.type.bytes()),
+        second_cache_(machine.memory("l2").bytes),
+        breadth_(breadth_of(machine, problem, tiles)),
+        on_tiles_(uses_amx(machine, problem.kind.type)),
+        threads_(is_small() ? 1 : threads_for(problem)) {}
+
+  CpuBlocks best() const {
     constexpr int64_t kShortestPart = 256;
-    const int64_t shallowest =
-        std::clamp(length(1), programs::kShallowest, std::max<int64_t>(64, 2 * tiles_.step));
-    int64_t widest = ceil_div(n_, tiles_.panel);
-    if (tiles_.packed > 0) widest = std::min(widest, tiles_.packed / shallowest);
-    if (tiles_.sums > 0) widest = std::min(widest, tiles_.sums);
-    for (int64_t parts = 1; parts <= most_parts_ && (parts == 1 || parts * kShortestPart <= k_);
-         parts *= 2) {
-      for (int64_t fewest = ceil_div(n_, widest * tiles_.panel);; fewest *= 2) {
-        try_columns(fewest, parts);
-        if (fewest % threads_ != 0) try_columns(round_up(fewest, threads_), parts);
-        if (fewest * tiles_.panel >= n_) break;
+    constexpr int64_t kNarrow = 96;
+    const int64_t most_parts = p_.kind.form.is_plain() ? std::min(threads_, k_ / kShortestPart) : 1;
+    const int64_t usual = 1024 / bytes_;  // The depth of a round.
+    CpuBlocks chosen;
+    double least = 0;
+    for (int64_t parts = 1; parts == 1 || parts <= most_parts; parts *= 2) {
+      const int64_t each = threads_ / parts;
+      for (int64_t across = 1; across <= each; ++across) {
+        if (each / (each / across) != across) continue;  // More would fit beside them.
+        for (const int64_t depth : {k_, 2 * usual, usual, usual / 2, usual / 4}) {
+          const CpuBlocks blocks = fitted({each / across, across, parts}, depth);
+          const double moved = traffic(blocks);
+          if (least == 0 || moved < least) std::tie(least, chosen) = std::pair(moved, blocks);
+          // Where threads are many, one round is taken unless it is narrow: it comes in pieces.
+          if (is_crowded() && has_one_round(blocks) && blocks.columns >= kNarrow) break;
+        }
       }
     }
-    if (least_rounds_ == 1) best_.rows = piece_of(best_);
-    return best_;
+    chosen.rows = piece_of(chosen);
+    return chosen;
   }
 
  private:
-  void try_columns(int64_t across, int64_t parts) {
-    const int64_t panels = ceil_div(n_, across * tiles_.panel);
-    const int64_t beside = ceil_div(n_, panels * tiles_.panel) * parts;
-    const int64_t needed = length(parts);
-    const int64_t in_place = static_cast<int64_t>(second_cache_) / 4 / (tiles_.panel * bytes_);
-    const int64_t deepest =
-        (tiles_.packed > 0 ? tiles_.packed : std::max(in_place, tiles_.depth)) / panels;
-    for (const int64_t fraction : {1, 2, 4, 16}) {
-      // Rounds start on cache lines, and hold whole copies of a if they can.
-      const int64_t most = deepest / fraction;
-      const int64_t unit = tiles_.copies_a && most >= tiles_.depth
-                               ? tiles_.depth
-                               : std::max<int64_t>(tiles_.step, 16);
-      if (needed > most && most < unit) break;
-      const int64_t rounds = needed <= most ? 1 : ceil_div(needed, most / unit * unit);
-      const int64_t held = rounds == 1 ? needed : round_up(ceil_div(needed, rounds), unit);
-      const int64_t fewest =
-          rounds == 1 || tiles_.sums == 0 ? 1 : ceil_div(m_, tiles_.sums / panels * tiles_.strip);
-      const int64_t waves = ceil_div(fewest * beside, threads_);
-      for (const int64_t more : {0, 1, 2, 3}) {
-        const int64_t down = std::max(fewest, (waves + more) * threads_ / beside);
-        const CpuBlocks blocks{round_up(ceil_div(m_, down), tiles_.sliver), panels * tiles_.panel,
-                               held / tiles_.step, parts};
-        const double time = cycles(blocks, rounds);
-        if (least_ == 0 || time < least_)
-          std::tie(least_, best_, least_rounds_) = std::tuple(time, blocks, rounds);
-      }
+  static constexpr double kFarRun = 2048;
+
+  /// Too small to wake another thread for.
+  bool is_small() const {
+    constexpr int64_t kLeastIssues = 2000;
+    constexpr int64_t kBytesForIssue = 16;
+    const double elements = real(p_.m) * real(k_ + p_.n) + real(p_.n * k_);
+    return real(p_.m * p_.n) * real(k_) / real(breadth_) + elements * bytes_ / kBytesForIssue <
+           kLeastIssues;
+  }
+
+  /// Among many threads some are slow, and the others wait for their last blocks.
+  bool is_crowded() const { return threads_ >= 4; }
+  int64_t length(int64_t parts) const { return ceil_div(k_, parts * t_.step) * t_.step; }
+  bool has_one_round(const CpuBlocks& blocks) const {
+    return blocks.steps * t_.step >= length(blocks.parts);
+  }
+
+  /// The widest blocks that a thread's share divides into evenly, with panels of at least that
+  /// depth in the cache.
+  CpuBlocks fitted(Grid grid, int64_t depth) const {
+    constexpr int64_t kFewRows = 128;
+    const int64_t terms = length(grid.parts);
+    const int64_t rows = ceil_div(p_.m, grid.down);
+    const int64_t share = ceil_div(p_.n, grid.across * t_.panel);
+    // Few rows spend their time waiting for b. Its next round then gets room to arrive early.
+    const bool streams_b = t_.packed > 0 && rows <= kFewRows &&
+                           (rows + share * t_.panel) * terms * bytes_ > second_cache_ / 2;
+    const int64_t in_place = std::max(second_cache_ / 4 / (t_.panel * bytes_), t_.depth);
+    const int64_t room = (t_.packed > 0 ? t_.packed : in_place) / (streams_b ? 2 : 1);
+    int64_t widest =
+        std::max<int64_t>(room / std::max(std::min(depth, terms), programs::kShallowest), 1);
+    if (t_.sums > 0) widest = std::min(widest, t_.sums);
+    const int64_t panels = ceil_div(share, ceil_div(share, widest));
+
+    // Rounds start on cache lines, and hold whole copies of a if they can.
+    int64_t most = room / panels;
+    if (streams_b) most = std::min(most, std::max<int64_t>(terms / 4, 256 / bytes_));
+    const int64_t unit =
+        t_.copies_a && most >= t_.depth ? t_.depth : std::max<int64_t>(t_.step, 16);
+    const int64_t rounds = terms <= most ? 1 : ceil_div(terms, most / unit * unit);
+    const int64_t held = rounds == 1 ? terms : round_up(ceil_div(terms, rounds), unit);
+    if (rounds > 1 && is_crowded() && panels == share && rows > kFewRows) grid.down *= 2;
+    if (rounds > 1 && t_.sums > 0)
+      grid.down = round_up(ceil_div(p_.m, t_.sums / panels * t_.strip), grid.down);
+    return {round_up(ceil_div(p_.m, grid.down), t_.sliver), panels * t_.panel, held / t_.step,
+            grid.parts};
+  }
+
+  /// The bytes that prefetchers fetch in vain at the end of a run, in a factor with that other
+  /// side.
+  double run_in(int64_t side) const {
+    return side * k_ * bytes_ > 8 * second_cache_ ? kFarRun : 128;
+  }
+
+  /// In bytes, for the thread with the most blocks.
+  double traffic(const CpuBlocks& blocks) const {
+    constexpr double kLeastMerge = 65536;
+    const double rows = real(blocks.rows);
+    const double columns = real(std::min(blocks.columns, round_up(p_.n, t_.lanes)));
+    const double terms = real(length(blocks.parts));
+    const int64_t held = blocks.steps * t_.step;
+    const double rounds = std::ceil(terms / real(held));
+    const double runs_along_k = held < k_ ? rounds : 0;
+    const bool cuts_rows = blocks.columns < p_.n;
+    const double sums = rows * columns * sum_type(p_.kind.type).bytes();
+    double moved = rows * (terms * bytes_ + runs_along_k * run_in(p_.m)) + (rounds - 1) * sums;
+    if (t_.packed == 0) {
+      moved += columns * terms * bytes_ / 2;  // It is near.
+    } else {
+      // The first round counts twice, since nothing has asked for it.
+      const double runs = p_.kind.transpose_b ? columns * runs_along_k : (cuts_rows ? terms : 0);
+      moved += columns * (terms + real(held)) * bytes_ + runs * run_in(p_.n);
     }
+    // Threads that write short parts of one row take its lines from each other.
+    const int64_t shortest = on_tiles_ && t_.sums == 0 ? 2048 : 1024;
+    const bool is_shared = threads_ > 1 && blocks.columns * p_.kind.result.bytes() < shortest;
+    if (cuts_rows && (is_shared || k_ <= 128)) moved += kFarRun * rows;
+    // A part's sums go to memory and back, and then to another thread.
+    if (blocks.parts > 1) moved += kLeastMerge + 6 * sums;
+    const int64_t count = ceil_div(p_.m, blocks.rows) * ceil_div(p_.n, blocks.columns);
+    const double last = is_crowded() ? real(piece_of(blocks)) / rows / 2 : 0;
+    return (real(ceil_div(count * blocks.parts, threads_)) + last) * moved;
   }
 
   /// Blocks of one round keep their panels, so each can be cut into pieces of a few strips for
   /// little, and the faster threads take more. Paired products would sum their terms again.
   int64_t piece_of(const CpuBlocks& blocks) const {
-    const double least_cycles = std::max(64000 / real(threads_), 4000.0);
-    if (threads_ == 1 || tiles_.may_pair || tiles_.packed == 0) return blocks.rows;
-    const double strip = real(tiles_.strip * blocks.columns * length(blocks.parts)) / per_cycle_;
-    const int64_t rows = static_cast<int64_t>(std::ceil(least_cycles / strip)) * tiles_.strip;
-    const bool is_even = blocks.rows % rows == 0 || blocks.rows >= 6 * rows;
+    if (threads_ == 1 || t_.may_pair || !has_one_round(blocks)) return blocks.rows;
+    if (t_.packed == 0)
+      return blocks.rows < 8 * t_.strip ? blocks.rows : round_up(blocks.rows / 4, t_.sliver);
+    const int64_t least_issues = std::max<int64_t>(64000 / threads_, 4000);
+    const int64_t strip = t_.strip * blocks.columns * length(blocks.parts);
+    const int64_t rows = ceil_div(least_issues * breadth_, strip) * t_.strip;
+    const bool is_even = blocks.rows % rows == 0 || blocks.rows >= (is_crowded() ? 3 : 6) * rows;
     return is_even ? rows : blocks.rows;
   }
 
-  int64_t length(int64_t parts) const { return ceil_div(k_, parts * tiles_.step) * tiles_.step; }
-
-  double cycles(const CpuBlocks& blocks, int64_t rounds) const {
-    // Cycles for a byte, and the bytes that the start of a run of memory is worth.
-    constexpr double kPrefetched = 0.07;
-    constexpr double kAwaited = 0.15;
-    constexpr double kRunStart = 256;
-    constexpr double kFarRunStart = 1536;
-    constexpr double kWaking = 4000;
-    constexpr double kStripe = 250;
-    const double rows = real(std::min(blocks.rows, m_));
-    const double columns = real(blocks.columns);
-    const double depth = real(length(blocks.parts));
-    const double bytes = bytes_;
-    const double round = depth / real(rounds);
-    const int64_t count = ceil_div(m_, blocks.rows) * ceil_div(n_, blocks.columns) * blocks.parts;
-    const double waves = real(ceil_div(count, threads_));
-
-    // Whole rows of a tensor follow each other, and make one run.
-    const auto slowdown = [&](double side, int64_t whole_side, bool runs_along_k) {
-      const bool is_whole = runs_along_k ? round >= real(k_) : side >= real(whole_side);
-      const bool is_far = real(whole_side * k_) * bytes > 8 * second_cache_;
-      return 1 + (is_far ? kFarRunStart : kRunStart) / ((is_whole       ? side * round
-                                                         : runs_along_k ? round
-                                                                        : side) *
-                                                        bytes);
-    };
-    const double own_rows = std::min(waves * rows, real(m_));
-    const bool is_near =
-        (own_rows + std::min(waves * columns, real(n_))) * depth * bytes <= second_cache_ / 2;
-    const double fresh = tiles_.copies_a ? 1 : 0.15 + own_rows / (waves * rows);
-    const double a_byte =
-        kPrefetched * (is_near ? fresh / 2 : slowdown(rows, m_, !kind_.transpose_a));
-    const double filling = columns * round * bytes / second_cache_;
-    double b_byte = is_near ? 2 * kPrefetched * (1 + filling)
-                            : (kPrefetched + kAwaited / real(rounds)) *
-                                  slowdown(columns, n_, kind_.transpose_b);
-    if (tiles_.packed == 0) b_byte = kPrefetched / 2;
-    if (filling > 0.5) b_byte += kPrefetched / 2;
-    // The next round's rows of b are fetched beside this one's panels, and the sums.
-    const double sum_bytes = rows * columns * sum_bytes_;
-    if (rounds > 1 && tiles_.packed > 0 && !is_near)
-      b_byte += kAwaited * std::clamp(2 * filling + sum_bytes / second_cache_ - 0.65, 0.0, 1.0);
-    const double factors = (rows * a_byte + columns * b_byte) * depth * bytes;
-
-    const double spills =
-        real(rounds - 1) * sum_bytes * kPrefetched * std::min(sum_bytes / (1 << 20), 1.0);
-    const double visits = real(rounds * ceil_div(blocks.steps * tiles_.step, tiles_.depth));
-    const double products = rows * columns * (depth / per_cycle_ + visits * per_visit_);
-    const double merging = blocks.parts > 1 ? kWaking + 4 * kAwaited * sum_bytes : 0;
-    // Where threads write short parts of one row, their prefetchers take lines from each other.
-    // That stalls a tile's store for longest.
-    const int64_t shortest = on_tiles_ && tiles_.sums == 0 ? 2048 : 1024;
-    const bool is_shared = threads_ > 1 && blocks.columns * result_bytes_ < shortest;
-    // Short sums do not hide the wait for the start of each part either.
-    const double striping = blocks.columns < n_ && (is_shared || k_ <= 128) ? rows * kStripe : 0;
-    // Among many threads some are slow, and the others wait for their last blocks.
-    // Threads that share a core's tile unit differ most.
-    const double piece = rounds == 1 ? real(piece_of(blocks)) / real(blocks.rows) : 1;
-    const double straggling =
-        piece * std::min(real(threads_ - 1) / 10, 1.0) * (on_tiles_ ? 1 : 0.3);
-    return (waves + straggling) * (products + factors + spills + merging + striping) +
-           (count > 1 ? kWaking : 0);
-  }
-
-  const programs::CpuProductKind& kind_;
-  const CpuTiles& tiles_;
-  int64_t m_, n_, k_, threads_, most_parts_;
-  int bytes_, sum_bytes_, result_bytes_;  ///< Of an element.
-  double second_cache_;
+  const CpuProblem& p_;
+  const CpuTiles& t_;
+  int64_t k_;
+  int bytes_;  ///< Of an element.
+  int64_t second_cache_;
+  int64_t breadth_;
   bool on_tiles_;
-  double per_cycle_;  ///< Multiply-adds.
-  double per_visit_;  ///< Cycles to take a sum into a register, and to put it back.
-  CpuBlocks best_;
-  double least_ = 0;
-  int64_t least_rounds_ = 0;
+  int64_t threads_;
 };
 
 }  // namespace
@@ -308,7 +310,7 @@ CpuTiles packed_tiles(const Machine& machine, const CpuProblem& problem, bool fa
 }
 
 CpuBlocks packed_blocks(const Machine& machine, const CpuProblem& problem, const CpuTiles& tiles) {
-  return BlockPlanner(machine, problem, tiles).best();
+  return Blocking(machine, problem, tiles).best();
 }
 
 bool is_thin(const Machine& machine, const programs::CpuProductKind& kind, int64_t m, int64_t n,

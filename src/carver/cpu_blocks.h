@@ -28,7 +28,7 @@ struct CpuBlocks {
 };
 
 programs::CpuTiles packed_tiles(const Machine& machine, const CpuProblem& problem, bool fast_math);
-/// The blocks that keep the threads busy and move least.
+/// The blocks with which the busiest thread moves the fewest bytes.
 CpuBlocks packed_blocks(const Machine& machine, const CpuProblem& problem,
                         const programs::CpuTiles& tiles);
 
