@@ -221,6 +221,13 @@ def test_converted_experts_are_read_here_and_by_transformers(saved, tmp_path, fa
         assert_logits_match(found, logits_of(reference, tokens(9)))
 
 
+def test_a_folder_of_sparse_weights_is_read(tmp_path):
+    model = smalti.torch.quantize_(random_model("llama"), "int4", sparsity="2:4")
+    model.save_pretrained(tmp_path)
+    found = smalti.llm.load(tmp_path, device="cpu", chunk_tokens=1).logits(tokens(9))
+    assert_logits_match(found, logits_of(smalti.torch.dequantize_(model), tokens(9)))
+
+
 def test_shards_of_bfloat16_are_read(tmp_path):
     reference = random_model("llama").bfloat16()
     reference.save_pretrained(tmp_path, max_shard_size="60KB")

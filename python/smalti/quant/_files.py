@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
 import zlib
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,10 +69,10 @@ def _checksum(description: str, tensors: Tensors) -> str:
     return f"{total:08x}"
 
 
-def _contents(data: bytes) -> tuple[dict[str, Any], int]:
+def _contents(data: bytes | memoryview) -> tuple[dict[str, Any], int]:
     """A safetensors file's table of contents, and where that ends."""
     end = 8 + int.from_bytes(data[:8], "little")
-    return json.loads(data[8:end]), end
+    return json.loads(bytes(data[8:end])), end
 
 
 def encode(header: Header, weight: _core.Weight, is_transposed: bool = False) -> bytes:
@@ -97,21 +99,35 @@ def write(path: str | os.PathLike[str], header: Header, weight: _core.Weight) ->
     _core.write_file(path, encode(header, weight))
 
 
-def decode(data: bytes) -> tuple[Header, _core.Weight, bool]:
-    """The reverse of `encode`."""
+@contextlib.contextmanager
+def _explaining() -> Iterator[None]:
+    """Turns whatever a damaged file causes into an ArgumentError."""
     safetensors = require("safetensors", "loading a weight")
     try:
-        tensors = require("safetensors.numpy", "loading a weight").load(data)
-        metadata = _contents(data)[0].get("__metadata__") or {}
-        _check_version(metadata)
-        return *_parse(metadata, tensors), "transposed" in metadata
+        yield
+        return
     except safetensors.SafetensorError as error:
         problem = f"it is truncated, or is no safetensors file ({error})"
     except Error as error:
         problem = str(error)
     except (KeyError, TypeError, ValueError) as error:
         problem = f"its description is damaged ({type(error).__name__}: {error})"
-    raise ArgumentError(problem)
+    raise ArgumentError(problem) from None
+
+
+def describe(data: bytes | memoryview) -> tuple[Header, bool]:
+    """What `decode` gives, but for the arrays, which are neither read nor checked."""
+    with _explaining():
+        metadata = _metadata(data)
+        return _header(metadata), "transposed" in metadata
+
+
+def decode(data: bytes) -> tuple[Header, _core.Weight, bool]:
+    """The reverse of `encode`."""
+    with _explaining():
+        tensors = require("safetensors.numpy", "loading a weight").load(data)
+        metadata = _metadata(data)
+        return *_parse(metadata, tensors), "transposed" in metadata
 
 
 def read(path: str | os.PathLike[str]) -> tuple[Header, _core.Weight]:
@@ -123,7 +139,20 @@ def read(path: str | os.PathLike[str]) -> tuple[Header, _core.Weight]:
         raise ArgumentError(f"{os.fspath(path)} cannot be loaded: {error}") from None
 
 
-def _check_version(metadata: dict[str, str]) -> None:
+def check_folder_version(stated: Mapping[str, Any], reader: str) -> None:
+    """Of a `quantization_config`, for a reader that knows only the present version."""
+    version = stated.get("format_version", FOLDER_VERSION)
+    if version == 1:
+        raise ArgumentError(
+            "the folder has format version 1, which only smalti.llm.load reads. For "
+            f"{reader}, convert the model again"
+        )
+    if version != FOLDER_VERSION:
+        raise ArgumentError(f"the folder has format version {version}: upgrade Smalti")
+
+
+def _metadata(data: bytes | memoryview) -> dict[str, str]:
+    metadata: dict[str, str] = _contents(data)[0].get("__metadata__") or {}
     if metadata.get("format") != _KIND:
         raise ArgumentError("it is not a weight that smalti.quant saved")
     if metadata.get("format_version") != str(_VERSION):
@@ -131,12 +160,18 @@ def _check_version(metadata: dict[str, str]) -> None:
             f"it has format version {metadata.get('format_version')}, and this release reads "
             f"{_VERSION}: upgrade Smalti"
         )
+    return metadata
+
+
+def _header(metadata: dict[str, str]) -> Header:
+    fields = json.loads(metadata["weight"])
+    stated = Format(*(fields.pop(name) for name in Format._fields))
+    return Header(stated, tuple(fields.pop("shape")), **fields)
 
 
 def _parse(metadata: dict[str, str], tensors: Tensors) -> tuple[Header, _core.Weight]:
-    fields = json.loads(metadata["weight"])
-    stated = Format(*(fields.pop(name) for name in Format._fields))
-    header = Header(stated, tuple(fields.pop("shape")), **fields)
+    header = _header(metadata)
+    stated = header.format
     # Before any memory is taken on the description's word.
     if "codes" not in tensors or math.prod(header.shape) > 16 * tensors["codes"].size:
         raise ArgumentError(f"it has too few codes for a weight of {header.shape}")

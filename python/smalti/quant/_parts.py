@@ -16,7 +16,7 @@ from smalti.quant._codes import Bytes, pack_rows, unpack_rows
 from smalti.quant._formats import Format
 from smalti.quant._weight import QuantizedWeight
 
-_ARRAYS = ("codes", "scales", "zeros", "minimums", "block_scales", "block_minimums")
+_ARRAYS = ("codes", "positions", "scales", "zeros", "minimums", "block_scales", "block_minimums")
 _LEAST_GROUP = 16
 _LEAST_BLOCK = 32
 
@@ -35,13 +35,12 @@ class Parts:
     block_minimums: NDArray[Any] | None = None
     factor: float = 1.0
     order: tuple[int, ...] = ()
+    positions: Bytes | None = None
 
     @classmethod
     def of(cls, source: QuantizedWeight) -> Parts:
         """The rows of any experts come in turn."""
         stated, weight = source._header.format, source._weight
-        if stated.sparse:
-            raise ArgumentError("a model's weight cannot be sparse")
         stated = stated._replace(table=tuple(stated.table))
         rows, columns = len(weight.codes), source.shape[-1]
         scales, zeros = (
@@ -56,6 +55,7 @@ class Parts:
             zeros if stated.zero_point else None,
             factor=weight.factor,
             order=tuple(weight.order),
+            positions=weight.positions if stated.sparse else None,
         )
 
     @property
@@ -118,7 +118,10 @@ class Parts:
         if self.zeros is not None:
             zeros = unpack_rows(self.zeros, self.bits, self.scales.shape[1])
             arrays["zeros"] = pack_rows(cut(zeros, self.group, group), self.bits)
-        arrays["codes"] = self.codes[:, start * self.bits // 8 : -(-stop * self.bits // 8)]
+        first, last = (start // 2, -(-stop // 4) * 2) if self.format.sparse else (start, stop)
+        for name, bits in (("codes", self.bits), ("positions", 2)):
+            if name in arrays:
+                arrays[name] = arrays[name][:, first * bits // 8 : -(-last * bits // 8)]
         stated = self.format if is_whole else self.format._replace(group_size=group)
         return self._with({**arrays, "format": stated, "columns": stop - start})
 

@@ -20,7 +20,7 @@ from smalti import _core, quant
 from smalti._errors import ArgumentError
 from smalti._frameworks import on_host
 from smalti.quant._codes import type_name
-from smalti.quant._files import FOLDER_VERSION, MIXED_TYPE
+from smalti.quant._files import FOLDER_VERSION, MIXED_TYPE, check_folder_version
 from smalti.quant._formats import check_types
 from smalti.torch._layers import adopt, dequantize_, replace_weights
 from smalti.torch._recipe import Recipe, patterns, report
@@ -73,15 +73,8 @@ class SmaltiConfig(QuantizationConfigMixin):  # type: ignore[misc]
 
     @classmethod
     def from_dict(cls, stated: Any, return_unused_kwargs: bool = False, **unused: Any) -> Any:
-        fields = {name: value for name, value in stated.items() if name != "quant_method"}
-        version = fields.pop("format_version", FOLDER_VERSION)
-        if version == 1:
-            raise ArgumentError(
-                "the folder has format version 1, which only smalti.llm.load reads. For "
-                "transformers, convert the model again"
-            )
-        if version != FOLDER_VERSION:
-            raise ArgumentError(f"the folder has format version {version}: upgrade Smalti")
+        check_folder_version(stated, "transformers")
+        fields = {name: stated[name] for name in stated.keys() - {"quant_method", "format_version"}}
         config = cls(**fields.pop("options", {}), **fields)
         return (config, unused) if return_unused_kwargs else config
 
