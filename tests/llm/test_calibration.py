@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import numpy as np
 import pytest
@@ -12,9 +13,12 @@ import smalti
 import smalti.torch
 from small_models import assert_logits_match, bytewise_tokenizer, logits_of, random_model, tokens
 from smalti._cli import main
+from targets import gpu_targets
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 SAMPLES = [tokens(200, seed) for seed in range(1, 6)]
+NEEDS_GPU = pytest.mark.skipif(not gpu_targets(), reason="needs a GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
 
 
 def structured(family):
@@ -28,7 +32,7 @@ def structured(family):
 
 
 def divergence(reference, model):
-    floats = smalti.torch.dequantize_(copy.deepcopy(model))
+    floats = smalti.torch.dequantize_(copy.deepcopy(model)).cpu()
     wanted, found = (
         torch.from_numpy(logits_of(each, tokens(200))).log_softmax(-1)
         for each in (reference, floats)
@@ -37,15 +41,35 @@ def divergence(reference, model):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text", "mixtral", "gpt_oss"])
-def test_calibration_loses_less_than_plain_rounding(family):
+@pytest.mark.parametrize("device", DEVICES)
+def test_calibration_loses_less_than_plain_rounding(family, device):
     reference = structured(family)
     plain = smalti.torch.quantize_(copy.deepcopy(reference), "int4")
-    model = smalti.torch.quantize_(copy.deepcopy(reference), "int4", calibration=SAMPLES)
+    model = smalti.torch.quantize_(copy.deepcopy(reference).to(device), "int4", calibration=SAMPLES)
     assert divergence(reference, model) < 0.75 * divergence(reference, plain)
 
 
-def test_bits_gives_the_width_to_the_matrices_that_matter():
-    model = structured("llama")
+@NEEDS_GPU
+@pytest.mark.parametrize("options", [{"dtype": "uint4"}, {"bits": 4.5}], ids=["type", "bits"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_layers_of_a_model_on_the_host_visit_a_gpu_in_turn(dtype, options):
+    reference, visitors = structured("mixtral"), set()
+    model = copy.deepcopy(reference).to(dtype)
+    attentions = [layer.self_attn for layer in model.model.layers]
+    for each in attentions:
+        each.register_forward_hook(
+            lambda *_: visitors.add(tuple(a.q_proj.weight.is_cuda for a in attentions))
+        )
+    smalti.torch.quantize_(model, calibration=SAMPLES, **options)
+    assert visitors - {(False, False)} == {(True, False), (False, True)}
+    assert not any(each.is_cuda for each in model.parameters())
+    plain = smalti.torch.quantize_(copy.deepcopy(reference), "uint4")
+    assert divergence(reference, model.float()) < divergence(reference, plain)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_bits_gives_the_width_to_the_matrices_that_matter(device):
+    model = structured("llama").to(device)
     model.model.layers[0].mlp.down_proj.weight.data *= 1e-3
     smalti.torch.quantize_(model, bits=4.5, calibration=SAMPLES)
     packed = {name: each.packed for name, each in model.named_parameters() if "proj" in name}
@@ -97,6 +121,14 @@ def test_every_way_in_gives_one_model(tmp_path, family):
     assert_logits_match(
         logits_of(smalti.torch.dequantize_(load(tmp_path / "made")), tokens(9)), wanted, 0.02
     )
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_terminal_shows_the_progress_of_each_pass(monkeypatch, capsys, is_terminal):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
+    smalti.torch.quantize_(random_model("llama"), bits=4, calibration=[tokens(9)])
+    shown = set(re.findall(r"(\w+): +0%.* 0/2", capsys.readouterr().err.replace("\r", "\n")))
+    assert shown == ({"Running", "Measuring", "Calibrating"} if is_terminal else set())
 
 
 def test_a_folder_of_mixed_types_opens_in_transformers(saved, tmp_path):

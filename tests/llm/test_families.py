@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import smalti
+import smalti.torch
 from small_models import OPTIONS, assert_logits_match, greedy, logits_of, random_model, tokens
 from smalti.llm._architecture import UNBOUNDED
 from smalti.llm._config import read_config
@@ -103,7 +104,7 @@ def test_the_programs_of_a_gpu_match_in_the_emulator(saved, monkeypatch, family)
 
 @pytest.mark.skipif(not gpu_targets(), reason="needs a GPU")
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 5e-3), ("float32", 1e-4)])
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2", "gpt2", "qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("family", OPTIONS)
 def test_each_family_matches_on_a_gpu(saved, family, dtype, tolerance):
     reference, folder = saved(family)
     model = smalti.llm.load(folder, device="cuda", dtype=dtype, chunk_tokens=64)
@@ -111,6 +112,17 @@ def test_each_family_matches_on_a_gpu(saved, family, dtype, tolerance):
     eager = smalti.llm.load(folder, device="cuda", dtype=dtype, chunk_tokens=64, cuda_graphs=False)
     sampled = {"temperature": 1.0, "top_p": 0.8, "seed": 0}
     assert model.generate(tokens(50), 30, **sampled) == eager.generate(tokens(50), 30, **sampled)
+
+
+@pytest.mark.skipif(not gpu_targets(), reason="needs a GPU")
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text", "qwen3_moe", "mixtral", "gpt_oss"])
+def test_each_quantised_family_matches_on_a_gpu(saved, tmp_path, family):
+    smalti.llm.convert(saved(family)[1], tmp_path, "uint4", group_size=32)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, attn_implementation="eager"
+    )
+    model = smalti.llm.load(tmp_path, device="cuda", dtype="float16", chunk_tokens=64)
+    check_gpu_programs(smalti.torch.dequantize_(reference), model, 5e-3)
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])

@@ -100,7 +100,7 @@ def test_a_file_may_mix_formats_and_quantise_its_embeddings(tmp_path):
     [
         (lambda writer: writer.add_expert_shared_count(8), "expert_shared_count"),
         (lambda writer: writer.add_rope_scaling_type(gguf.RopeScalingType.LONGROPE), "longrope"),
-        (lambda writer: writer.add_string("general.architecture", "rwkv6"), "rwkv6"),
+        (lambda writer: writer.add_string("general.architecture", "rwkv6"), "rwkv6.*SmaltiConfig"),
         (lambda writer: writer.add_tokenizer_model("bert"), "bert"),
     ],
 )

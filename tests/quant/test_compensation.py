@@ -2,10 +2,13 @@
 
 import numpy as np
 import pytest
+import torch
 
 import smalti
 from smalti.quant import _compensation, quantize
+from targets import gpu_targets
 
+NEEDS_GPU = pytest.mark.skipif(not gpu_targets(), reason="needs a GPU")
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 RNG = np.random.default_rng(0)
 #: Inputs whose columns are correlated, and of different sizes.
@@ -39,15 +42,15 @@ def test_after_each_column_the_later_ones_take_the_values_that_lose_least():
     ],
     ids=lambda stated: stated["dtype"],
 )
-def test_every_format_loses_less_of_each_experts_own_outputs(stated):
-    inputs = np.stack([X, X[:, ::-1]])
-    plain, made = (
-        np.linalg.norm(
-            inputs @ (quantize(W, **stated, moments=each).dequantize() - W).swapaxes(1, 2),
-            axis=(1, 2),
-        )
-        for each in (None, inputs.swapaxes(1, 2) @ inputs)
-    )
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+def test_every_format_loses_less_of_each_experts_own_outputs(stated, device):
+    inputs, source = np.stack([X, X[:, ::-1]]), torch.from_numpy(W).to(device)
+
+    def losses(moments):
+        errors = quantize(source, **stated, moments=moments).dequantize().cpu().numpy() - W
+        return np.linalg.norm(inputs @ errors.swapaxes(1, 2), axis=(1, 2))
+
+    plain, made = losses(None), losses(inputs.swapaxes(1, 2) @ inputs)
     assert (made < (0.85 if "sparsity" in stated else 0.75) * plain).all()
 
 

@@ -181,7 +181,7 @@ def stored(weight: QuantizedWeight, device: Any, dtype: Any) -> tuple[Tensor, st
         fields.update(repacked_for=ready, release=_core.version)
     layout = layout_of(json.dumps(fields))
     levels = np.array(core.levels, np.float32)
-    arrays = {
+    arrays: dict[str, Any] = {
         "errors": np.array([header.error, header.max_error]),
         "factor": np.array([core.factor]),
         "levels": np.concatenate([levels, levels]),

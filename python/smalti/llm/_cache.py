@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from smalti.llm._device import require_room
 from smalti.llm._kernels import PAGE
+from smalti.llm._memory import require_room
 from smalti.llm._network import Network
 
 

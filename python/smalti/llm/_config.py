@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from smalti._errors import ArgumentError
@@ -92,15 +93,22 @@ _FIXED = {
 }
 
 
-def read_config(config: Mapping[str, Any], ignored: Collection[str]) -> Architecture:
-    options = Options(config, "config.json")
+@contextlib.contextmanager
+def other_families_elsewhere() -> Iterator[None]:
+    """Adds the way out to the refusal of a family."""
     try:
-        kind = options.one_of("model_type", _CLASSES)
+        yield
     except ArgumentError as error:
         raise ArgumentError(
-            f"{error}. Any other family runs in transformers, with quantization_config="
-            "smalti.torch.SmaltiConfig(...)"
+            f"{error}. Any other family runs in transformers, from its safetensors, with "
+            "quantization_config=smalti.torch.SmaltiConfig(...)"
         ) from None
+
+
+def read_config(config: Mapping[str, Any], ignored: Collection[str]) -> Architecture:
+    options = Options(config, "config.json")
+    with other_families_elsewhere():
+        kind = options.one_of("model_type", _CLASSES)
     options.one_of("architectures", [[_CLASSES[kind]]], [_CLASSES[kind]])
     if kind == "gemma3":
         tie = {"tie_word_embeddings": options.flag("tie_word_embeddings", True)}

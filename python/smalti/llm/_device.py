@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Hashable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,11 @@ from numpy.typing import NDArray
 
 from smalti import _core
 from smalti._errors import ArgumentError
-from smalti._figures import with_prefix
 from smalti._frameworks import allocate, numpy_type, require, torch_type
 from smalti._kernel import Kernel, compile
 from smalti._operator_calls import operators_on
 from smalti._options import PassConfigKey
+from smalti.llm._memory import host_spare_bytes
 from smalti.quant._codes import type_name
 
 _TYPES = ("float32", "float16", "bfloat16")
@@ -32,18 +31,6 @@ def compiled(
     options: Any = {PassConfigKey.TL_ENABLE_FAST_MATH: is_approximate}
     last = list(range(-outputs, 0))
     return compile(program(on_gpu, *fixed), last, target, pass_configs=options)
-
-
-def host_spare_bytes() -> int:
-    lines = Path("/proc/meminfo").read_text().splitlines()
-    sizes = {name: int(size.split()[0]) for name, size in (line.split(":") for line in lines)}
-    return 1024 * (sizes["MemAvailable"] + sizes["SwapFree"])
-
-
-def require_room(what: str, needed: int, spare: int, way_out: str) -> None:
-    if needed > spare:
-        sizes = with_prefix(needed, "B"), with_prefix(spare, "B")
-        raise ArgumentError(f"{what} would take {sizes[0]}, and {sizes[1]} is free: {way_out}")
 
 
 class Device:

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from smalti._errors import Error
 from smalti.llm._cache import Cache, pages_for
-from smalti.llm._device import host_spare_bytes, require_room
 from smalti.llm._kernels import FIELDS, PAGE, sampling
+from smalti.llm._memory import host_spare_bytes, require_room
 from smalti.llm._network import Network, Tables
 
 #: The most rows of logits in a step.

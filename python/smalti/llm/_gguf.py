@@ -15,6 +15,7 @@ from smalti._errors import ArgumentError
 from smalti._frameworks import numpy_type, require
 from smalti.llm._architecture import UNBOUNDED, Activation, Architecture, Mixture, windows_in_turns
 from smalti.llm._checkpoint import EXPERT_ROLES, Checkpoint, Matrix, about, checked, unstacked
+from smalti.llm._config import other_families_elsewhere
 from smalti.llm._gguf_blocks import READERS
 from smalti.llm._gguf_vocabulary import stops_of, tokenizer_of
 from smalti.llm._options import Options
@@ -127,7 +128,8 @@ class GgufFile(Checkpoint):
         return fields, reader.tensors
 
     def _read_architecture(self, ignored: Collection[str]) -> Architecture:
-        kind = Options(self._fields, "the file").one_of("general.architecture", _FAMILIES)
+        with other_families_elsewhere():
+            kind = Options(self._fields, "the file").one_of("general.architecture", _FAMILIES)
         family, prefix = _FAMILIES[kind], f"{kind}."
         own = {k.removeprefix(prefix): v for k, v in self._fields.items() if k.startswith(prefix)}
         options = Options(own, f"the file's {kind} section")
