@@ -1,5 +1,5 @@
 // What fitting the cost model's constants needs: kernels that are priced again and again, and the
-// tilings of the operators' product.
+// tilings of the operators' products.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
@@ -7,6 +7,7 @@
 #include "arch/constants.h"
 #include "bindings.h"
 #include "carver/product_tiles.h"
+#include "carver/quant_tiles.h"
 #include "ops/calls.h"
 #include "plan/planner.h"
 
@@ -52,7 +53,8 @@ class Timed {
   std::vector<std::vector<Planned>> functions_;
 };
 
-/// A tiling is m, n, k, threads, stages, the split, and a cluster's blocks along x and y.
+/// A tiling is m, n, k, threads, stages, the split, and a cluster's blocks along x and y, and
+/// whether the split merges in a cluster.
 class OperatorProduct {
  public:
   OperatorProduct(const std::string& type_name, const std::string& order, const Shape& sizes,
@@ -70,15 +72,17 @@ class OperatorProduct {
 
   cost::Sizes sizes() const { return carver::sizes_of(kind_, problem_); }
 
-  Function program(const std::array<int, 8>& tiling, const Machine& machine) const {
-    const auto [m, n, k, threads, stages, split, x, y] = tiling;
-    return product_program(
-        kind_, carver::with_tiling(kind_, {m, n, k, threads, stages, split}, {x, y}, machine));
+  Function program(const std::array<int, 9>& tiling, const Machine& machine) const {
+    const auto [m, n, k, threads, stages, split, x, y, in_cluster] = tiling;
+    carver::ProductTiles tiles =
+        carver::with_tiling(kind_, {m, n, k, threads, stages, split}, {x, y}, machine);
+    tiles.plan.cluster_merge = in_cluster != 0;
+    return product_program(kind_, tiles);
   }
 
   /// The chosen one, and then all with their predicted seconds.
   std::pair<Shape, std::vector<std::pair<Shape, double>>> tilings(const cost::Model& model) const {
-    const carver::ProductChooser chooser(kind_, model.machine());
+    const carver::ProductChooser chooser(kind_, model);
     std::vector<std::pair<Shape, double>> all;
     for (const auto& [tiles, seconds] : chooser.priced(problem_, model))
       all.emplace_back(numbers_of(tiles), seconds);
@@ -89,11 +93,39 @@ class OperatorProduct {
   static Shape numbers_of(const carver::ProductTiles& tiles) {
     const carver::Config& c = tiles.config;
     const auto [x, y] = *tiles.plan.cluster;
-    return {c.m, c.n, c.k, c.threads, c.stages, *tiles.plan.split, x, y};
+    return {c.m,       c.n,      c.k,
+            c.threads, c.stages, *tiles.plan.split,
+            x,         y,        carver::code_of(cost::merges_in_cluster(tiles.plan))};
   }
 
   carver::ProductKind kind_;
   carver::ProductSizes problem_;
+};
+
+/// A tiling is the numbers of its QuantTiles.
+struct QuantProduct {
+  QuantProduct(const programs::QuantKind& kind, const Shape& sizes)
+      : kind(kind), problem{sizes.at(0), sizes.at(1), sizes.at(2)} {}
+
+  cost::Sizes sizes(const Shape& tiling) const {
+    return carver::sizes_of(kind, carver::quant_tiles_from(tiling), problem);
+  }
+
+  Function program(const Shape& tiling) const {
+    return function_of(
+        [&] { return programs::gpu_quant_matmul(kind, carver::quant_tiles_from(tiling)); });
+  }
+
+  /// The best first.
+  std::vector<Shape> tilings(const cost::Model& model) const {
+    std::vector<Shape> all;
+    for (const auto& [tiles, seconds] : carver::QuantChooser(kind).ranked(problem, model))
+      all.push_back(carver::numbers_of(tiles));
+    return all;
+  }
+
+  programs::QuantKind kind;
+  carver::QuantSizes problem;
 };
 
 }  // namespace
@@ -109,6 +141,12 @@ void bind_calibration(nb::module_& module) {
       .def_prop_ro("sizes", &OperatorProduct::sizes)
       .def("program", &OperatorProduct::program)
       .def("tilings", &OperatorProduct::tilings);
+  const nb::class_<programs::QuantKind> kind(module, "QuantKind");
+  nb::class_<QuantProduct>(module, "QuantProduct")
+      .def(nb::init<const programs::QuantKind&, const Shape&>())
+      .def("sizes", &QuantProduct::sizes)
+      .def("program", &QuantProduct::program)
+      .def("tilings", &QuantProduct::tilings);
 }
 
 }  // namespace smalti::python

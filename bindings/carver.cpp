@@ -53,7 +53,7 @@ std::vector<Config> product_tiles(const cost::Workload& workload, const Model& m
     if (!model.has_matrix_unit(type, gemm.c.type())) break;
     const carver::Epilogue epilogue{.result = v1::float16, .gated = section.products.size() > 1};
     return carver::tiles_for({outer_type(type), gemm.transpose_a, gemm.transpose_b, epilogue, 8},
-                             model.machine());
+                             model);
   }
   return {};
 }

@@ -105,10 +105,7 @@ nb::object quant_matmul(ops::Operators& operators, nb::handle x, const HeldWeigh
   const TensorView view = call.read("x", x);
   const TensorView rows = counts.is_none() ? TensorView{} : call.read("counts", counts);
   std::optional<ops::QuantTiles> given;
-  if (!tiles.empty()) {
-    given = {tiles.at(0), tiles.at(1), tiles.at(2), tiles.at(3),
-             tiles.at(4), tiles.at(5), tiles.at(6), tiles.at(7) != 0};
-  }
+  if (!tiles.empty()) given = carver::quant_tiles_from(tiles);
   return call.run([&](const ops::Context& context) {
     operators.quant_matmul(context, view, held.weight, counts.is_none() ? nullptr : &rows, given);
   });
@@ -266,6 +263,7 @@ void bind_operators(nb::module_& module) {
   const auto tensor = nb::arg().none();  // None gets the same message as any other non-tensor.
   nb::class_<HeldWeight>(module, "RepackedWeight")
       .def_ro("tensors", &HeldWeight::tensors)
+      .def_prop_ro("kind", [](const HeldWeight& held) { return held.weight.kind; })
       .def("with_tensors", with_tensors)
       .def("inside", inside)
       .def("without_tensors", [](const HeldWeight& held) {

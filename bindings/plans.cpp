@@ -38,6 +38,7 @@ void bind_plans(nb::module_& module) {
       .def_rw("realign", &Plan::realign)
       .def_rw("shift", &Plan::shift)
       .def_rw("overlap", &Plan::overlap)
+      .def_rw("cluster_merge", &Plan::cluster_merge)
       .def_rw("early_launch", &Plan::early_launch)
       .def_rw("cover", &Plan::cover)
       .def_rw("packing", &Plan::packing)

@@ -28,6 +28,8 @@ def score(swept: Swept) -> Score:
 
 
 def family_of(swept: Swept) -> str:
+    if swept.problem.kind == "quant":
+        return "the operators' low-bit product"
     if swept.problem.kind != "product":
         return f"templates on the {swept.problem.device}"
     return f"the operators' product, with a {'warm' if swept.is_warm else 'cold'} L2"
@@ -86,4 +88,4 @@ def report(path: Path, picture: Path | None) -> None:
         print(f"| geometric mean of {len(own)} | | | {first:.3f} | {ten:.3f} | |")
         print(f"The median error of a predicted time is {np.median(np.abs(errors)):.0%}.")
     if picture:
-        plot([each for each in scored if each[0].problem.kind != "product"], picture)
+        plot([each for each in scored if family_of(each[0]).startswith("templates")], picture)

@@ -34,21 +34,28 @@ def copies_for(size: int, cache_bytes: int) -> int:
     return max(2, math.ceil(4 * cache_bytes / size))
 
 
-def checked_calls(
-    x: torch.Tensor, weight: QuantizedWeight, expected: torch.Tensor, cache_bytes: int, clone: Clone
-) -> Calls:
-    """Each multiplies by a copy of the repacked weight that has memory of its own."""
-    smalti.ops.quant_matmul(x, weight)
-    calls = []
-    for _ in range(copies_for(weight.nbytes, cache_bytes)):
-        own = copy.copy(weight)
+def repacked_copies(
+    weight: QuantizedWeight, dtype: torch.dtype, cache_bytes: int, clone: Clone
+) -> list[QuantizedWeight]:
+    """Each has memory of its own for the weight, as that was repacked for x of this type."""
+    copies = [copy.copy(weight) for _ in range(copies_for(weight.nbytes, cache_bytes))]
+    for own in copies:
         own._repacked = {
             key: each.with_tensors([clone(part) for part in each.tensors])
             for key, each in weight._repacked.items()
-            if x.dtype in key
+            if dtype in key
         }
-        calls.append(partial(smalti.ops.quant_matmul, x, own))
-        check("Smalti", calls[-1](), expected)
+    return copies
+
+
+def checked_calls(
+    x: torch.Tensor, weight: QuantizedWeight, expected: torch.Tensor, cache_bytes: int, clone: Clone
+) -> Calls:
+    smalti.ops.quant_matmul(x, weight)
+    copies = repacked_copies(weight, x.dtype, cache_bytes, clone)
+    calls = [partial(smalti.ops.quant_matmul, x, each) for each in copies]
+    for call in calls:
+        check("Smalti", call(), expected)
     return calls
 
 

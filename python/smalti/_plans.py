@@ -76,6 +76,7 @@ _FIELDS: dict[str, tuple[Callable[[Any], Any], str]] = {
     ),
     "split": (_whole(1, 256), "a whole number from 1 to 256"),
     "tail": (_whole(0, 65535), "a whole number from 0 to 65535"),
+    "cluster_merge": _FLAG,
     "realign": _FLAG,
     "shift": _FLAG,
     "overlap": _FLAG,

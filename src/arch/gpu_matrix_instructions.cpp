@@ -75,6 +75,7 @@ double tensor_cycles(const Shape& space, DataType input) {
 /// Turing has only the smallest shape, and only of float16 and of 8-bit integers.
 const char* mma_feature(DataType input, int64_t m, int64_t k) {
   if (input.is_float() && input.bits == 8) return "sm_89";
+  if (input == kFloat64 && m == 16) return "sm_90";
   return (input == kFloat16 && k == 8) || (input.is_integer() && m == 8) ? "sm_75" : "sm_80";
 }
 
@@ -145,7 +146,8 @@ Instruction ordering(std::string name, Meaning meaning, std::vector<Operand> ope
 }  // namespace
 
 std::vector<Instruction> gpu_matrix_instructions() {
-  std::vector<Instruction> entries{mma({kFloat64, kFloat64, kFloat64}, 8, 4)};
+  const Types doubles{kFloat64, kFloat64, kFloat64};
+  std::vector<Instruction> entries{mma(doubles, 8, 4), mma(doubles, 16, 4), mma(doubles, 16, 8)};
   for (const Types& types : tensor_core_types()) {
     const int64_t k = 256 / types.a.bits;
     entries.push_back(mma(types, 16, k));

@@ -94,8 +94,9 @@ std::vector<Config> cpu_convolution_list(int64_t channels, int64_t filters) {
 
 }  // namespace
 
-OperatorTiles::OperatorTiles(const Machine& machine)
-    : model_(with_pool(machine), {.approximate_functions = true}) {}
+OperatorTiles::OperatorTiles(const Machine& machine, bool fast_math)
+    : model_(with_pool(machine), {.fast_math = fast_math && machine.kind == MachineKind::Gpu,
+                                  .approximate_functions = true}) {}
 
 void OperatorTiles::impose(const std::optional<Config>& config, std::array<int, 2> cluster) {
   imposed_cluster = cluster;
@@ -116,8 +117,27 @@ ProductTiles OperatorTiles::product(const ProductKind& kind, const ProductSizes&
                   like.k,  like.a_alignment, like.b_alignment, like.items};
   return products_.look_up(key, [&] {
     const auto chooser = choosers_.look_up(
-        form, [&] { return std::make_shared<const ProductChooser>(kind, model_.machine()); });
+        form, [&] { return std::make_shared<const ProductChooser>(kind, model_); });
     return chooser->best(like, model_);
+  });
+}
+
+programs::QuantTiles OperatorTiles::quant_product(programs::QuantKind kind, const QuantSizes& sizes,
+                                                  int64_t experts) {
+  // Experts' rows are not known, so they are ranked as one tall weight.
+  kind.has_experts = false;
+  const int64_t m = sizes.m > 512 ? size_class(sizes.m)
+                                  : round_up(sizes.m, sizes.m > 64  ? 32
+                                                      : sizes.m > 8 ? 16
+                                                                    : 8);
+  const QuantSizes like{m, size_class(experts) * sizes.n, sizes.k};
+  const Shape form = code_of(kind);
+  Shape key = form;
+  key.insert(key.end(), {like.m, like.n, like.k});
+  return quant_products_.look_up(key, [&] {
+    const auto chooser =
+        quant_choosers_.look_up(form, [&] { return std::make_shared<QuantChooser>(kind); });
+    return chooser->ranked(like, model_)[0].first;
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include "carver/attention.h"
 #include "carver/product_tiles.h"
+#include "carver/quant_tiles.h"
 #include "carver/shortlist.h"
 #include "programs/paged_attention.h"
 #include "programs/rows.h"
@@ -34,9 +35,12 @@ struct PagedTiles {
 /// Ranks once for each class of sizes, and remembers. Several threads may call at once.
 class OperatorTiles {
  public:
-  explicit OperatorTiles(const Machine& machine);
+  explicit OperatorTiles(const Machine& machine, bool fast_math = false);
 
   ProductTiles product(const ProductKind& kind, const ProductSizes& sizes);
+  /// On a GPU. Each of `experts` takes the problem's m rows.
+  programs::QuantTiles quant_product(programs::QuantKind kind, const QuantSizes& sizes,
+                                     int64_t experts);
   /// `shape` is the result's.
   Config convolution(const ConvolutionKind& kind, const Shape& shape);
   /// `heads` counts those of the whole batch, and `keys` those that a query may see.
@@ -64,6 +68,8 @@ class OperatorTiles {
   Choices<Config> chosen_;
   Choices<std::shared_ptr<const ProductChooser>> choosers_;
   Choices<ProductTiles> products_;
+  Choices<std::shared_ptr<QuantChooser>> quant_choosers_;
+  Choices<programs::QuantTiles> quant_products_;
 };
 
 }  // namespace smalti::carver

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "carver/operator_tiles.h"
+#include "cost/gpu_products.h"
 #include "plan/pins.h"
 #include "plan/planner.h"
 
@@ -86,10 +87,44 @@ int stages_for(const Config& c, const Machine& machine, const ProductKind& kind)
   return beside == most - 1 && beside >= (kind.promotes ? 3 : 4) ? most - 1 : most;
 }
 
+/// For elements of 32 or 64 bits on the tensor cores. Nothing, if those would not take them.
+std::vector<Config> wide_products(const ProductKind& kind, const cost::Model& model) {
+  const DataType type = inner_type(kind.type);
+  const Machine& machine = model.machine();
+  const bool by_parts = type == kFloat32 && cost::splits_factors(machine, model.options());
+  if (!by_parts && !model.has_matrix_unit(type, type)) return {};
+  std::vector<Config> list;
+  for (Config c : std::vector<Config>{{128, 128, 0, 256},
+                                      {128, 256, 0, 256},
+                                      {256, 128, 0, 256},
+                                      {128, 192, 0, 256},
+                                      {128, 64, 0, 256},
+                                      {128, 64, 0, 128},
+                                      {64, 128, 0, 128},
+                                      {64, 64, 0, 128},
+                                      {32, 64, 0, 128},
+                                      {32, 32, 0, 128}}) {
+    c.k = kLineBytes / type.bytes();
+    const int64_t parts = by_parts ? 6 * c.n * c.k * kind.weights() : 0;
+    // A step's sums of parts take as many registers as the others, and so does a float64.
+    if (!has_room(c, kind.weights() * (by_parts || type.bits > 32 ? 2 : 1), false)) continue;
+    for (const int64_t room :
+         {machine.shared_bytes_per_block, machine.shared_bytes_per_block / 2}) {
+      c.stages = std::min(stages_in(room - parts, c, type, kind.weights()), 4);
+      if (c.stages >= 2 && (list.empty() || list.back() != c)) list.push_back(c);
+    }
+  }
+  return list;
+}
+
 /// What stays true of a choice for every size.
 ProductTiles with_choice(const Config& config, const plan::Choice& choice) {
   const Plan& got = choice.outcome.plan;
-  return {config, {.split = got.split, .cover = got.cover, .cluster = got.cluster}};
+  return {config,
+          {.split = got.split,
+           .cluster_merge = got.cluster_merge,
+           .cover = got.cover,
+           .cluster = got.cluster}};
 }
 
 }  // namespace
@@ -114,7 +149,13 @@ std::vector<Config> common_products(const Machine& machine, DataType type, int64
   return list;
 }
 
-std::vector<Config> tiles_for(const ProductKind& kind, const Machine& machine) {
+std::vector<Config> tiles_for(const ProductKind& kind, const cost::Model& model) {
+  const Machine& machine = model.machine();
+  if (std::vector<Config> wide = kind.type.bits() > 16 && !kind.form.is_scaled()
+                                     ? wide_products(kind, model)
+                                     : std::vector<Config>{};
+      !wide.empty())
+    return wide;
   const int64_t line = kLineBytes / inner_type(kind.type).bytes();
   std::vector<Config> list =
       common_products(machine, inner_type(kind.type), line, kind.weights(), kind.promotes);
@@ -158,7 +199,7 @@ Function product_program(const ProductKind& kind, const ProductTiles& tiles) {
 
 int64_t ProductTiles::code() const {
   const auto [x, y] = plan.cluster.value_or(std::array{1, 1});
-  int64_t code = code_of(cost::swaps_operands(plan));
+  int64_t code = code_of(cost::swaps_operands(plan)) << 1 | code_of(cost::merges_in_cluster(plan));
   for (const int64_t field : {config.m, config.n, config.k}) code = code << 11 | field;
   for (const int field : {config.threads / 32, config.stages, plan.split.value_or(1)})
     code = code << 6 | field;
@@ -195,19 +236,20 @@ std::vector<std::pair<Shape, DataType>> workspaces_of(const Signature& signature
 
 ProductTiles with_tiling(const ProductKind& kind, const Config& config, std::array<int, 2> cluster,
                          const Machine& machine) {
-  ProductTiles tiles{config, {.split = config.split, .cluster = cluster}};
+  ProductTiles tiles{config, {.split = config.split, .cluster_merge = false, .cluster = cluster}};
   if (config.m % 64 != 0 && config.n % 64 == 0 && inner_type(kind.type).bits == 16 &&
       plan::allows_swapping(machine, {}))
     tiles.plan.cover = {"swapped"};
   return tiles;
 }
 
-ProductChooser::ProductChooser(const ProductKind& kind, const Machine& machine) : kind_(kind) {
+ProductChooser::ProductChooser(const ProductKind& kind, const cost::Model& model) : kind_(kind) {
+  const Machine& machine = model.machine();
   // Experts' rows are not known, so they are ranked as a batch of equal products. Their blocks loop
   // over tiles, and so can share neither sums nor loads.
   const bool has_experts = kind.form.batching == Batching::Experts;
   if (has_experts) kind_.form.batching = Batching::Batches;
-  for (const Config& config : tiles_for(kind, machine)) {
+  for (const Config& config : tiles_for(kind, model)) {
     // Only the order of the operands follows from the tile alone. Dynamic sizes allow no tail.
     Plan pins{.tail = 0, .cover = with_tiling(kind, config, {}, machine).plan.cover};
     if (has_experts) std::tie(pins.split, pins.cluster) = std::pair(1, std::array{1, 1});

@@ -35,7 +35,7 @@ Function product_program(const ProductKind& kind, const ProductTiles& tiles);
 std::vector<Config> common_products(const Machine& machine, DataType type, int64_t depth,
                                     int weights = 1, bool promotes = false);
 /// Those that are worth ranking for this kind of product. The usual one comes first.
-std::vector<Config> tiles_for(const ProductKind& kind, const Machine& machine);
+std::vector<Config> tiles_for(const ProductKind& kind, const cost::Model& model);
 
 /// How many blocks with these tiles the GPU runs at once.
 int64_t wave_of(const Config& config, DataType type, const Machine& machine);
@@ -53,7 +53,7 @@ ProductTiles with_tiling(const ProductKind& kind, const Config& config, std::arr
 /// Ranks the tiles and plans of one kind of product. It builds each tile's program once.
 class ProductChooser {
  public:
-  ProductChooser(const ProductKind& kind, const Machine& machine);
+  ProductChooser(const ProductKind& kind, const cost::Model& model);
 
   /// Every plan of every tile that fits, with its predicted seconds.
   std::vector<std::pair<ProductTiles, double>> priced(const ProductSizes& problem,

@@ -1,142 +1,194 @@
-// Chooses the tiles of the low-bit product on a GPU, by an estimate of each candidate's time. Its
-// constants were fitted to a sweep on an H100. The general model in src/cost ranks these candidates
-// too coarsely where a call takes a few microseconds.
 #include "carver/quant_tiles.h"
 
 #include <algorithm>
-#include <bit>
-#include <limits>
 
-#include "cpu/products/byte_dots.h"
-#include "ir/scalar.h"
-#include "runtime/thread_pool.h"
+#include "carver/keys.h"
+#include "plan/planner.h"
 
 namespace smalti::carver {
 namespace {
 
-using programs::kFewTokens;
+using programs::kGpuUnitColumns;
 using programs::kGpuUnitRows;
 using programs::QuantKind;
 using programs::QuantTiles;
 
-constexpr double kSchedulers = 4;
-
-class Chooser {
+class Candidates {
  public:
-  Chooser(const Machine& machine, const QuantKind& kind, int64_t m, int64_t n, int64_t k)
-      : machine_(machine), kind_(kind), m_(m), n_(n), k_(k) {}
+  Candidates(const Machine& machine, const QuantKind& kind, const QuantSizes& problem)
+      : machine_(machine), kind_(kind), p_(problem) {}
 
-  QuantTiles best() {
-    const int64_t widest =
-        machine_.offers(Meaning::AsyncMultiplyAccumulate) && !kind_.rounds_x() ? 256 : 128;
-    const auto most = std::min(std::bit_ceil<uint64_t>(std::max<int64_t>(m_, 8)), uint64_t(widest));
-    for (auto tokens = static_cast<int64_t>(most); tokens >= std::min<int64_t>(most, 64);
-         tokens /= 2) {
+  std::vector<QuantTiles> list() {
+    for (const int64_t tokens : token_counts()) {
       for (const auto& [units, slices] :
            {std::pair{8, 1}, {4, 1}, {4, 2}, {2, 2}, {1, 4}, {12, 1}, {16, 1}}) {
         if (slices > 1 && slices * tokens > 64) continue;
         for (const auto& [parts, depth] : {std::pair{4, 2}, {2, 2}, {1, 2}, {1, 1}}) {
-          for (const int64_t splits : {1, 2, 3, 4, 8})
-            consider({units, slices, parts, depth, tokens, 0, splits});
+          QuantTiles t{units, slices, parts, depth, tokens};
+          t.scales_sums = slices * tokens <= 32 && kind_.group >= 128 && !kind_.has_minimums;
+          if (fits_registers(t)) add_splits(t);
         }
       }
     }
-    return best_;
+    return std::move(list_);
   }
 
  private:
-  /// With its share of the scale and the zero point.
-  double bytes_per_weight() const {
-    const double bits = kind_.is_sparse ? (kind_.type.bits() + 2) / 2.0 : kind_.type.bits();
-    return bits / 8 + 4.0 / static_cast<double>(kind_.group);
+  /// The fewest that take all rows, and narrower tiles that they nearly fill.
+  Shape token_counts() const {
+    const bool has_room = machine_.offers(Meaning::AsyncMultiplyAccumulate);
+    const int64_t widest = !has_room ? 128 : kind_.rounds_x() ? 192 : 256;
+    Shape counts;
+    for (const int64_t tokens : {8, 16, 32, 48, 64, 96, 128, 192, 256}) {
+      if (tokens > widest) break;
+      const bool fills = tokens >= 64 && 8 * tokens >= std::min(p_.m, 3 * widest) &&
+                         4 * round_up(p_.m, tokens) <= 5 * p_.m;
+      if (tokens >= p_.m || tokens == widest || fills) counts.push_back(tokens);
+      if (tokens >= p_.m) break;
+    }
+    return counts;
   }
 
   bool fits_registers(const QuantTiles& t) const {
     const int64_t sums = t.slices * t.tokens;
+    const int64_t units = t.parts * t.depth;
     const bool is_plain = t.scales_sums && !kind_.is_sparse && !kind_.has_table;
-    if (t.units > 8) return is_plain && t.units * t.tokens <= 192 && t.parts * t.depth <= 4;
-    const int64_t widest = kind_.rounds_x() ? 64 : 128;
-    return t.parts * t.depth <=
-           (is_plain ? 8 : (sums <= widest / 2 ? 4 : (sums <= widest ? 2 : 1)));
+    if (t.units > 8 && is_plain) return t.units * t.tokens <= 192 && units <= 4;
+    if (t.units > 8) return t.units == 12 && sums <= (kind_.rounds_x() ? 96 : 192) && units == 2;
+    if (kind_.rounds_x()) return units > 1 && units <= (is_plain ? 8 : sums <= 128 ? 4 : 2);
+    return units <= (is_plain ? 8 : (sums <= 64 ? 4 : (sums <= 192 ? 2 : 1)));
   }
 
-  /// Takes over half of the shared memory, since a block with a core to itself may start early.
-  int64_t stages_for(const QuantTiles& t) const {
+  /// Blocks share the columns only where cores would be idle, or a last wave short.
+  void add_splits(QuantTiles t) {
+    const int64_t blocks = ceil_div(p_.n, t.units * kGpuUnitRows) * ceil_div(p_.m, t.tokens);
+    const int64_t steps = ceil_div(p_.k, t.step_columns());
+    for (const int64_t splits : {1, 2, 3, 4, 8}) {
+      const int64_t most = machine_.cores * (splits == 2 ? 8 : 2);
+      if (splits > 1 && (blocks * splits > most || steps < 2 * splits)) continue;
+      t.splits = splits;
+      t.merges_in_cluster = false;
+      add_stages(t);
+      t.merges_in_cluster = true;
+      if (splits > 1 && sent_bytes(t) <= 32 << 10 && machine_.offers(Meaning::MoveRemote))
+        add_stages(t);
+    }
+  }
+
+  static int64_t sent_bytes(const QuantTiles& t) {
+    const int64_t sums = t.units * t.slices * kGpuUnitRows * t.slices * t.tokens;
+    return t.merges_in_cluster ? (t.splits - 1) * sums * 4 : 0;
+  }
+
+  /// A block takes over half of the shared memory, since one with a core to itself may start early.
+  /// Or two share a core, and one works while the other starts or ends.
+  void add_stages(QuantTiles t) {
     const int64_t channels = t.units * kGpuUnitRows;
-    const int64_t staged = t.slices * t.tokens * channels * (t.slices * t.splits > 1 ? 4 : 2);
-    const int64_t room = machine_.shared_bytes_per_block - 4096 - staged;
-    const int64_t columns = t.step_columns();
+    const bool is_final = t.slices == 1 && (t.splits == 1 || t.merges_in_cluster);
+    const int64_t beside =
+        4096 + t.slices * t.tokens * channels * (is_final ? 2 : 4) + sent_bytes(t);
+    // With its share of the scale and the zero point.
+    const double bits = kind_.is_sparse ? (kind_.type.bits() + 2) / 2.0 : kind_.type.bits();
+    const double bytes_per_weight = bits / 8 + 4.0 / real(kind_.group);
     const int64_t stage =
-        static_cast<int64_t>(bytes_per_weight() * static_cast<double>(channels * columns)) +
-        t.tokens * columns * kind_.operand.bytes() + 768;
+        static_cast<int64_t>(bytes_per_weight * real(channels * t.step_columns())) +
+        t.tokens * t.step_columns() * kind_.operand.bytes() + 768;
+    const int64_t room = machine_.shared_bytes_per_block - beside;
     const int64_t wanted = std::max<int64_t>(t.tokens > 16 ? 4 : 3, room * 3 / 5 / stage + 1);
-    return std::min({room / stage, wanted, int64_t{16}});
-  }
-
-  double cycles(const QuantTiles& t) const {
-    const int64_t blocks = ceil_div(n_, t.units * kGpuUnitRows) * ceil_div(m_, t.tokens) * t.splits;
-    const double steps = real(ceil_div(ceil_div(k_, t.step_columns()), t.splits));
-    const double units = real(t.parts * t.depth);
-    // For one unit of weights in one warp.
-    const double widening = 112 + (kind_.type.is_float() ? 10 : 0) + (kind_.is_sparse ? 150 : 0);
-    const double multiplying = 2 * real(t.slices * t.tokens);
-    // With few rows, a scheduler's warps fill each other's gaps: three do, or two in a long loop.
-    const bool is_long = t.units == 8 && t.parts == 4 && t.tokens <= 16 && steps >= 16;
-    const double crowding = t.units > 8 ? 0.9 : (is_long ? 0.92 : 1);
-    const double together = crowding * std::max(widening + 0.56 * multiplying, 1.1 * multiplying) *
-                            units * real(t.units * t.slices) / kSchedulers;
-    const double step = std::max(together, (0.84 * widening + multiplying) * units + 60) + 74;
-    const double computing =
-        (steps * step + 3.2 * multiplying + 760) * real(ceil_div(blocks, int64_t{machine_.cores}));
-    const double rate = std::max(machine_.memory("dram").bytes_per_second / machine_.hertz, 1.0);
-    const double moving = real(n_ * k_) * bytes_per_weight() / rate;
-    const double adding = t.splits > 1 ? 2750 + 7.4 * real(t.splits * m_ * n_) / rate : 0;
-    return std::max(computing, moving) + 0.24 * std::min(computing, moving) + 0.85 * step + adding;
-  }
-
-  void consider(QuantTiles t) {
-    t.scales_sums = t.slices * t.tokens <= 32 && kind_.group >= 128 && !kind_.has_minimums;
-    if (!fits_registers(t)) return;
-    t.stages = stages_for(t);
-    if (t.stages < 2) return;
-    const double cost = cycles(t) * (t.stages == 2 ? 1.1 : 1);
-    if (cost >= least_) return;
-    least_ = cost;
-    best_ = t;
+    t.stages = std::min({room / stage, wanted, int64_t{16}});
+    if (t.stages >= 2) list_.push_back(t);
+    const int64_t blocks = ceil_div(p_.n, channels) * ceil_div(p_.m, t.tokens) * t.splits;
+    const int64_t in_half = (machine_.shared_bytes_per_block / 2 - beside) / stage;
+    if (blocks <= machine_.cores || t.units * t.slices > 8 || in_half < 3 || in_half >= t.stages)
+      return;
+    t.stages = std::min<int64_t>(in_half, 8);
+    list_.push_back(t);
   }
 
   const Machine& machine_;
   const QuantKind& kind_;
-  int64_t m_, n_, k_;
-  QuantTiles best_;
-  double least_ = std::numeric_limits<double>::infinity();
+  const QuantSizes& p_;
+  std::vector<QuantTiles> list_;
 };
-
-int64_t float_tokens(const QuantKind& kind, int64_t m) {
-  if (m <= 2 * kFewTokens && kind.block == 0)
-    return std::min<int64_t>(std::bit_ceil<uint64_t>(m), kFewTokens);
-  return m <= 48 ? 24 : 144;
-}
 
 }  // namespace
 
-QuantTiles quant_tiles(const Machine& machine, const QuantKind& kind, int64_t m, int64_t n,
-                       int64_t k) {
-  return Chooser(machine, kind, m, n, k).best();
+Shape numbers_of(const QuantTiles& t) {
+  return {t.units,
+          t.slices,
+          t.parts,
+          t.depth,
+          t.tokens,
+          t.stages,
+          t.splits,
+          code_of(t.merges_in_cluster),
+          code_of(t.scales_sums)};
 }
 
-CpuQuantTiles cpu_quant_tiles(const Machine& machine, const QuantKind& kind, int64_t m, int64_t n,
-                              int64_t lanes) {
-  // Three digits are as much work as float32, whose microkernels do better with many rows.
-  const bool by_digits =
-      kind.has_bytes() && cpu::has_byte_dots(machine) && (digits_of(kind) == 1 || m <= 24);
-  const int64_t tokens = !by_digits ? float_tokens(kind, m) : m == 1 ? 1 : programs::kDigitTokens;
-  // With few rows of x, blocks shrink until each thread has as many. A tile of widened weights
-  // costs the same however little of it is used.
-  const int64_t all = ceil_div(n, lanes);
-  const int64_t most = programs::cpu_channels(tokens, lanes) / lanes;
-  const int64_t blocks = round_up(ceil_div(all, most), int64_t{thread_count()});
-  return {by_digits, tokens, tokens <= kFewTokens ? ceil_div(all, blocks) : most};
+QuantTiles quant_tiles_from(const Shape& n) {
+  return {n.at(0), n.at(1), n.at(2),      n.at(3),     n.at(4),
+          n.at(5), n.at(6), n.at(7) != 0, n.at(8) != 0};
+}
+
+Shape code_of(QuantTiles tiles) {
+  if (!tiles.merges_in_cluster) tiles.splits = std::min<int64_t>(tiles.splits, 2);
+  Shape code = numbers_of(tiles);
+  code.push_back(code_of(tiles.reads_table));
+  return code;
+}
+
+Shape code_of(const QuantKind& kind) {
+  return {code_of(kind.type),
+          code_of(kind.result),
+          code_of(kind.operand),
+          code_of(kind.scale),
+          kind.group,
+          kind.block,
+          kind.table_reach,
+          code_of(kind.rounds_blocks),
+          code_of(kind.has_zeros),
+          code_of(kind.has_minimums),
+          code_of(kind.has_table),
+          code_of(kind.is_sparse),
+          code_of(kind.has_experts),
+          kind.row_multiple};
+}
+
+cost::Sizes sizes_of(const QuantKind& kind, const QuantTiles& tiles, const QuantSizes& p) {
+  return {{"m", p.m},
+          {"n", ceil_div(p.n, kind.row_multiple)},
+          {"k", p.k},
+          {"pitch", ceil_div(p.k, x_pitch_multiple(kind))},
+          {"units", ceil_div(p.n, kGpuUnitRows)},
+          {"unit_columns", ceil_div(p.k, kGpuUnitColumns)},
+          {"groups", ceil_div(p.k, kind.group)},
+          {"splits", tiles.splits}};
+}
+
+std::vector<std::pair<QuantTiles, double>> QuantChooser::ranked(const QuantSizes& problem,
+                                                                const cost::Model& model) {
+  std::vector<std::pair<QuantTiles, double>> all;
+  for (const QuantTiles& tiles : Candidates(model.machine(), kind_, problem).list()) {
+    const auto program = programs_.look_up(code_of(tiles), [&] {
+      auto made = std::make_shared<Program>(
+          Program{function_of([&] { return programs::gpu_quant_matmul(kind_, tiles); })});
+      for (const Kernel& kernel : made->function.kernels)
+        made->freedoms.push_back(cost::freedom_of(made->function, kernel));
+      return made;
+    });
+    const cost::Sizes sizes = sizes_of(kind_, tiles, problem);
+    cost::Workload workload;
+    for (size_t i = 0; i < program->freedoms.size(); ++i) {
+      const Function& function = program->function;
+      workload.kernels.push_back(
+          cost::work_of(function, function.kernels[i], program->freedoms[i], sizes).value());
+    }
+    const cost::Estimate estimate = plan::predict(workload, model);
+    if (estimate.obstacle.empty()) all.emplace_back(tiles, estimate.seconds);
+  }
+  if (all.empty()) throw CompileError({}, "none of the operator's tiles fits this machine");
+  std::ranges::stable_sort(all, {}, &std::pair<QuantTiles, double>::second);
+  return all;
 }
 
 }  // namespace smalti::carver

@@ -5,10 +5,6 @@
 namespace smalti::cost {
 namespace {
 
-int register_file(const Machine& machine) {
-  return static_cast<int>(machine.memory("registers").bytes / 4);
-}
-
 int registers_at_launch(const Machine& machine, int consumers, int resident_blocks) {
   return register_file(machine) / resident_blocks / (consumers + kWarpgroup) / 8 * 8;
 }
@@ -24,6 +20,18 @@ bool products_fit_at_launch(const Machine& machine, int consumers, int resident_
 }
 
 }  // namespace
+
+int register_file(const Machine& machine) {
+  return static_cast<int>(machine.memory("registers").bytes / 4);
+}
+
+int64_t blocks_by_memory(const Machine& machine, int64_t shared_bytes) {
+  return machine.memory("shared").bytes / (shared_bytes + kReservedSharedBytes);
+}
+
+int64_t blocks_by_threads(const Machine& machine, int threads) {
+  return machine.threads_per_core / round_up(threads, machine.warp_size);
+}
 
 int consumer_registers(const Machine& machine, int consumers, int resident_blocks, int kept) {
   constexpr int kMost = kMostRegisters / 8 * 8;
@@ -43,8 +51,7 @@ bool has_room_for_producer(const Machine& machine, int threads, const Footprint&
 
 int resident_blocks(const Machine& machine, int threads, bool has_producer,
                     const Footprint& footprint) {
-  const int64_t by_memory =
-      machine.memory("shared").bytes / (footprint.shared_bytes + kReservedSharedBytes);
+  const int64_t by_memory = blocks_by_memory(machine, footprint.shared_bytes);
   const int64_t registers = footprint.fragment_registers + kWorkingRegisters;
   if (has_producer) {
     const bool two_fit = by_memory >= 2 && threads <= 2 * kWarpgroup &&
@@ -54,7 +61,7 @@ int resident_blocks(const Machine& machine, int threads, bool has_producer,
   }
   const int64_t whole = round_up(threads, machine.warp_size);
   return static_cast<int>(
-      std::max<int64_t>(1, std::min({by_memory, machine.threads_per_core / whole,
+      std::max<int64_t>(1, std::min({by_memory, blocks_by_threads(machine, threads),
                                      register_file(machine) / (registers * whole)})));
 }
 

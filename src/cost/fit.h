@@ -22,6 +22,11 @@ struct Footprint {
   int64_t product_registers = 0;  ///< The most that one wgmma's operands take; 0 without any.
 };
 
+/// A multiprocessor's 32-bit registers.
+int register_file(const Machine& machine);
+/// How many blocks a multiprocessor has the shared memory for, and the threads.
+int64_t blocks_by_memory(const Machine& machine, int64_t shared_bytes);
+int64_t blocks_by_threads(const Machine& machine, int threads);
 /// The registers that each consumer thread can have, beside a producer that keeps `kept`. Without
 /// setmaxnreg, the producer keeps all that it is launched with.
 int consumer_registers(const Machine& machine, int consumers, int resident_blocks,

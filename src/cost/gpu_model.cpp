@@ -84,13 +84,10 @@ class GpuKernel {
     return 1;
   }
 
-  double register_file() const { return real(machine_.memory("registers").bytes) / 4; }
-
   /// What a thread can have, once a producer has given up its own.
   double register_limit(int resident) const {
     if (has_producer_) return consumer_registers(machine_, threads_, resident);
-    return std::min(static_cast<int>(register_file() / resident / threads_) / 8 * 8,
-                    kMostRegisters);
+    return std::min(register_file(machine_) / resident / threads_ / 8 * 8, kMostRegisters);
   }
 
   void count_registers() {
@@ -278,12 +275,26 @@ class GpuKernel {
     return std::min(128.0, peak->second / 2 / machine_.cores / model_.hertz());
   }
 
+  /// Adds the demand of splitting float32 factors into parts, and of adding up each step's sums.
+  /// Returns its time, which no product of the block hides. The warps hold `rows` of a in all.
+  double split_factors(const Product& product, double rows, Demand& demand) const {
+    constexpr double kSlots = 12;
+    const Gemm& gemm = product.gemm;
+    const double steps = product.count * real(gemm.k() / depth_of_parts(gemm));
+    const double values = product.count * real(gemm.k()) * (rows + real(gemm.n()));
+    const double issue = (kSlots * values + steps * real(gemm.m() * gemm.n())) / lanes();
+    demand.issue += issue;
+    demand.shared += values * 8 / kSharedWidth;
+    return issue * std::max(1.0, 2 * kSchedulers / warps()) + steps * 4 * c_.barrier_cycles;
+  }
+
   /// Adds a product's demand. Returns its time in the block's chain.
   double multiply(const Product& product, Demand& demand) {
     const Gemm& gemm = product.gemm;
-    const double depth = real(gemm.k()) * product.count;
-    const double element = gemm.a.type().bytes();
     const Multiplier* unit = products_.multiplier_for(product);
+    const bool by_parts = unit != nullptr && products_.goes_by_parts(product);
+    const double depth = real(gemm.k()) * product.count * (by_parts ? kProductsOfParts : 1);
+    const double element = (by_parts ? unit->a : gemm.a.type()).bytes();
     if (unit == nullptr) {
       const double each = real(gemm.m() * gemm.n()) / threads_;
       const double loads = 2 * std::sqrt(each) * element / 16;
@@ -297,9 +308,10 @@ class GpuKernel {
     const auto [rows, columns] = products_.share_of(gemm, *unit);
     const bool is_second_best =
         !unit->is_async && machine_.offers(Meaning::AsyncMultiplyAccumulate);
-    const double matrix = groups * rows * columns * depth / unit->per_cycle /
-                          (is_second_best ? c_.warp_matrix_share : c_.async_matrix_share);
-    const double from_a = gemm.a.scope() == Scope::Shared ? rows : 0;
+    const double matrix =
+        groups * rows * columns * depth / unit->per_cycle /
+        (is_second_best && element <= 4 ? c_.warp_matrix_share : c_.async_matrix_share);
+    const double from_a = gemm.a.scope() == Scope::Shared && !by_parts ? rows : 0;
     const double from_b =
         gemm.b.scope() == Scope::Shared ? columns * (unit->is_async ? rows / 64 : 1) : 0;
     const double row_bytes = real(gemm.b.extents.back()) * element;
@@ -312,12 +324,13 @@ class GpuKernel {
                           (1 + (std::fmod(row_bytes, 128) != 0 ? c_.narrow_rows_share : 0));
     demand.matrix += matrix;
     demand.shared += shared;
+    const double before = by_parts ? split_factors(product, groups * rows, demand) : 0;
     if (!unit->is_async) {
       demand.issue += shared / 8 + matrix / 16;
-      return matrix * std::max(1.0, kSchedulers / warps()) + shared / groups +
+      return before + matrix * std::max(1.0, kSchedulers / warps()) + shared / groups +
              product.count * c_.warp_product_cycles;
     }
-    return matrix * (groups == 1 ? c_.lone_group_slowdown : 1) +
+    return before + matrix * (groups == 1 ? c_.lone_group_slowdown : 1) +
            product.count *
                (c_.async_product_cycles + (from_a == 0 ? c_.register_operand_cycles : 0));
   }
@@ -329,10 +342,12 @@ class GpuKernel {
     const double function = c_.function_slots * (model_.options().approximate_functions ? 1 : 1.5);
     const double indexing = c_.division_slots * sweep.divisions + c_.mask_slots * sweep.masks;
     if (sweep.only_loads) return {.issue = points * indexing / 8 / lanes()};
-    const double operations = c_.arithmetic_slots * sweep.arithmetic +
-                              c_.conversion_slots * sweep.conversions + function * sweep.functions +
-                              indexing + c_.scatter_slots * sweep.scattered +
-                              sweep.shared_bytes / 8;
+    const double plain =
+        sweep.widenings > 0
+            ? c_.widening_slots * sweep.widenings + c_.packed_slots * sweep.packed
+            : c_.arithmetic_slots * sweep.arithmetic + c_.conversion_slots * sweep.conversions;
+    const double operations = plain + function * sweep.functions + indexing +
+                              c_.scatter_slots * sweep.scattered + sweep.shared_bytes / 8;
     return {.issue = points * operations / lanes(),
             .shared = points * sweep.shared_bytes * c_.shared_read_cycles / kSharedWidth};
   }
@@ -479,6 +494,8 @@ class GpuKernel {
     const double busy = blocks / together / machine_.cores;
     double alone =
         is_persistent_ ? 0 : c_.block_start_cycles + (has_producer_ ? c_.producer_start_cycles : 0);
+    if (work_.sent_bytes > 0)
+      alone += c_.cluster_merge_cycles + work_.sent_bytes / c_.remote_bytes_per_cycle;
     Demand total;
     for (const Phase& phase : phases_) {
       Demand rest = phase.demand;
@@ -591,7 +608,8 @@ class GpuKernel {
       work_.sections, [](const Section& section) { return !section.products.empty(); });
   std::array<int, 2> cluster_ = *plan_.cluster;
   int cluster_size_ = cluster_[0] * cluster_[1];
-  double cores_ = std::max(cores_for_clusters(machine_.cores, cluster_size_), 1);
+  double cores_ = std::max(
+      cores_for_clusters(machine_.cores, work_.sent_bytes > 0 ? *plan_.split : cluster_size_), 1);
   double spilled_ = 0;
   int resident_ = 1;
   BufferMap<double> from_dram_;

@@ -1,22 +1,60 @@
 #include "cost/gpu_products.h"
 
+#include <numeric>
+
 namespace smalti::cost {
+
+bool splits_factors(const Machine& machine, const CompileOptions& options) {
+  const auto peak = [&](const char* name) {
+    return machine.peaks.contains(name) ? machine.peaks.at(name) : 0;
+  };
+  // Half of the tensor cores' time may go in waiting for the parts.
+  return !options.fast_math && options.mix && machine.has_back_end() &&
+         peak("bfloat16") > 2 * kProductsOfParts * peak("vector");
+}
+
+bool goes_by_parts(const Gemm& gemm, std::string_view pinned, const Machine& machine,
+                   const CompileOptions& options) {
+  constexpr int64_t kDeepestFragment = 128;
+  const bool is_legal = gemm.a.type() == kFloat32 && gemm.b.type() == kFloat32 &&
+                        gemm.c.type() == kFloat32 && gemm.k() % 16 == 0 &&
+                        gemm.b.scope() == Scope::Shared && !gemm.self_timed &&
+                        (gemm.a.scope() == Scope::Shared || gemm.k() <= kDeepestFragment) &&
+                        machine.offers("mma.m16n8k16.f32.bf16.bf16");
+  if (!pinned.empty()) return is_legal && (std::string(pinned) + " ").starts_with(kByParts);
+  // Splitting a value takes as long as a dozen multiply-adds.
+  return is_legal && splits_factors(machine, options) &&
+         gemm.m() * gemm.n() >= 12 * (gemm.m() + gemm.n());
+}
+
+int64_t depth_of_parts(const Gemm& gemm) {
+  if (gemm.a.scope() != Scope::Shared) return gemm.k();
+  return std::gcd<int64_t>(gemm.k(), gemm.m() * gemm.n() > 64 * 64 ? 32 : 64);
+}
+
+bool GpuProducts::goes_by_parts(const Product& product) const {
+  return cost::goes_by_parts(product.gemm, pinned_cover(plan_, product.index), model_.machine(),
+                             model_.options());
+}
 
 const Multiplier* GpuProducts::multiplier_for(const Product& product) const {
   const Gemm& gemm = product.gemm;
   const std::string_view cover = pinned_cover(plan_, product.index);
+  const bool by_parts = goes_by_parts(product);
+  const DataType a = by_parts ? kBFloat16 : gemm.a.type();
+  const DataType b = by_parts ? kBFloat16 : gemm.b.type();
   if (cover == "scalar" || threads_ % model_.machine().warp_size != 0) return nullptr;
   const DataType sum = gemm.c.type().is_narrow_float() ? kFloat32 : gemm.c.type();
-  const bool suits_groups =
-      threads_ % kWarpgroup == 0 && gemm.m() % 64 == 0 && gemm.b.scope() == Scope::Shared &&
-      gemm.n() % 8 == 0 && gemm.m() / 64 * (gemm.n() / 8) % (threads_ / kWarpgroup) == 0 &&
-      (gemm.b.type().bits == 16 || gemm.transpose_b) && !cover.starts_with("mma");
+  const bool suits_groups = threads_ % kWarpgroup == 0 && gemm.m() % 64 == 0 &&
+                            gemm.b.scope() == Scope::Shared && gemm.n() % 8 == 0 &&
+                            gemm.m() / 64 * (gemm.n() / 8) % (threads_ / kWarpgroup) == 0 &&
+                            (b.bits == 16 || gemm.transpose_b) && !cover.starts_with("mma");
   const Multiplier* best = nullptr;
   for (const Multiplier& each : model_.multipliers()) {
-    if (each.a != gemm.a.type() || each.b != gemm.b.type() || each.sum != sum ||
-        gemm.k() % each.space[2] != 0 || (each.is_async && !suits_groups))
+    if (each.a != a || each.b != b || each.sum != sum || gemm.k() % each.space[2] != 0 ||
+        (each.is_async && !suits_groups))
       continue;
-    if (best == nullptr || each.is_async) best = &each;
+    if (best == nullptr || each.is_async || each.space[0] > best->space[0]) best = &each;
   }
   return best;
 }

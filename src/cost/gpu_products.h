@@ -5,12 +5,26 @@
 
 namespace smalti::cost {
 
+/// How a cover starts whose float32 factors are each split into three parts of bfloat16, and so how
+/// many products of parts it takes.
+inline constexpr std::string_view kByParts = "bf16x6 ";
+inline constexpr int kProductsOfParts = 6;
+
+/// Whether that is the default for large enough products.
+bool splits_factors(const Machine& machine, const CompileOptions& options);
+/// Whether the product has that cover. `pinned` is what its plan names.
+bool goes_by_parts(const Gemm& gemm, std::string_view pinned, const Machine& machine,
+                   const CompileOptions& options);
+/// How much of k is split at once.
+int64_t depth_of_parts(const Gemm& gemm);
+
 class GpuProducts {
  public:
   /// The plan must have its threads.
   GpuProducts(const KernelWork& work, const Plan& plan, const Model& model)
       : work_(work), plan_(plan), model_(model), threads_(plan.threads.value()) {}
 
+  bool goes_by_parts(const Product& product) const;
   /// Null for a product on scalar units.
   const Multiplier* multiplier_for(const Product& product) const;
   /// The warps or warpgroups that issue it.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <utility>
 
 #include "passes/split_sums.h"
@@ -61,28 +62,15 @@ void shift(PlannedWork& work, int axis, int blocks) {
   });
 }
 
-/// Each block has the longest part, and stores its sums in place of the results.
-void split(PlannedWork& work, int parts) {
+/// Each block has the longest part.
+void share_loop(PlannedWork& work, int parts) {
   const Section loop = {.entries = work.sections[work.sum_section].entries,
                         .trips = work.sections[work.sum_section].trips,
                         .first = work.sections[work.sum_section].first,
                         .last = work.sections[work.sum_section].last};
   const double trips = loop.trips / std::max(loop.entries, 1e-9);
   const double share = std::ceil(trips / parts) / std::max(trips, 1.0);
-  Transfer sums{.bytes = work.freedom.sum_bytes,
-                .run_bytes = work.freedom.sum_row_bytes,
-                .points = work.freedom.sum_bytes / 4,
-                .count = 1,
-                .pitch_bytes = kLineBytes,
-                .writes = true,
-                .is_cached = true};
   for (Section& section : work.sections) {
-    for (const Transfer& transfer : section.transfers) {
-      if (!transfer.writes) continue;
-      sums.tensor = transfer.tensor;
-      work.result_bytes += transfer.bytes * transfer.count * work.blocks();
-    }
-    std::erase_if(section.transfers, [](const Transfer& transfer) { return transfer.writes; });
     if (!lies_in(section, loop)) continue;
     section.trips *= share;
     section.barriers *= share;
@@ -96,6 +84,32 @@ void split(PlannedWork& work, int parts) {
     }
   }
   work.grid[2] *= parts;
+}
+
+/// The first block of each cluster holds the others' sums throughout.
+void merge_in_cluster(PlannedWork& work, int parts) {
+  static const Buffer inbox = make_tile("parts", kUInt8, Scope::Shared, {1});
+  work.sent_bytes = (parts - 1) * work.freedom.sum_bytes;
+  work.tiles.push_back({inbox, work.sent_bytes, 0, std::numeric_limits<int>::max() / 2});
+}
+
+/// Each block stores its sums in place of the results.
+void merge_later(PlannedWork& work, int parts) {
+  Transfer sums{.bytes = work.freedom.sum_bytes,
+                .run_bytes = work.freedom.sum_row_bytes,
+                .points = work.freedom.sum_bytes / 4,
+                .count = 1,
+                .pitch_bytes = kLineBytes,
+                .writes = true,
+                .is_cached = true};
+  for (Section& section : work.sections) {
+    for (const Transfer& transfer : section.transfers) {
+      if (!transfer.writes) continue;
+      sums.tensor = transfer.tensor;
+      work.result_bytes += transfer.bytes * transfer.count * work.blocks() / parts;
+    }
+    std::erase_if(section.transfers, [](const Transfer& transfer) { return transfer.writes; });
+  }
   work.merged_bytes = sums.tensor_bytes = sums.bytes * work.blocks();
   if (sums.tensor) work.sections[0].transfers.push_back(sums);
 }
@@ -123,6 +137,11 @@ int64_t head_of(const PlannedWork& work, const Plan& plan) {
 bool swaps_operands(const Plan& plan) {
   return std::ranges::any_of(
       plan.cover, [](const std::string& name) { return (name + " ").starts_with(kSwapped); });
+}
+
+bool merges_in_cluster(const Plan& plan) {
+  return plan.cluster_merge == true && plan.split > 1 && plan.split <= kLargestCluster &&
+         plan.tail.value_or(0) == 0 && plan.cluster.value_or(std::array{1, 1}) == std::array{1, 1};
 }
 
 std::string_view pinned_cover(const Plan& plan, size_t product) {
@@ -160,7 +179,10 @@ PlannedWork under_plan(const KernelWork& work, const Plan& plan) {
     shorten(planned, *plan.tail);
     planned.realigned_bytes = 0;
   }
-  if (plan.split > 1 && work.sum_section > 0) split(planned, *plan.split);
+  if (plan.split > 1 && work.sum_section > 0) {
+    share_loop(planned, *plan.split);
+    (merges_in_cluster(plan) ? merge_in_cluster : merge_later)(planned, *plan.split);
+  }
   return planned;
 }
 

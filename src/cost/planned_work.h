@@ -12,10 +12,13 @@ struct PlannedWork : KernelWork {
   double realigned_bytes = 0;  ///< That kernels before this one copy.
   double merged_bytes = 0;     ///< That a kernel after this one adds up.
   double result_bytes = 0;     ///< That this other kernel then stores.
+  double sent_bytes = 0;       ///< That the first block of a cluster gets from the others.
   bool is_swapped = false;
 };
 
 bool swaps_operands(const Plan& plan);
+/// Whether the plan asks for that, and its other fields allow it.
+bool merges_in_cluster(const Plan& plan);
 /// What the plan names for that product, after any `kSwapped`. A lone name stands for all.
 std::string_view pinned_cover(const Plan& plan, size_t product);
 /// The most stages that the program gives a loop.

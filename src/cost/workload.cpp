@@ -388,8 +388,11 @@ class Counter {
     return nest;
   }
 
-  static void close_sweep(const Nest& nest) {
-    if (nest.sweep.points > 0) nest.section->sweeps.push_back(nest.sweep);
+  static void close_sweep(Nest& nest) {
+    Sweep& sweep = nest.sweep;
+    if (!sweep.fragment || sweep.fragment->type.bits > 16) sweep.widenings = 0;
+    if (sweep.widenings > 0) sweep.packed = sweep.arithmetic + sweep.conversions - sweep.widenings;
+    if (sweep.points > 0) nest.section->sweeps.push_back(sweep);
   }
 
   int64_t mean_extent(const Expr& extent) {
@@ -453,6 +456,7 @@ class Counter {
       count_access(expr, share, is_atomic, nest);
     } else if (op == Op::Cast) {
       sweep.conversions += is_data ? share : 0;
+      sweep.widenings += is_data && expr.arg(0).type().bits <= 8 ? share : 0;
     } else if (op == Op::Div || op == Op::Mod || op == Op::TruncDiv || op == Op::TruncMod) {
       const bool is_shift = is_power_of_two(expr.arg(1).as_int().value_or(0));
       (is_shift ? sweep.masks : is_data ? sweep.functions : sweep.divisions) += share;

@@ -64,6 +64,8 @@ struct Sweep {
   // For each point:
   double arithmetic = 0;
   double conversions = 0;
+  double widenings = 0;  ///< Of up to 8 bits into registers of up to 16, which a GPU does by words.
+  double packed = 0;     ///< Of the arithmetic and the conversions, those on such values.
   double functions = 0;  ///< Exponentials, divisions and the like.
   double divisions = 0;  ///< Of indices.
   double masks = 0;      ///< Comparisons of indices.

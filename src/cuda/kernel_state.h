@@ -55,6 +55,7 @@ struct Lowering {
   Kernel kernel;  ///< Each pass leaves in its plan what it has done.
   std::vector<Note> notes;
 
+  bool may_split_factors = true;  ///< False once their parts are known not to fit.
   /// With a producer, the kernel's body ends in two Threads statements: the producer's, then the
   /// consumers'.
   bool has_producer = false;

@@ -8,6 +8,7 @@
 #include "cuda/pipeline/unevenness.h"
 #include "cuda/tiles/layouts_by_parts.h"
 #include "ir/names.h"
+#include "ir/walk.h"
 #include "passes/pack_buffers.h"
 #include "passes/simplify.h"
 #include "plan/fill.h"
@@ -92,7 +93,7 @@ const std::vector<Step>& finishing_steps() {
       {"share_loads", share_loads},
       {"flatten_buffers", flatten_buffers},
       {"synchronise_copies", synchronise_copies},
-      {"widen_in_pairs", widen_in_pairs},
+      {"widen_in_words", widen_in_words},
       {"select_scalar_forms", select_scalar_forms},
       {"unroll_loops", unroll_loops},
       {"select_registers", select_registers},
@@ -173,16 +174,32 @@ Lowering fit_and(Lowering start, const std::vector<Step>& finish) {
   }
 }
 
+/// The parts of float32 factors take shared memory, which a kernel may not have to spare.
+Lowering fit_with_any_covers(Lowering start, const std::vector<Step>& finish) {
+  try {
+    return fit_and(start, finish);
+  } catch (const CompileError&) {
+    const auto is_single = [](const Stmt& stmt) {
+      return stmt.kind() == StmtKind::Gemm && stmt.as<Gemm>()->a.type() == kFloat32;
+    };
+    if (!contains(start.kernel.body, is_single)) throw;
+    start.may_split_factors = false;
+    return fit_and(start, finish);
+  }
+}
+
 /// As a last resort, other layouts may need no shared memory to convert between them.
 Lowering fit_with_any_layouts(const Lowering& start, const std::vector<Step>& finish) {
   try {
-    return fit_and(start, finish);
+    return fit_with_any_covers(start, finish);
   } catch (const CompileError& error) {
     if (!uses_fragments_by_parts(start.kernel)) throw;
     std::vector<Step> steps = fitting_steps();
     std::ranges::find(steps, &infer_layouts, &Step::run)->run = infer_layouts_by_parts;
     try {
-      return run_steps(run_steps(start, steps), finish);
+      Lowering plain = start;
+      plain.may_split_factors = false;
+      return run_steps(run_steps(plain, steps), finish);
     } catch (const CompileError&) {
       throw error;
     }

@@ -11,23 +11,21 @@ namespace {
 
 int64_t blocks_without_memory(const Lowering& state) {
   const Machine& machine = state.machine;
-  const int64_t by_threads =
-      machine.threads_per_core / round_up(state.kernel.threads, machine.warp_size);
+  const int64_t by_threads = cost::blocks_by_threads(machine, state.kernel.threads);
   return std::min(by_threads, plan::blocks_per_core(state.kernel, machine).value_or(by_threads));
 }
 
 }  // namespace
 
 int most_resident_blocks(const Lowering& state) {
-  const int64_t by_memory = state.machine.memory("shared").bytes /
-                            (state.kernel.launch.shared_bytes + kReservedSharedBytes);
+  const int64_t by_memory = cost::blocks_by_memory(state.machine, state.kernel.launch.shared_bytes);
   return static_cast<int>(std::max<int64_t>(1, std::min(by_memory, blocks_without_memory(state))));
 }
 
 int register_limit(const Lowering& state) {
   const int64_t threads = round_up(state.kernel.threads, state.machine.warp_size);
   const int64_t share =
-      state.machine.memory("registers").bytes / 4 / (threads * most_resident_blocks(state));
+      cost::register_file(state.machine) / (threads * most_resident_blocks(state));
   return static_cast<int>(std::min<int64_t>(share, cost::kMostRegisters));
 }
 

@@ -41,7 +41,7 @@ void distribute_loops(Lowering& state);
 void share_loads(Lowering& state);
 void flatten_buffers(Lowering& state);
 void synchronise_copies(Lowering& state);
-void widen_in_pairs(Lowering& state);
+void widen_in_words(Lowering& state);
 void select_scalar_forms(Lowering& state);
 void unroll_loops(Lowering& state);
 void select_registers(Lowering& state);

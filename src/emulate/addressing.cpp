@@ -81,7 +81,7 @@ class Dependencies {
   void add_choices(const Expr& node) {
     if (node->buffer) {
       for (const Expr& index : node->args) add(index);
-    } else if (node.op() == Op::Select || node.op() == Op::And || node.op() == Op::Or) {
+    } else if (is_lazy(node.op())) {
       const auto loads_tensor = [](const Expr& arg) {
         return contains(arg, [](const Expr& part) {
           return part->buffer && part->buffer->scope == Scope::Global;

@@ -88,6 +88,10 @@ std::optional<Op> parse_op(std::string_view name);
 int op_arity(Op op);
 
 constexpr bool is_float_function(Op op) { return op >= Op::Exp; }
+/// About how many plain operations one of those, or a division, takes on a GPU.
+inline constexpr int kFunctionWeight = 8;
+/// Whether the first argument decides which of the others are evaluated.
+constexpr bool is_lazy(Op op) { return op == Op::Select || op == Op::And || op == Op::Or; }
 constexpr bool gives_bool(Op op) { return op >= Op::Eq && op <= Op::IsInf; }
 
 }  // namespace smalti

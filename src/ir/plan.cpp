@@ -19,6 +19,7 @@ void for_each_field(const Visit& visit, Plans&... plans) {
   visit("order", plans.order...);
   visit("split", plans.split...);
   visit("tail", plans.tail...);
+  visit("cluster_merge", plans.cluster_merge...);
   visit("realign", plans.realign...);
   visit("shift", plans.shift...);
   visit("overlap", plans.overlap...);
@@ -70,6 +71,11 @@ Plan Plan::with(const Plan& pins) const {
   const auto take = [](const char* /*name*/, auto& own, const auto& pinned) {
     if (is_set(pinned)) own = pinned;
   };
+  // These were chosen for another split.
+  if (pins.split && pins.split != split) {
+    merged.tail.reset();
+    merged.cluster_merge.reset();
+  }
   for_each_field(take, merged, pins);
   return merged;
 }

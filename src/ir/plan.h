@@ -34,6 +34,9 @@ struct Plan {
   /// If above 0, only so many last rows of a GPU's grid are split (or columns, if there are more of
   /// those), in a kernel of their own. As stream-K does, this spreads a short last wave.
   std::optional<int> tail;
+  /// On a GPU, the blocks of a split sum form a cluster, whose first adds the parts in place of a
+  /// second kernel.
+  std::optional<bool> cluster_merge;
   /// What computes each T.gemm, in the order of the text. An empty name leaves that one open.
   std::vector<std::string> cover;
 

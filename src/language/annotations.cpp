@@ -19,6 +19,7 @@ smalti::Plan inner_plan(const Plan& pins) {
   plan.realign = pins.realign;
   plan.shift = pins.shift;
   plan.overlap = pins.overlap;
+  plan.cluster_merge = pins.cluster_merge;
   plan.early_launch = pins.early_launch;
   plan.cover = pins.cover;
   plan.packing = pins.packing;

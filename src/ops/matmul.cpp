@@ -123,11 +123,16 @@ TensorView Operators::gpu_multiply(const Context& context, const Factors& f,
   // Tensor cores turn only 16-bit elements as they read them. TMA's boxes start on 16 bytes, which
   // an expert's rows in a transposed tensor would not.
   const bool is_bytes = f.a.type.bits == 8;
+  // Of tf32 operands, one can be turned on its way through registers.
   const int b_rank = f.weights[0].rank;
+  const bool transpose_b = is_bytes || is_transposed(f.weights[0], b_rank);
+  const bool copies_a = is_bytes || f.counts != nullptr ||
+                        (f.a.type == kFloat32 && options_.fast_math && !transpose_b &&
+                         machine_.offers(Meaning::AsyncMultiplyAccumulate));
   const programs::ProductKind kind{
       .type = outer_type(f.a.type),
-      .transpose_a = !is_bytes && f.counts == nullptr && is_transposed(f.a, f.a_rank()),
-      .transpose_b = is_bytes || is_transposed(f.weights[0], b_rank),
+      .transpose_a = !copies_a && is_transposed(f.a, f.a_rank()),
+      .transpose_b = transpose_b,
       .epilogue = epilogue,
       .column_multiple = column_multiple(f.n(), inner_type(epilogue.result)),
       .promotes =

@@ -7,7 +7,7 @@ Operators::Operators(Target target, bool fast_math, bool mix, Compiler compiler)
       options_{.fast_math = fast_math, .approximate_functions = true, .mix = mix},
       compiler_(std::move(compiler)),
       machine_(target_.backend == Backend::Reference ? host_machine() : target_.machine),
-      tiles_(machine_) {}
+      tiles_(machine_, fast_math) {}
 
 size_t Operators::kernel_count() const {
   const std::lock_guard lock(mutex_);

@@ -200,7 +200,6 @@ class Operators {
   /// x as the low-bit product multiplies it, and its scales if it has any.
   std::vector<TensorView> prepared(const Context& context, const TensorView& x,
                                    const RepackedWeight& weight);
-  QuantTiles tiles_for(const RepackedWeight& weight, int64_t tokens, int64_t experts);
   /// Into a dense tensor whose rows have `pitch` elements.
   void copy(const Context& context, const TensorView& source, const TensorView& destination,
             int64_t pitch);
@@ -213,7 +212,6 @@ class Operators {
   Recordings recordings_;
   mutable std::mutex mutex_;
   std::map<Key, CompiledFunction> kernels_;
-  carver::Choices<QuantTiles> quant_tiles_;
 };
 
 }  // namespace smalti::ops

@@ -1,7 +1,7 @@
 // Calls the low-bit product.
 #include <fmt/format.h>
 
-#include "carver/quant_tiles.h"
+#include "carver/cpu_quant_tiles.h"
 #include "ops/calls.h"
 #include "ops/operators.h"
 
@@ -12,20 +12,7 @@ namespace {
 constexpr int64_t kMostScannedExperts = 32;
 
 Shape key_of(const QuantKind& kind, const Shape& more) {
-  Shape key{code_of(kind.type),
-            code_of(kind.result),
-            code_of(kind.operand),
-            code_of(kind.scale),
-            kind.group,
-            kind.block,
-            kind.table_reach,
-            code_of(kind.rounds_blocks),
-            code_of(kind.has_zeros),
-            code_of(kind.has_minimums),
-            code_of(kind.has_table),
-            code_of(kind.is_sparse),
-            code_of(kind.has_experts),
-            kind.row_multiple};
+  Shape key = carver::code_of(kind);
   key.insert(key.end(), more.begin(), more.end());
   return key;
 }
@@ -90,14 +77,6 @@ std::vector<TensorView> Operators::prepared(const Context& context, const Tensor
   return made;
 }
 
-QuantTiles Operators::tiles_for(const RepackedWeight& weight, int64_t tokens, int64_t experts) {
-  const int64_t m = round_up(tokens, tokens > 64 ? 64 : 8);
-  const int64_t n = std::min(carver::size_class(experts), weight.experts) * weight.rows;
-  return quant_tiles_.look_up(key_of(weight.kind, {m, n, weight.columns}), [&] {
-    return carver::quant_tiles(machine_, weight.kind, m, n, weight.columns);
-  });
-}
-
 TensorView Operators::quant_matmul(const Context& context, const TensorView& x,
                                    const RepackedWeight& weight, const TensorView* counts,
                                    std::optional<QuantTiles> given) {
@@ -122,7 +101,9 @@ TensorView Operators::quant_matmul(const Context& context, const TensorView& x,
   if (counts != nullptr) tensors.push_back(indices(context, *counts));
   QuantTiles t;
   if (has_gpu_programs()) {
-    t = given ? *given : tiles_for(weight, each, std::min(weight.experts, m));
+    t = given ? *given
+              : tiles_.quant_product(kind, {each, weight.rows, weight.columns},
+                                     std::min(weight.experts, m));
     t.reads_table = weight.experts > kMostScannedExperts;
     if (t.reads_table) tensors.push_back(row_table(context, tensors.back(), m, t.tokens));
   }
@@ -132,10 +113,8 @@ TensorView Operators::quant_matmul(const Context& context, const TensorView& x,
   const CompiledFunction* compiled = nullptr;
   std::vector<Scalar> scalars;
   if (has_gpu_programs()) {
-    if (t.splits > 1) tensors.push_back(context.allocate({t.splits, m, weight.rows}, kFloat32));
-    const Key key{"quant_matmul", key_of(kind, {t.units, t.slices, t.parts, t.depth, t.tokens,
-                                                t.stages, code_of(t.splits > 1),
-                                                code_of(t.scales_sums), code_of(t.reads_table)})};
+    if (t.has_partials()) tensors.push_back(context.allocate({t.splits, m, weight.rows}, kFloat32));
+    const Key key{"quant_matmul", key_of(kind, carver::code_of(t))};
     compiled = &kernel(key, [&] { return gpu_quant_matmul(kind, t); });
   } else {
     const carver::CpuQuantTiles on_cpu =

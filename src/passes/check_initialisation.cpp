@@ -180,8 +180,8 @@ class Tracker {
     // A word may be put together from masks and shifts of its old bits.
     if (expr.op() == Op::BitAnd || expr.op() == Op::ShiftLeft || expr.op() == Op::ShiftRight)
       return std::nullopt;
-    const bool is_lazy = expr.op() == Op::Select || expr.op() == Op::And || expr.op() == Op::Or;
-    for (size_t i = 0; i < (is_lazy ? 1 : expr->args.size()); ++i) {
+    const bool may_skip = is_lazy(expr.op());
+    for (size_t i = 0; i < (may_skip ? 1 : expr->args.size()); ++i) {
       if (MaybeOrigin origin = undefined(expr.arg(i))) return origin;
     }
     if (expr.op() == Op::Select && undefined(expr.arg(2))) return undefined(expr.arg(1));

@@ -151,7 +151,7 @@ class Sampler {
 
   void note_reads(const Stmt& stmt, const Expr& expr, const Expr& condition) {
     if (!expr->reads_memory) return;
-    if (expr.op() == Op::Select || expr.op() == Op::And || expr.op() == Op::Or) {
+    if (is_lazy(expr.op())) {
       note_reads(stmt, expr.arg(0), condition);
       const auto known = here(expr.arg(0)).as_int();
       if (known && expr.op() == Op::Select) note_reads(stmt, expr.arg(2 - *known), condition);

@@ -69,8 +69,8 @@ class Checker {
   /// Checks what is evaluated whenever the expression is.
   void expression(const Expr& expr) const {
     if (!expr->reads_memory && expr.op() != Op::Address) return;
-    const bool is_lazy = expr.op() == Op::Select || expr.op() == Op::And || expr.op() == Op::Or;
-    for (size_t i = 0; i < (is_lazy ? 1 : expr->args.size()); ++i) {
+    const bool may_skip = is_lazy(expr.op());
+    for (size_t i = 0; i < (may_skip ? 1 : expr->args.size()); ++i) {
       expression(expr.arg(i));
       if (expr->buffer) check_inside(expr->buffer, i, expr.arg(i), 1);
     }

@@ -12,8 +12,8 @@ Expr guard_loads(const Expr& expr, const Kernel& kernel, Analyzer& analyzer) {
   for (const Expr& arg : expr->args) {
     // An operand that is evaluated only under a condition may rely on it.
     const Analyzer::Scope scope(analyzer);
-    const bool is_lazy = expr.op() == Op::Select || expr.op() == Op::And || expr.op() == Op::Or;
-    if (is_lazy && !args.empty()) {
+    const bool may_skip = is_lazy(expr.op());
+    if (may_skip && !args.empty()) {
       analyzer.assume(args.size() == 1 && expr.op() != Op::Or ? expr.arg(0) : !expr.arg(0));
     }
     args.push_back(guard_loads(arg, kernel, analyzer));

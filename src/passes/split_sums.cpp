@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "arch/instruction.h"
 #include "ir/walk.h"
 #include "passes/access.h"
 #include "passes/liveness.h"
@@ -95,16 +96,32 @@ Block with_needed(const Block& before, Block rest) {
   return rest;
 }
 
-/// With `instead` for the loop, followed by the statements after it if `keeps_rest`.
-Block replaced(const Block& block, const Stmt& loop, Block instead, bool keeps_rest) {
+/// `instead` gives what replaces the loop and the statements after it, which it is handed.
+Block replaced(const Block& block, const Stmt& loop,
+               const std::function<Block(const Block&)>& instead) {
   const auto place = std::ranges::find(block, loop.identity(), &Stmt::identity);
   if (place == block.end()) {
-    const If guard{block.back().as<If>()->condition,
-                   replaced(*guarded_rest(block), loop, std::move(instead), keeps_rest)};
+    const If guard{block.back().as<If>()->condition, replaced(*guarded_rest(block), loop, instead)};
     return with_needed({block.begin(), block.end() - 1}, {block.back().with(guard)});
   }
-  if (keeps_rest) instead.insert(instead.end(), place + 1, block.end());
-  return with_needed({block.begin(), place}, std::move(instead));
+  return with_needed({block.begin(), place}, instead({place + 1, block.end()}));
+}
+
+Block joined(Block first, const Block& second) {
+  append(first, second);
+  return first;
+}
+
+/// The trips of the loop that fall to one of the parts.
+Block share_of(const Stmt& stmt, const Expr& part, int parts) {
+  const For& loop = *stmt.as<For>();
+  const Expr trips = variable("trips", loop.extent.type());
+  const Expr share = ceil_div(trips, parts);
+  const Expr first = cast(loop.variable.type(), part * share);
+  return {stmt.with(Let{trips, loop.extent}),
+          stmt.with(For{loop.variable, minimum(share, trips - first),
+                        substitute(loop.body, {{loop.variable, first + loop.variable}}), loop.kind,
+                        loop.stages})};
 }
 
 /// Integers wrap.
@@ -140,7 +157,6 @@ std::pair<Kernel, Kernel> split_sum(Function& function, const Kernel& kernel, co
   // So many loads of a thread are under way at once.
   constexpr int kPartsAtOnce = 32;
   const Stmt& at = sum.loop;
-  const For& loop = *at.as<For>();
   const Expr& z = kernel.block[2];
   const Expr part = variable("part");
 
@@ -174,31 +190,72 @@ std::pair<Kernel, Kernel> split_sum(Function& function, const Kernel& kernel, co
     }
   }
 
-  const Expr trips = variable("trips", loop.extent.type());
-  const Expr share = ceil_div(trips, parts);
-  const Expr first = cast(loop.variable.type(), part * share);
-  Block shared = cleared;
-  shared.push_back(at.with(Let{trips, loop.extent}));
-  shared.push_back(at.with(For{loop.variable, minimum(share, trips - first),
-                               substitute(loop.body, {{loop.variable, first + loop.variable}}),
-                               loop.kind, loop.stages}));
-  append(shared, stored);
-
+  const Block shared = joined(joined(cleared, share_of(at, part, parts)), stored);
   Kernel summing = kernel;
   summing.block[2] = variable("z_and_part");
   summing.grid[2] = maximum(kernel.grid[2], 0) * parts;
   summing.body = {at.with(Let{z, cast(z.type(), summing.block[2] / parts)}),
                   at.with(Let{part, summing.block[2] % parts})};
-  append(summing.body, replaced(kernel.body, at, shared, false));
+  append(summing.body, replaced(kernel.body, at, [&](const Block&) { return shared; }));
 
   Kernel merging = kernel;
   merging.name += "_merge";
   merging.is_auxiliary = true;
   merging.order = {};
   merging.plan = {};
-  merging.body = replaced(kernel.body, at, added, true);
+  merging.body = replaced(kernel.body, at, [&](const Block& rest) { return joined(added, rest); });
   for (Kernel* each : {&summing, &merging}) drop_unused_tiles(*each);
   return {summing, merging};
+}
+
+Kernel split_sum_in_cluster(Kernel kernel, const Sum& sum, int parts) {
+  const Stmt& at = sum.loop;
+  const Expr part = variable("part");
+  const auto issue = [&](const std::string& name, std::vector<Expr> operands = {}) {
+    return at.with(Issue{instruction_named(name), std::move(operands)});
+  };
+  Block cleared;
+  Block sent;
+  Block added;
+  for (const Buffer& tile : sum.tiles) {
+    const Shape shape = static_shape(tile);
+    Shape of_all = shape;
+    of_all.insert(of_all.begin(), parts - 1);
+    const Buffer inbox =
+        kernel.allocate(tile->name + "_parts", tile->type, Scope::Shared, of_all, at.location());
+    const Expr held = address(kernel.allocate("sum", tile->type, Scope::Local, {1}), {0});
+    const auto place = [&](const Expr& which, std::vector<Expr> point) {
+      point.insert(point.begin(), which - 1);
+      return address(inbox, point);
+    };
+    cleared.push_back(parallel_loop(at.location(), shape, [&](const auto& point) {
+      const Expr start = select(eq(part, 0), load(tile, point), int_constant(tile->type, 0));
+      return Block{at.with(Store{address(tile, point), start})};
+    }));
+    sent.push_back(parallel_loop(at.location(), shape, [&](const auto& point) {
+      return Block{at.with(Store{held, load(tile, point)}),
+                   issue("cluster.store." + std::to_string(tile->type.bytes()),
+                         {place(part, point), held, 0})};
+    }));
+    added.push_back(parallel_loop(at.location(), shape, [&](const auto& point) {
+      Expr total = load(tile, point);
+      for (int which = 1; which < parts; ++which) total = plus(total, load(place(which, point)));
+      return Block{at.with(Store{address(tile, point), total})};
+    }));
+  }
+  // A block's memory may be written only once the block is known to have started.
+  const Block summed =
+      joined(joined(cleared, share_of(at, part, parts)),
+             {issue("cluster.meet"), at.with(If{part > 0, sent}), issue("cluster.sync")});
+  const Expr x = std::exchange(kernel.block[0], variable("x_and_part"));
+  kernel.grid[0] = maximum(kernel.grid[0], 0) * parts;
+  kernel.launch.cluster = parts;
+  kernel.body = joined({at.with(Let{x, cast(x.type(), kernel.block[0] / parts)}),
+                        at.with(Let{part, kernel.block[0] % parts})},
+                       replaced(kernel.body, at, [&](const Block& rest) {
+                         return joined(summed, {at.with(If{eq(part, 0), joined(added, rest)})});
+                       }));
+  return kernel;
 }
 
 std::optional<Kernel> cut_off_head(Kernel& kernel, int tail) {

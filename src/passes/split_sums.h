@@ -26,6 +26,13 @@ std::optional<Sum> find_sum(const Kernel& kernel, std::string* obstacle = nullpt
 std::pair<Kernel, Kernel> split_sum(Function& function, const Kernel& kernel, const Sum& sum,
                                     int parts);
 
+/// The most blocks that a cluster has on every GPU.
+inline constexpr int kLargestCluster = 8;
+
+/// One kernel, in which the parts are the blocks of a cluster. The others send their sums to the
+/// first one's shared memory, and it alone does what followed the loop.
+Kernel split_sum_in_cluster(Kernel kernel, const Sum& sum, int parts);
+
 /// The axis from which a plan's tail is cut, in a grid of x by y blocks.
 constexpr int tail_axis(int64_t x, int64_t y) { return x > y ? 0 : 1; }
 

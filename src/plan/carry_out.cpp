@@ -96,14 +96,24 @@ class Carrier {
   }
 
   void split() {
+    const bool in_cluster = cost::merges_in_cluster(plan_);
     const int parts = std::exchange(plan_.split, 1).value_or(1);
     const int tail = plan_.tail.value_or(0);
-    if (on_gpu_) plan_.tail = 0;
+    if (on_gpu_) std::tie(plan_.tail, plan_.cluster_merge) = std::pair(0, false);
     std::string obstacle;
     const std::optional<Sum> sum = parts > 1 ? find_sum(kernel_, &obstacle) : std::nullopt;
     if (!obstacle.empty()) note("the sum is not split, since " + obstacle);
     if (!sum) return function_.kernels.push_back(kernel_);
     plan_.split = parts;
+    if (in_cluster) {
+      plan_.cluster_merge = true;
+      function_.kernels.push_back(split_sum_in_cluster(kernel_, *sum, parts));
+      return function_.notes.push_back(
+          {sum->loop.location(),
+           fmt::format(
+               "{} blocks of a cluster share the loop's sum, and the first adds their parts",
+               parts)});
+    }
     if (std::optional<Kernel> head = tail > 0 ? cut_off_head(kernel_, tail) : std::nullopt) {
       head->plan.tail = tail;
       function_.kernels.push_back(*head);
@@ -153,13 +163,14 @@ Function carry_out_plans(const Function& function, const Machine& machine,
 
 Function as_written(Function function) {
   for (Kernel& kernel : function.kernels)
-    kernel.plan = kernel.plan.with({.split = 1, .tail = 0, .realign = false, .shift = false});
+    kernel.plan = kernel.plan.with(
+        {.split = 1, .tail = 0, .cluster_merge = false, .realign = false, .shift = false});
   return function;
 }
 
 bool is_as_written(const Function& planned) {
   return std::ranges::none_of(planned.kernels, [](const Kernel& kernel) {
-    return kernel.is_auxiliary || kernel.plan.shift == true;
+    return kernel.is_auxiliary || kernel.plan.shift == true || kernel.plan.cluster_merge == true;
   });
 }
 

@@ -39,7 +39,7 @@ double steps_of(const Block& block, int threads) {
     for_each_expr(stmt, [&](const Expr& expr) {
       visit(expr, [&](const Expr& node) {
         if (node.op() > Op::Address && node.type().is_float())
-          own += is_float_function(node.op()) ? 8 : 1;
+          own += is_float_function(node.op()) ? kFunctionWeight : 1;
       });
     });
     const auto* loop = stmt.as<For>();

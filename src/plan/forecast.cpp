@@ -59,8 +59,8 @@ class Forecast {
                      has_channel(work_, [](const Transfer&) { return true; }) &&
                      has_room_for_producer(machine_, *plan_.threads, footprint_);
     const bool overlays = place_tiles();
-    plan_.persistent =
-        plan_.persistent != false && *plan_.producer && !overlays && work_.longest < 1.01;
+    plan_.persistent = plan_.persistent != false && *plan_.producer && !overlays &&
+                       work_.longest < 1.01 && work_.sent_bytes == 0;
     plan_.overlap = plan_.overlap != false && can_overlap();
     if (!plan_.cluster || !can_cluster()) plan_.cluster = {1, 1};
     if (!plan_.order)
@@ -85,9 +85,18 @@ class Forecast {
       footprint_.largest_fragment = std::max(footprint_.largest_fragment, count);
       all_registers_ += count;
     }
+    double for_parts = 0;
+    parts_bytes_ = 0;
     for (const Section& section : work_.sections) {
       for (const cost::Product& product : section.products) {
         const cost::Multiplier* unit = products.multiplier_for(product);
+        if (unit != nullptr && products.goes_by_parts(product)) {
+          const Gemm& gemm = product.gemm;
+          const auto [rows, columns] = products.share_of(gemm, *unit);
+          const double depth = real(cost::depth_of_parts(gemm));
+          parts_bytes_ += 6 * depth * real(gemm.n());
+          for_parts = std::max(for_parts, rows * (columns + 1.5 * depth) * products.groups(*unit));
+        }
         if (unit == nullptr || !unit->is_async) continue;
         const double columns = std::min(products.share_of(product.gemm, *unit).second, 256.0);
         const int64_t count =
@@ -95,6 +104,7 @@ class Forecast {
         footprint_.product_registers = std::max(footprint_.product_registers, count);
       }
     }
+    footprint_.fragment_registers += std::llround(for_parts / *plan_.threads);
   }
 
   /// With all its stages, which are live throughout the loop.
@@ -126,7 +136,9 @@ class Forecast {
     const bool overlays = bytes + barriers > limit;
     if (overlays)
       bytes = peak(tiles, Scope::Shared, false, [](const Tile& each) { return each.bytes; });
-    footprint_.shared_bytes = static_cast<int64_t>(bytes + barriers);
+    // Products go by parts only if those fit.
+    footprint_.shared_bytes =
+        static_cast<int64_t>(std::min(bytes + parts_bytes_, limit) + barriers);
     if (bytes > limit) {
       result_.obstacle =
           fmt::format("it needs {:.0f} KiB of shared memory, and the {} has {:.0f} KiB",
@@ -162,6 +174,7 @@ class Forecast {
   Plan& plan_ = result_.plan;
   cost::Footprint& footprint_ = result_.footprint;
   int64_t all_registers_ = 0;
+  double parts_bytes_ = 0;
 };
 
 }  // namespace

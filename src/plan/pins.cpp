@@ -38,6 +38,8 @@ std::optional<Breach> find_breach(const Plan& pins, const Plan& got) {
   check(&Plan::split, "a loop that only adds to fragments of 32 bits or more", "not split");
   check(&Plan::tail, "a split sum, and a grid of fixed size that is longer than its tail",
         "not split");
+  check(&Plan::cluster_merge, "a split among 2 to 8 blocks, with no tail and no other cluster",
+        "not split");
   check(&Plan::realign, "a loop that loads tiles of a tensor with unaligned rows", "realign");
   check(&Plan::shift, "a grid of tiles whose rows or columns are computed apart, and only stored",
         "last tile");
@@ -86,7 +88,8 @@ bool allows_swapping(const Machine& machine, const CompileOptions& options) {
 
 Plan applicable(Plan pins, const Machine& machine, const CompileOptions& options) {
   const bool names_gpu = std::ranges::any_of(pins.cover, [](const std::string& name) {
-    return name.find("mma") != std::string::npos || name.starts_with("swapped") || name == "scalar";
+    return name.find("mma") != std::string::npos || name.starts_with("swapped") ||
+           name.starts_with("bf16x6") || name == "scalar";
   });
   const bool names_any = std::ranges::any_of(pins.cover, std::not_fn(&std::string::empty));
   if (machine.kind != MachineKind::Gpu) {
@@ -104,6 +107,7 @@ Plan applicable(Plan pins, const Machine& machine, const CompileOptions& options
   if (!allows_producer(machine, options) || !allows_clusters(machine) ||
       !allows_swapping(machine, options))
     pins.cluster.reset();
+  if (!machine.offers(Meaning::MoveRemote)) pins.cluster_merge.reset();
   if (!machine.offers(Meaning::LaunchOrder)) pins.early_launch.reset();
   if (!names_any || (cost::swaps_operands(pins) && !allows_swapping(machine, options)))
     pins.cover.clear();

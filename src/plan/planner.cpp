@@ -65,10 +65,14 @@ class Proposer {
 
   void covers(Plan plan, std::vector<Plan>& out) const {
     out.push_back(plan);
-    if (!pins_.cover.empty() || !work_.freedom.can_swap || gemm_->a.type().bits != 16 ||
-        gemm_->m() % 64 == 0 || gemm_->m() % 8 != 0 || gemm_->n() % 64 != 0 ||
-        !allows_swapping(machine_, model_.options()))
+    if (!pins_.cover.empty() || !work_.freedom.can_swap || gemm_->m() % 8 != 0 ||
+        gemm_->n() % 64 != 0 || !allows_swapping(machine_, model_.options()))
       return;
+    // Of wider elements, wgmma reads b only along k, and a from registers in any order.
+    const DataType type = gemm_->a.type();
+    const bool turns_b = type == kFloat32 && model_.options().fast_math && !gemm_->transpose_b &&
+                         !gemm_->transpose_a;
+    if (!turns_b && (type.bits != 16 || gemm_->m() % 64 == 0)) return;
     plan.cover = {"swapped"};
     out.push_back(plan);
   }
@@ -103,7 +107,7 @@ class Proposer {
       out.push_back(plan);
     };
     add(pins_.cluster.value_or(Cluster{1, 1}));
-    if (pins_.cluster || !shares || !allows_clusters(machine_) ||
+    if (pins_.cluster || pins_.cluster_merge == true || !shares || !allows_clusters(machine_) ||
         outcome.footprint.product_registers == 0)
       return;
     for (const Cluster& cluster : kClusters) {
@@ -123,9 +127,9 @@ class Proposer {
 
   /// Of all blocks where cores would be idle, and else of those that would make a short last wave.
   void splits(Plan plan, std::vector<Plan>& out) const {
-    plan.split = pins_.split.value_or(pins_.tail > 0 ? 2 : 1);
+    plan.split = pins_.split.value_or(pins_.tail > 0 || pins_.cluster_merge == true ? 2 : 1);
     plan.tail = pins_.tail.value_or(0);
-    out.push_back(plan);
+    offer_merges(plan, out);
     if (pins_.split || work_.is_guess || work_.sum_section == 0) return;
     const auto [x, y] = *plan.cluster;
     const int64_t columns = round_up(work_.grid[0], int64_t{x});
@@ -133,7 +137,8 @@ class Proposer {
     const int64_t cores = cost::cores_for_clusters(machine_.cores, x * y);
     const int64_t length = std::max(columns, rows);
     const int64_t across = std::min(columns, rows) * work_.grid[2];
-    if (!pins_.tail && length * across > cores && work_.longest < 1.01) {
+    if (!pins_.tail && pins_.cluster_merge != true && length * across > cores &&
+        work_.longest < 1.01) {
       const int64_t unit = (*plan.cluster)[tail_axis(columns, rows)];
       const int64_t head = length * across / cores * cores / across / unit * unit;
       plan.tail = static_cast<int>(length - head) % static_cast<int>(length);
@@ -151,10 +156,23 @@ class Proposer {
     for (auto parts = kSplits.rbegin(); parts != kSplits.rend() && offered < 2; ++parts) {
       if (*parts > most || std::ceil(trips / *parts) * (*parts - 1) >= trips) continue;
       plan.split = *parts;
-      out.push_back(plan);
+      offer_merges(plan, out);
       most = *parts * 0.6;
       ++offered;
     }
+  }
+
+  /// By a second kernel, and in a cluster if one block can soon take in the other's sums.
+  void offer_merges(Plan plan, std::vector<Plan>& out) const {
+    constexpr double kMostSentBytes = 64 << 10;
+    plan.cluster_merge = pins_.cluster_merge.value_or(false);
+    if (out.empty() || plan.cluster_merge == false || cost::merges_in_cluster(plan))
+      out.push_back(plan);
+    plan.cluster_merge = true;
+    if (!pins_.cluster_merge && machine_.offers(Meaning::MoveRemote) &&
+        cost::merges_in_cluster(plan) &&
+        (*plan.split - 1) * work_.freedom.sum_bytes <= kMostSentBytes)
+      out.push_back(plan);
   }
 
   const cost::KernelWork& work_;
@@ -173,7 +191,8 @@ double cost_of(const Choice& choice, const Plan& plain) {
   const double seconds = choice.estimate.seconds * (wish.cover != plain.cover ? 1.02 : 1);
   if (wish.split == plain.split && wish.realign == plain.realign) return seconds;
   const double margin = !choice.estimate.uses_matrix_units ? 1.5 : wish.tail > 0 ? 1.05 : 1.02;
-  return (seconds + kHostSeconds) * margin;
+  const bool has_one_kernel = wish.cluster_merge == true && wish.realign == plain.realign;
+  return (seconds + (has_one_kernel ? 0 : kHostSeconds)) * margin;
 }
 
 }  // namespace

@@ -26,7 +26,7 @@ QuantProduct::Rows QuantProduct::rows_of(const Value& block, int64_t tokens) con
 }
 
 PrimFunc prepare_activations(const QuantKind& kind, bool has_order) {
-  constexpr int64_t kRun = 2048;
+  constexpr int64_t kRun = 4096;
   return T::prim_func("prepare_activations", [&] {
     const Value m = T::dynamic("m");
     const Value k = T::dynamic("k");
@@ -53,18 +53,30 @@ PrimFunc prepare_activations(const QuantKind& kind, bool has_order) {
         sizes(i) = T::max(sizes(i), T::if_then_else(size != size, T::infinity(T::float32), size));
       });
       T::reduce_max(sizes, peak);
-      const auto scale = [&] { return peak(0) * (1 / *T::max_value(kind.operand).as_float()); };
+      const Value scale = T::let("scale", peak(0) * (1 / *T::max_value(kind.operand).as_float()));
+      // Multiplying by the reciprocal, and correcting that once, rounds as a division does. The
+      // reciprocal is float64's, which is exact however the kernel is compiled, of a scale that is
+      // raised if it is tiny.
+      const Value boost =
+          T::let("boost", T::if_then_else(scale < 0x1p-60, T::cast(0x1p60, T::float32), 1));
+      const Value divisor = T::let("divisor", scale * boost);
+      const Value reciprocal =
+          T::let("reciprocal", T::cast(1 / T::cast(divisor, T::float64), T::float32));
       each_column([&](const Value&, const Value& j) {
-        // In float64, whose division is exact however the kernel is compiled.
-        const Value steps = T::cast(
-            T::cast(ordered(row, j), T::float64) / T::cast(scale(), T::float64), T::float32);
-        const Value whole = kind.operand.is_float() ? steps : T::nearbyint(steps);
-        prepared(row, j) = T::if_then_else(scale() > 0, whole, 0);
+        const Value value = T::cast(ordered(row, j), T::float32) * boost;
+        const Value rough = value * reciprocal;
+        const Value steps = T::fma(T::fma(-rough, divisor, value), reciprocal, rough);
+        // Adding this rounds to an integer, and leaves that in the low bits.
+        const Value whole = kind.operand.is_float()
+                                ? steps
+                                : T::cast(T::reinterpret(steps + 0x1.8p23, T::int32), kind.operand);
+        prepared(row, j) = T::if_then_else(scale > 0 && reciprocal > 0, whole, 0);
       });
-      for ([[maybe_unused]] auto once : T::Parallel(1)) scales(row) = scale();
+      for ([[maybe_unused]] auto once : T::Parallel(1)) scales(row) = scale;
     };
 
-    for (auto row : T::Kernel(m, {.threads = 256})) {
+    for (auto row : T::Kernel(m, {.threads = 512})) {
+      T::annotate_plan({.early_launch = true});
       if (kind.rounds_x()) {
         round_row(row);
       } else {

@@ -7,6 +7,7 @@
 // same rows over different slices of the columns. The slices of x stand side by side as further
 // rows, and of the product only the blocks in which the slices match are kept.
 #include <numeric>
+#include <utility>
 
 #include "programs/quant_product.h"
 
@@ -20,6 +21,7 @@ constexpr int64_t kMostWaitingSums = 32;
 constexpr int64_t kHalfUnit = kGpuUnitRows / 2;
 
 using Digits = std::vector<layout::Digit>;
+using Scalings = std::vector<std::function<void()>>;
 
 /// The digits of the columns that 2:4 sparsity keeps, given those of all columns.
 Digits kept_digits(const Digits& digits, bool of_threads) {
@@ -79,12 +81,16 @@ class GpuQuantProduct {
         T::Tensor("Scales", {all_units_, T::dynamic("groups") * kGpuUnitRows * fields_}, T::uint16);
     factors_ = T::Tensor("Factors", {all_units_ * kGpuUnitRows}, T::float32);
     if (kind_.has_table) table_ = T::Tensor("Table", {1 << kind_.type.bits()}, kind_.scale);
-    const Value splits = t_.splits > 1 ? T::dynamic("splits") : 1;
-    if (t_.splits > 1) partials_ = T::Tensor("Partials", {splits, p_.m, p_.n}, T::float32);
+    const Value splits = t_.has_partials() ? T::dynamic("splits") : 1;
+    if (t_.has_partials()) partials_ = T::Tensor("Partials", {splits, p_.m, p_.n}, T::float32);
     for (auto [bx, by, split] :
          T::Kernel(ceil_div(p_.n, t_.units * kGpuUnitRows), p_.row_blocks(t_.tokens), splits,
-                   {.threads = static_cast<int>(warps_ * kWarp)}))
+                   {.threads = static_cast<int>(warps_ * kWarp)})) {
+      T::annotate_plan({.cluster = {{1, 1}},
+                        .split = t_.merges_in_cluster ? static_cast<int>(t_.splits) : 1,
+                        .cluster_merge = t_.merges_in_cluster});
       multiply(bx * t_.units, p_.rows_of(by, t_.tokens), split, splits);
+    }
     if (partials_) add_up(splits);
   }
 
@@ -134,9 +140,9 @@ class GpuQuantProduct {
       // Each part is widened while the one before is multiplied.
       std::vector<Part> parts;
       for (int64_t number = 0; number < t_.parts; ++number) parts.push_back(fetch(number));
-      std::vector<std::function<void()>> scalings;
+      Scalings scalings;
       for (const Part& part : parts) accumulate(part, widen(part), scalings);
-      for (const auto& scaling : scalings) scaling();
+      finish(scalings);
     }
     store(factors, tokens, first_unit * kGpuUnitRows, split);
   }
@@ -227,12 +233,17 @@ class GpuQuantProduct {
     return dense;
   }
 
-  /// `scalings` gets what is left to do once the products are complete.
-  void accumulate(const Part& part, const Buffer& weights,
-                  std::vector<std::function<void()>>& scalings) const {
+  static void finish(Scalings& scalings) {
+    for (const auto& scaling : std::exchange(scalings, {})) scaling();
+  }
+
+  /// `scalings` has what is left to do once the products are complete.
+  void accumulate(const Part& part, const Buffer& weights, Scalings& scalings) const {
     const int64_t groups = scales_sums_ ? part_groups_ : 1;
     const int64_t length = columns_ / groups;
     for (int64_t group = 0; group < groups; ++group) {
+      // Sums that wait take registers.
+      if (groups > 1 || tokens_ > kMostWaitingSums) finish(scalings);
       const Buffer into =
           scales_sums_ ? T::alloc_fragment("group_sums", sums_.shape(), sum_type(kind_.operand))
                        : sums_;
@@ -241,15 +252,12 @@ class GpuQuantProduct {
           {x_tile_(0, part.number * columns_ + group * length), {tokens_, length}}, into,
           {.transpose_B = true, .policy = T::GemmWarpPolicy::FullRow, .clear_accum = scales_sums_});
       if (!scales_sums_) continue;
-      const auto scaling = [this, &part, into, group] {
+      scalings.emplace_back([this, &part, into, group] {
         for (auto [i, j] : T::Parallel(rows_, tokens_)) {
           sums_(i, j) +=
               T::cast(into(i, j), T::float32) * T::cast(scale_of(part, i, group), T::float32);
         }
-      };
-      // Sums that wait take registers.
-      const bool waits = groups == 1 && tokens_ <= kMostWaitingSums;
-      waits ? scalings.push_back(scaling) : scaling();
+      });
     }
   }
 
@@ -327,11 +335,13 @@ Unit gpu_unit(const QuantKind& kind, int bits) {
   // A row's codes share their scale, so they come together.
   std::stable_partition(slots.begin(), slots.end(),
                         [](const layout::Digit& digit) { return digit.axis == 1; });
-  if (!kind.rounds_x()) {
-    // The two halves of a register lie whole halfwords apart, so that one mask takes out both.
-    const int below = std::countr_zero(16U / std::gcd(16, bits));
-    std::rotate(slots.begin(), slots.begin() + 1, slots.begin() + 1 + below);
-  }
+  // The elements of a register lie whole elements apart, so that one mask takes out all. Bytes that
+  // are looked up have a hex digit each.
+  const bool is_masked = kind.operand == T::int8 && kind.type.is_integer() && !kind.has_table;
+  const int width = !kind.rounds_x() ? 16 : is_masked ? 8 : 4;
+  const int within = kind.rounds_x() && !kind.is_sparse ? 2 : 1;
+  const int below = std::countr_zero<unsigned>(width / std::gcd(width, bits));
+  std::rotate(slots.begin(), slots.begin() + within, slots.begin() + within + below);
   const layout::Layout unit = layout::from_digits(
       {kGpuUnitRows, kGpuUnitColumns / (kind.is_sparse ? 2 : 1)}, threads, slots);
   return {unit, bits, static_cast<int>(std::gcd<int64_t>(unit.slots() * bits, 128))};

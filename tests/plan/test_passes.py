@@ -39,6 +39,30 @@ def test_a_split_tail_gives_the_same_sums(hopper, sizes, plan, epilogue):
     assert check(hopper, sizes, epilogue=epilogue, plan=plan).plan["tail"] == plan["tail"]
 
 
+@pytest.mark.parametrize("epilogue", EPILOGUES)
+@pytest.mark.parametrize("producer", [False, True])
+def test_a_cluster_merges_its_own_sums(hopper, epilogue, producer):
+    plan = {"split": 3, "cluster_merge": True, "producer": producer}
+    kernel = check(hopper, (72, 80, 200), epilogue=epilogue, plan=plan)
+    assert "the first adds their parts" in kernel.explain()
+
+
+def test_a_cluster_merges_parts_that_have_no_trips(hopper):
+    symbols = T.dynamic("m"), 64, T.dynamic("k") * 8
+    check(hopper, (70, 64, 40), plan={"split": 4, "cluster_merge": True}, symbols=symbols)
+
+
+@pytest.mark.parametrize("plan", [{"split": 9}, {"split": 1}, {"split": 2, "tail": 1}])
+def test_a_cluster_cannot_merge_every_split(hopper, plan):
+    with pytest.raises(smalti.CompileError, match="2 to 8 blocks"):
+        check(hopper, (200, 72, 640), plan={**plan, "cluster_merge": True})
+
+
+def test_pinning_the_split_drops_what_was_chosen_for_another(hopper):
+    program = product(200, 72, 200)._pinned({"split": 2, "tail": 2})
+    assert smalti.compile(program, target=hopper, plan={"split": 1}).plan["tail"] == 0
+
+
 @pytest.mark.parametrize("tail", [1, 2, 3])
 def test_a_tail_goes_with_clusters_and_realigned_rows(hopper, tail):
     check(hopper, (300, 123, 131), plan={"tail": tail, "cluster": (2, 1), "realign": True})

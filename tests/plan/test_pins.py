@@ -12,7 +12,7 @@ from targets import Target
 
 GPU_FIELDS = {
     *("threads", "stages", "producer", "persistent", "cluster", "order", "split", "realign"),
-    *("tail", "shift", "overlap", "early_launch", "cover"),
+    *("tail", "cluster_merge", "shift", "overlap", "early_launch", "cover"),
 }
 
 

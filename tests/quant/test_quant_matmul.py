@@ -198,6 +198,22 @@ def test_activations_of_8_bits_are_rounded_by_rows(one_of_each, activations, nam
     assert_close(y, rounded, w.dequantize())
 
 
+@pytest.mark.parametrize(
+    ("activations", "name"),
+    [
+        *[("int8", name) for name in ("uint1", "int2", "int3", "int4", "uint4", "uint5", "int7")],
+        *[("float8_e4m3fn", name) for name in ("int2", "uint3", "int3", "int4", "float4_e2m1")],
+    ],
+)
+@pytest.mark.parametrize("where", ["emulator:sm_90a", *gpu_targets()[:1]])
+def test_a_gpu_widens_every_code_to_a_byte_exactly(where, activations, name, monkeypatch):
+    monkeypatch.setenv("SMALTI_TARGET", where)
+    w = quantize(normal(32, 128), name, 32, scale_dtype="float8_e8m0fnu")
+    x = torch.eye(128)[::5].to("cuda" if where == "cuda" else "cpu", torch.float16)
+    y = quant_matmul(x, w, activations=activations).cpu()
+    assert torch.allclose(y, w.dequantize(torch.float16).T[::5], rtol=1e-3, atol=1e-7)
+
+
 @pytest.mark.parametrize("counts", [[3, 0, 1, 2], [0, 70, 5, 0]])
 def test_each_expert_takes_its_own_rows(one_of_each, counts):
     w = quantize(weights(4, 40, 200), "uint4", 64)

@@ -23,6 +23,7 @@ struct Plan {
   std::optional<BlockOrder> order{};
   std::optional<int> split{};
   std::optional<int> tail{};
+  std::optional<bool> cluster_merge{};
   std::optional<bool> realign{};
   std::optional<bool> shift{};
   std::optional<bool> overlap{};

@@ -18,13 +18,13 @@ if TYPE_CHECKING:
     from smalti.carver._calibration.sweep import Swept
 
 _SETS = "fitted", "held_out"
-#: Between two templates, a GPU gets so many random products.
+#: Between two templates, a GPU gets so many random products, and a low-bit one.
 _PRODUCTS_IN_A_TURN = 4
 
 
 def _sweep(device: str, seconds: int, count: int) -> tuple[list[Swept], list[Swept]]:
     """Times the problems of both sets in turn, until the time is up."""
-    from smalti.carver._calibration import problems, products, sweep, timing
+    from smalti.carver._calibration import problems, products, quant_products, sweep, timing
 
     arch, supply = carver.arch.get_arch(device), timing.Supply(device)
     sets: tuple[list[Swept], list[Swept]] = [], []
@@ -37,6 +37,9 @@ def _sweep(device: str, seconds: int, count: int) -> tuple[list[Swept], list[Swe
             turn.append(
                 (products.random_product(next(seeds)), products.random_product(next(seeds)))
             )
+        if device == "cuda":
+            low_bit = quant_products.random_quant_product
+            turn.append((low_bit(next(seeds)), low_bit(next(seeds))))
         for both in turn:
             if sets[0] and time.monotonic() > end:
                 return sets

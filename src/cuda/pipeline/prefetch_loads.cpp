@@ -70,9 +70,9 @@ class Prefetcher {
     const std::function<Expr(const Expr&)> take = [&](const Expr& node) {
       if (!node->reads_memory) return node;
       if (node.op() != Op::Load) {
-        const bool is_lazy = node.op() == Op::Select || node.op() == Op::And || node.op() == Op::Or;
+        const bool may_skip = is_lazy(node.op());
         std::vector<Expr> args = node->args;
-        std::transform(args.begin(), is_lazy ? args.begin() + 1 : args.end(), args.begin(), take);
+        std::transform(args.begin(), may_skip ? args.begin() + 1 : args.end(), args.begin(), take);
         return with_args(node, args);
       }
       const Expr element = substitute(node, values_);

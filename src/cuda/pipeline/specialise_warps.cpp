@@ -59,6 +59,27 @@ BufferSet changing_memory(const Lowering& state) {
   return buffers;
 }
 
+bool meets_cluster(const Stmt& stmt) {
+  return as_issue(stmt, Meaning::ClusterSync) != nullptr ||
+         as_issue(stmt, Meaning::MoveRemote) != nullptr;
+}
+
+/// A producer that has ended counts as having come to its cluster's barriers. So a block may meet
+/// its cluster, but only once all its tiles are loaded.
+bool loads_after_meeting(const Block& block, bool& has_met) {
+  return std::ranges::any_of(block, [&](const Stmt& stmt) {
+    const auto* copy = stmt.as<Copy>();
+    if (copy != nullptr && copy->source.scope() == Scope::Global &&
+        copy->destination.scope() == Scope::Shared)
+      return has_met;
+    has_met = has_met || (stmt.kind() != StmtKind::If && contains({stmt}, meets_cluster));
+    bool loads = false;
+    for_each_body(stmt,
+                  [&](const Block& body) { loads = loads || loads_after_meeting(body, has_met); });
+    return loads;
+  });
+}
+
 class Specialiser {
  public:
   explicit Specialiser(Lowering& state)
@@ -237,7 +258,7 @@ class Specialiser {
   /// Blocks can be persistent if all do the same work. Neighbours can share a load if they also run
   /// in step, which only products by wgmma can afford.
   void check_schedule() {
-    state_.persistent = kernel_.plan.persistent != false;
+    state_.persistent = kernel_.plan.persistent != false && !contains(kernel_.body, meets_cluster);
     const std::array<int, 2> wished = kernel_.plan.cluster.value_or(std::array{1, 1});
     bool can_cluster =
         plan::allows_clusters(state_.machine) && kernel_.launch.cluster == 1 &&
@@ -411,13 +432,16 @@ class Specialiser {
 void specialise_warps(Lowering& state) {
   const auto schedules_itself = [](const Stmt& stmt) {
     const auto* copy = stmt.as<Copy>();
-    return stmt.kind() == StmtKind::Threads || stmt.kind() == StmtKind::Issue ||
+    return stmt.kind() == StmtKind::Threads ||
+           (stmt.kind() == StmtKind::Issue && !meets_cluster(stmt)) ||
            stmt.kind() == StmtKind::Extern || (copy != nullptr && copy->barrier.defined());
   };
+  bool has_met = false;
   if (state.kernel.plan.producer != false && plan::allows_producer(state.machine, state.options) &&
       cost::has_room_for_producer(state.machine, state.kernel.threads,
                                   register_footprint(state.kernel)) &&
-      !contains(state.kernel.body, schedules_itself)) {
+      !contains(state.kernel.body, schedules_itself) &&
+      !loads_after_meeting(state.kernel.body, has_met)) {
     Specialiser(state).run();
   }
 }

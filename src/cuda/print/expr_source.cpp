@@ -99,7 +99,9 @@ ExprSource::ExprSource(const Kernel& kernel, const BufferSet& constants, bool ap
     : kernel_(kernel), constants_(constants), approximate_(approximate), called_(called) {
   visit(kernel.body, [&](const Stmt& stmt) {
     const Issue* move = as_issue(stmt, Meaning::Move);
-    if (move == nullptr || move->instruction->bytes < 4) return;
+    if (move == nullptr || move->instruction->bytes < 4)
+      move = as_issue(stmt, Meaning::ConvertPair);
+    if (move == nullptr || move->instruction->operands[0].type == kFloat8E4M3) return;
     const Buffer& array = move->operands[0]->buffer;
     if (array->scope == Scope::Local && !array->base &&
         static_shape(array)[0] * array->type.bytes() % 4 == 0)

@@ -132,10 +132,10 @@ class Mixer {
   /// The polynomial's steps go before the statement, so not where a guard protects their loads.
   Expr mix(const Expr& expr, const Expr& number, bool is_guarded, const Stmt& at, Block& out) {
     if (!contains(expr, is_exponential)) return expr;
-    const bool is_lazy = expr.op() == Op::Select || expr.op() == Op::And || expr.op() == Op::Or;
+    const bool may_skip = is_lazy(expr.op());
     std::vector<Expr> args = expr->args;
     for (size_t i = 0; i < args.size(); ++i)
-      args[i] = mix(args[i], number, is_guarded || (is_lazy && i > 0), at, out);
+      args[i] = mix(args[i], number, is_guarded || (may_skip && i > 0), at, out);
     const auto reads_memory = [](const Expr& node) {
       return node->buffer && node->buffer->scope != Scope::Local;
     };

@@ -3,40 +3,20 @@
 // its sign and magnitude moved into place, and its bias multiplied away. Both are exact.
 #pragma once
 
-#include <map>
-
-#include "cuda/kernel_state.h"
+#include "cuda/threads/word_math.h"
 
 namespace smalti::cuda {
 
-class HalfPairs {
+class HalfPairs : public WordMath {
  public:
-  /// The instructions go to `out`. Their results are reused, so what they read must not change.
-  HalfPairs(Lowering& state, DataType type, SourceLocation location, Block& out);
+  HalfPairs(Lowering& state, DataType type, SourceLocation location, Block& out)
+      : WordMath(state, std::move(location), out), type_(type) {}
 
-  /// A uint32 with `low` and `high` as its halves. Buffers must be flat.
+  /// A uint32 with `low` and `high` as its halves.
   Expr pair(const Expr& low, const Expr& high);
-  /// A Local array as its registers.
-  Buffer words_of(const Buffer& array);
 
  private:
-  /// Consecutive bits of a register array, or of a scalar.
-  struct Field {
-    Expr source;  ///< A uint32, or the Address of a Local's first word.
-    int start = 0;
-    int bits = 0;
-    bool is_signed = false;
-  };
-  /// A word that has two fields, `place` bits into each half, and anything around them.
-  struct Window {
-    Expr word;
-    int place = 0;
-  };
-
-  /// The fewest bits that, extended, are an integer.
-  static Field field_of(const Expr& value);
-  static Field all_bits(const Expr& value);
-  Window word_with(const Field& field);
+  /// A word that has the two fields at one place in each half.
   Window window(const Field& low, const Field& high);
   Expr widen(const Expr& low, const Expr& high);
   /// Times `factor`, which costs nothing, and saves a step if it undoes the change of bias.
@@ -49,15 +29,9 @@ class HalfPairs {
   Expr widen_integers(const Field& low, const Field& high, const Expr& less_low,
                       const Expr& less_high);
   Expr both(double value) const;
-  Expr compute(const std::string& instruction, std::vector<Expr> operands);
   Expr multiply_add(const Expr& a, const Expr& b, const Expr& c);
 
-  Lowering& state_;
   DataType type_;
-  SourceLocation location_;
-  Block& out_;
-  BufferMap<Buffer> words_;
-  std::map<std::string, std::vector<std::pair<std::vector<Expr>, Expr>>> results_;
 };
 
 }  // namespace smalti::cuda

@@ -17,10 +17,6 @@
 namespace smalti::cuda {
 namespace {
 
-bool is_lazy(const Expr& expr) {
-  return expr.op() == Op::Select || expr.op() == Op::And || expr.op() == Op::Or;
-}
-
 /// What a statement changes, and so which loads can be made before it.
 class Changes {
  public:
@@ -103,7 +99,7 @@ class Sharer {
     std::vector<Expr> args;
     args.reserve(expr->args.size());
     for (const Expr& arg : expr->args)
-      args.push_back(share(arg, is_certain && (args.empty() || !is_lazy(expr))));
+      args.push_back(share(arg, is_certain && (args.empty() || !is_lazy(expr.op()))));
     Expr node = with_args(expr, std::move(args));
     if (!changes_.allow(node, counters_) || (is_certain && in_bounds(node, analyzer_).is_int(1)))
       return node;
@@ -213,7 +209,8 @@ void lift_loads(const Stmt& stmt, const BufferSet& written, Block& out) {
       return name;
     }
     std::vector<Expr> args = node->args;
-    std::transform(args.begin(), is_lazy(node) ? args.begin() + 1 : args.end(), args.begin(), lift);
+    std::transform(args.begin(), is_lazy(node.op()) ? args.begin() + 1 : args.end(), args.begin(),
+                   lift);
     return with_args(node, args);
   };
   const Stmt rest = map_bodies(stmt, [&](const Block& side) {

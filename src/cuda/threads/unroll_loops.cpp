@@ -83,7 +83,6 @@ class StepCounter {
   }
 
   void count(const Expr& node, int64_t times) {
-    constexpr int64_t kFunctionWeight = 8;
     const Op op = node.op();
     const bool divides = op >= Op::Div && op <= Op::TruncMod && !node.arg(1).as_int();
     if (op == Op::Load && is_streamed(node)) step.loaded_registers += times;

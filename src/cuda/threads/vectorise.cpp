@@ -183,11 +183,11 @@ class Vectoriser {
         return load(held, {run_.lane});
       }
     }
-    const bool is_lazy = expr.op() == Op::Select || expr.op() == Op::And || expr.op() == Op::Or;
+    const bool may_skip = is_lazy(expr.op());
     std::vector<Expr> args;
     args.reserve(expr->args.size());
     for (const Expr& arg : expr->args)
-      args.push_back(hoist_loads(arg, certain && (!is_lazy || args.empty())));
+      args.push_back(hoist_loads(arg, certain && (!may_skip || args.empty())));
     return with_args(expr, std::move(args));
   }
 

@@ -9,11 +9,13 @@
 #include <algorithm>
 #include <numeric>
 
-#include "cost/planned_work.h"
+#include "cost/gpu_products.h"
 #include "cuda/passes.h"
 #include "cuda/tiles/placement.h"
 #include "cuda/tiles/shared_tiles.h"
+#include "cuda/tiles/split_factors.h"
 #include "ir/printer.h"
+#include "ir/walk.h"
 #include "passes/tile_loops.h"
 
 namespace smalti::cuda {
@@ -67,7 +69,7 @@ class Selector {
       state_.note(
           stmt_.location(),
           fmt::format("the {} product runs on scalar units: {}", shape,
-                      is_exact ? "tensor cores would round to tf32, which needs fast_math"
+                      is_exact ? "bfloat16 parts do not suit it here, and tf32 needs fast_math"
                                : "no tensor-core instruction fits its types, depth and threads"),
           !is_exact);
     }
@@ -341,11 +343,38 @@ void select_matrix_instructions(Lowering& state) {
   const Plan& plan = state.kernel.plan;
   const std::string start(cost::swaps_operands(plan) ? cost::kSwapped : "");
   std::vector<std::string> covers;
+  FactorSplitter splitter(state);
   state.rewrite([&](const Stmt& stmt, const Site& site, Block& out) {
     if (stmt.kind() != StmtKind::Gemm) return out.push_back(stmt);
-    const std::string_view pinned = cost::pinned_cover(plan, covers.size());
-    covers.push_back(start + Selector(state, exposed, stmt, site, out, pinned).run());
+    std::string_view pinned = cost::pinned_cover(plan, covers.size());
+    if (!state.may_split_factors || site.range.count < state.kernel.threads ||
+        !site.has_whole(kWarp) ||
+        !cost::goes_by_parts(*stmt.as<Gemm>(), pinned, state.machine, state.options)) {
+      return covers.push_back(start + Selector(state, exposed, stmt, site, out, pinned).run());
+    }
+    pinned.remove_prefix(std::min(pinned.size(), cost::kByParts.size()));
+    const size_t notes = state.notes.size();
+    std::string name;
+    append(out,
+           rewrite_in_context(
+               splitter.split(stmt), site.analyzer, [&](const Stmt& each, Block& inner) {
+                 const auto* gemm = each.as<Gemm>();
+                 if (gemm == nullptr) return inner.push_back(each);
+                 const bool is_part = gemm->a.type() == kBFloat16;
+                 const std::string found =
+                     Selector(state, exposed, each, site, inner, is_part ? pinned : "scalar").run();
+                 if (is_part) name = found;
+               }));
+    state.notes.resize(notes);
+    state.note(stmt.location(),
+               fmt::format("the float32 product runs as six of bfloat16 parts, by {}; a block that "
+                           "meets a value beyond 1e18, or with bits below 1e-40, goes on with "
+                           "scalar units",
+                           name));
+    covers.push_back(start + std::string(cost::kByParts) + name);
   });
+  const Block first = splitter.start();
+  state.kernel.body.insert(state.kernel.body.begin(), first.begin(), first.end());
   state.kernel.plan.cover = covers;
 }
 

@@ -7,8 +7,10 @@ from typing import Any
 import smalti.language as T
 from smalti import _core, carver
 from smalti._frameworks import require
+from smalti._kernel import compile
 from smalti._plans import fields_of
 from smalti.carver._calibration.low_bit import low_bit_matmul
+from smalti.carver._calibration.timing import Contest, Supply, in_parallel
 from smalti.carver.template import _Scheduled
 
 Config = dict[str, int]
@@ -75,15 +77,24 @@ class Problem:
         options.approximate_functions = self.kind == "attention"
         return options
 
-    def dynamic_sizes(self) -> dict[str, int]:
+    def dynamic_sizes(self, config: Config) -> dict[str, int]:
         return {}
 
+    def tolerance(self) -> float:
+        """Of the largest result."""
+        return 1e-4 if self.dtype == "float32" else 2e-2
+
+    @staticmethod
+    def _some(ranked: list[Config], count: int | None) -> list[Config]:
+        """If there are more than `count`, the best few and a spread of others."""
+        if count is None or len(ranked) <= count:
+            return ranked
+        best, others = ranked[: count // 2], ranked[count // 2 :]
+        return (best + others[:: len(others) // (count - len(best))])[:count]
+
     def configs(self, arch: carver.TileDevice, count: int | None) -> list[Config]:
-        """The hints, or if there are more than `count`, the best few and a spread of others."""
-        configs = [hint.config for hint in self.hints(arch)]
-        if count is not None and len(configs) > count:
-            best, others = configs[: count // 2], configs[count // 2 :]
-            configs = (best + others[:: len(others) // (count - len(best))])[:count]
+        """Some of the hints."""
+        configs = self._some([hint.config for hint in self.hints(arch)], count)
         if self.device == "cpu":
             return configs
         model = _core.Model(arch.machine, self.options())
@@ -115,6 +126,15 @@ class Problem:
         tiles = block_M, block_N, block_K, stages, threads
         m, n, k = self.sizes
         return low_bit_matmul(m, n, k, self.dtype, *tiles)
+
+    def contest(self, arch: carver.TileDevice, configs: list[Config], supply: Supply) -> Contest:
+        """Compiles each configuration."""
+        kernels = in_parallel(
+            lambda config: compile(self.program(arch, config), target=self.device), configs
+        )
+        arguments = supply.sets(self.inputs(kernels[0].prim_func))
+        given = arguments()
+        return Contest(kernels, arguments, given, self.reference(*given))
 
     def inputs(self, program: T.PrimFunc) -> list[tuple[str, list[int], list[int]]]:
         """The type, shape and strides of each."""

@@ -12,7 +12,7 @@ from smalti import _core, carver
 from smalti.carver._calibration.problems import Config, Problem
 from smalti.language._functions import PrimFunc
 
-_FIELDS = "m", "n", "k", "threads", "stages", "split", "x", "y"
+_FIELDS = "m", "n", "k", "threads", "stages", "split", "x", "y", "cluster_merge"
 _LINE_BYTES = 128
 
 
@@ -33,7 +33,7 @@ class Product(Problem):
         rows = m if order[0] == "T" else k, k if order[1] == "T" else n
         return _core.OperatorProduct(self.dtype, order, (m, n, k), [*map(alignment, rows)])
 
-    def dynamic_sizes(self) -> dict[str, int]:
+    def dynamic_sizes(self, config: Config) -> dict[str, int]:
         return self._product.sizes
 
     def configs(self, arch: carver.TileDevice, count: int | None) -> list[Config]:
@@ -49,12 +49,13 @@ class Product(Problem):
 
         tiles = best_of_each(slice(4))
         lists = [ranked[:3], tiles[:5], tiles[5:20:3], best_of_each(slice(6, 8))]
-        lists.append(best_of_each(slice(5, 6))[:4])
+        lists += [best_of_each(slice(5, 6))[:4], [each for each in ranked if each[-1]][:4]]
         found = [tuple(chosen), *(each[i] for i in range(8) for each in lists if i < len(each))]
         return [dict(zip(_FIELDS, each, strict=True)) for each in dict.fromkeys(found)][:count]
 
     def program(self, arch: carver.TileDevice, config: Config) -> PrimFunc:
-        return PrimFunc._of(self._product.program([*config.values()], arch.machine), [2])
+        tiling = [config.get(field, 0) for field in _FIELDS]
+        return PrimFunc._of(self._product.program(tiling, arch.machine), [2])
 
     def inputs(self, program: PrimFunc) -> list[tuple[str, list[int], list[int]]]:
         m, n, k, order = self.sizes

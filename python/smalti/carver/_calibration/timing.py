@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import math
+import os
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
+from smalti._errors import CompileWarning
 from smalti._frameworks import require
 
 Name = TypeVar("Name", bound=Hashable)
@@ -20,6 +24,22 @@ _ROUNDS = [(2, math.inf), (4, 1.6), (8, 1.15)]
 #: Many times any GPU's L2 cache.
 _ARENA_BYTES = 1 << 30
 _CYCLES_FOR_A_LAUNCH = 60_000
+
+
+class Contest(NamedTuple):
+    """Calls that take the same arguments, and give the same result."""
+
+    calls: Sequence[Call]
+    #: Gives the arguments of each timed call.
+    arguments: Callable[[], Sequence[Any]]
+    example: Sequence[Any]
+    expected: Any
+
+
+def in_parallel(build: Call, configs: Sequence[Any]) -> list[Any]:
+    with warnings.catch_warnings(), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        warnings.simplefilter("ignore", CompileWarning)  # Some spill, and their times say so.
+        return list(pool.map(build, configs))
 
 
 class Supply:

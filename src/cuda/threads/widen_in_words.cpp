@@ -1,11 +1,12 @@
-// Unrolls the loops that widen values of up to 8 bits into registers of 16-bit floats, and computes
-// those two at a time (see packed_half_math.h). Needs flat buffers.
+// Unrolls the loops that widen values of up to 8 bits into registers of 16-bit floats or of bytes,
+// and computes those a word at a time (see packed_half_math.h and packed_byte_math.h). Needs flat
+// buffers.
 //
-//   for i in 8: a[i] = float16(w[0] >> 4 * i & 15) * s[0]   ->   a32[0] = fma(...); ...; a32[3] =
-//   ...
+//   for i in 8: a[i] = float16(w[0] >> 4 * i & 15) * s[0]   ->   a32[0] = fma(...); ...
 #include <algorithm>
 
 #include "cuda/passes.h"
+#include "cuda/threads/packed_byte_math.h"
 #include "cuda/threads/packed_half_math.h"
 #include "ir/walk.h"
 #include "passes/access.h"
@@ -17,9 +18,11 @@ constexpr int64_t kMostTrips = 512;
 
 bool is_half(DataType type) { return type == kFloat16 || type == kBFloat16; }
 
-class Pairer {
+bool is_byte(DataType type) { return type.bits == 8 && !type.is_bool(); }
+
+class Widener {
  public:
-  explicit Pairer(Lowering& state) : state_(state), analyzer_(state.function, state.kernel) {}
+  explicit Widener(Lowering& state) : state_(state), analyzer_(state.function, state.kernel) {}
 
   Block rewrite_block(const Block& block) {
     const Analyzer::Scope scope(analyzer_);
@@ -39,21 +42,28 @@ class Pairer {
 
  private:
   bool is_widening(const Expr& node) const {
-    if (node.op() != Op::Cast || !is_half(node.type())) return false;
+    if (node.op() != Op::Cast) return false;
     const Expr& from = node.arg(0);
+    if (is_byte(node.type())) {
+      return from->reads_memory &&
+             (from.type().is_packed() || (from.type().is_integer() && from.type().bits > 8 &&
+                                          analyzer_.bounds(from).within(-127, 127)));
+    }
+    if (!is_half(node.type())) return false;
     return from.type().bits <= 8 || (from.type().is_integer() && from->reads_memory &&
                                      analyzer_.bounds(from).within(-255, 255));
   }
 
-  /// A body that only stores a half in a register, as one statement.
+  /// A body that only stores a half or a byte in a register, as one statement.
   std::optional<Store> only_store(const Block& body) const {
     const auto* store = body.empty() ? nullptr : body.back().as<Store>();
-    if (store == nullptr || !is_half(store->value.type()) ||
-        !state_.machine.offers("fma." + store->value.type().name() + "x2"))
+    if (store == nullptr) return std::nullopt;
+    const DataType type = store->value.type();
+    if (!is_byte(type) && !(is_half(type) && state_.machine.offers("fma." + type.name() + "x2")))
       return std::nullopt;
     const Buffer& array = store->target->buffer;
-    if (array->scope != Scope::Local || array->base || static_shape(array)[0] % 2 != 0 ||
-        effects_of(body).reads.contains(array)) {
+    if (array->scope != Scope::Local || array->base ||
+        static_shape(array)[0] * type.bits % kWord != 0 || effects_of(body).reads.contains(array)) {
       return std::nullopt;
     }
     Store result = *store;
@@ -75,7 +85,10 @@ class Pairer {
     }
     int64_t inner = 0;
     if (const auto store = only_store(loop->body)) {
-      inner = contains(store->value, [&](const Expr& node) { return is_widening(node); }) ? 1 : 0;
+      const auto widens = [&](const Expr& node) {
+        return node.type().bits == store->value.type().bits && is_widening(node);
+      };
+      inner = contains(store->value, widens) ? 1 : 0;
     }
     for (const Stmt& each : loop->body) inner += widening_trips(each);
     return std::min(inner * *loop->extent.as_int(), kMostTrips + 1);
@@ -115,15 +128,24 @@ class Pairer {
   /// None of the held stores reads what another writes, so they may run in any order.
   void flush(Block& out) {
     if (held_.empty()) return;
-    HalfPairs pairs(state_, array_->type, held_.begin()->second.location(), out);
-    for (const auto& [index, stmt] : held_) {
-      if (!held_.contains(index ^ 1)) {
-        out.push_back(stmt);
-      } else if (index % 2 == 0) {
-        const Expr word =
-            pairs.pair(stmt.as<Store>()->value, held_.at(index + 1).as<Store>()->value);
-        out.push_back(stmt.with(Store{address(pairs.words_of(array_), {index / 2}), word}));
+    const SourceLocation& at = held_.begin()->second.location();
+    HalfPairs pairs(state_, array_->type, at, out);
+    ByteQuads quads(state_, at, out);
+    const int64_t lanes = kWord / array_->type.bits;
+    for (auto first = held_.begin(); first != held_.end();) {
+      const int64_t number = first->first / lanes;
+      Block stores;
+      for (; first != held_.end() && first->first / lanes == number; ++first)
+        stores.push_back(first->second);
+      const auto value = [&](int lane) { return stores[lane].as<Store>()->value; };
+      Expr word;
+      if (std::ssize(stores) == lanes) {
+        word = lanes == 2 ? pairs.pair(value(0), value(1))
+                          : quads.quad({value(0), value(1), value(2), value(3)});
       }
+      if (word.defined())
+        stores = {stores[0].with(Store{address(pairs.words_of(array_), {number}), word})};
+      append(out, stores);
     }
     held_.clear();
   }
@@ -136,9 +158,9 @@ class Pairer {
 
 }  // namespace
 
-void widen_in_pairs(Lowering& state) {
+void widen_in_words(Lowering& state) {
   const Block body = state.kernel.body;
-  state.kernel.body = Pairer(state).rewrite_block(body);
+  state.kernel.body = Widener(state).rewrite_block(body);
 }
 
 }  // namespace smalti::cuda
