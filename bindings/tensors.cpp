@@ -200,6 +200,8 @@ struct Allocator {
   nb::handle type_name;
   nb::handle direct;  ///< Optional: a quicker function of the shape, the strides and `dtype`.
   nb::handle dtype;
+  /// Above 0, `direct` is NumPy's, takes no strides, and serves arrays of fewer bytes than this.
+  int64_t small_bytes = 0;
   std::optional<DataType> held;  ///< The type that the tensors from `direct` have shown.
   /// The latest shape given to `direct`, and the tuples that stood for it.
   Shape shape;
@@ -215,7 +217,8 @@ Allocator& allocator_for(nb::handle like, DataType type, DeviceKind device) {
   static const nb::handle find = framework_function("direct_allocator");
   Allocator made{like.type().inc_ref(), type, device, nb::cast(type.name()).release()};
   const nb::object found = find(like, made.type_name, device == DeviceKind::Cuda);
-  if (!found.is_none() && reader_of(like).api != nullptr) {
+  if (!found.is_none() && (reader_of(like).api != nullptr || reader_of(like).is_numpy)) {
+    if (reader_of(like).is_numpy) made.small_bytes = nb::cast<int64_t>(found[2]);
     made.direct = nb::object(found[0]).release();
     made.dtype = nb::object(found[1]).release();
   }
@@ -240,6 +243,8 @@ void set_shape(Allocator& allocator, const Shape& shape) {
 nb::object allocate_directly(Allocator& allocator, const Shape& shape) {
   if (!allocator.sizes.is_valid() || allocator.shape != shape) set_shape(allocator, shape);
   // Copies, since another thread may set another shape meanwhile.
+  if (allocator.small_bytes > 0)
+    return call_function(allocator.direct, nb::object(allocator.sizes), allocator.dtype);
   return call_function(allocator.direct, nb::object(allocator.sizes), nb::object(allocator.strides),
                        allocator.dtype);
 }
@@ -390,7 +395,15 @@ bool read_address(nb::handle tensor, TensorView& view) {
 nb::object allocate_tensor(nb::handle like, const Shape& shape, DataType type, Device device,
                            TensorView& view) {
   Allocator& allocator = allocator_for(like, type, device.kind);
-  if (allocator.direct.is_valid()) {
+  if (allocator.small_bytes > 0) {
+    double bytes = type.bytes();
+    for (const int64_t size : shape) bytes *= static_cast<double>(size);
+    if (bytes < static_cast<double>(allocator.small_bytes)) {
+      nb::object array = allocate_directly(allocator, shape);
+      read_numpy(array, view);
+      return array;
+    }
+  } else if (allocator.direct.is_valid()) {
     nb::object tensor = allocate_directly(allocator, shape);
     read_allocated(allocator, tensor, shape, view);
     ask_for_huge_pages(view);

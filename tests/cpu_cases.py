@@ -204,7 +204,7 @@ def functions() -> Case:
     def main(
         X: T.Tensor((n,), "float32"),
         Y: T.Tensor((n,), "float32"),
-        Out: T.Tensor((11, n), "float32"),
+        Out: T.Tensor((12, n), "float32"),
         Whole: T.Tensor((3, n), "int32"),
     ):
         with T.Kernel(1):
@@ -220,6 +220,7 @@ def functions() -> Case:
                 Out[8, i] = T.log2(X[i])
                 Out[9, i] = T.erf(X[i])
                 Out[10, i] = T.sin(X[i])
+                Out[11, i] = T.expm1(X[i])
                 Whole[0, i] = T.cast(X[i] * 1e8, "int32")
                 Whole[1, i] = T.cast(X[i], "int8")
                 Whole[2, i] = T.cast(X[i], "uint16")
@@ -232,7 +233,8 @@ def functions() -> Case:
         w = x.astype(np.float64)
         rows = [np.exp(w), np.exp2(w), np.tanh(w), np.log(w), 1 / np.sqrt(w)]
         rows += [np.fmax(x, y), np.fmin(x, y), np.floor(abs(x))]
-        floats = np.stack([*rows, np.log2(w), np.vectorize(math.erf)(w), np.sin(w)]).astype("f")
+        rows += [np.log2(w), np.vectorize(math.erf)(w), np.sin(w), np.expm1(w)]
+        floats = np.stack(rows).astype("f")
         whole = [saturated(x * np.float32(1e8), np.int32)]
         whole += [saturated(x, np.int8), saturated(x, np.uint16)]
     return Case(main, [x, y], [floats, np.stack(whole)], rtol=3e-7, atol=1.5e-45)
@@ -344,6 +346,7 @@ PRODUCT_CASES: dict[str, Callable[[], Case]] = {
     "bfloat16_products": lambda: products("bfloat16", "bfloat16", "float32", (48, 80, 64)),
     "int8_products": lambda: products("int8", "int8", "int32", (32, 48, 128)),
     "mixed_sign_products": lambda: products("uint8", "int8", "int32", (16, 32, 64)),
+    "unsigned_products": lambda: products("uint8", "uint8", "int32", (7, 32, 76)),
 }
 VECTOR_CASES: dict[str, Callable[[], Case]] = {
     "float32_products": lambda: products("float32", "float32", "float32", (32, 128, 32)),

@@ -201,8 +201,13 @@ def _allocate_numpy(shape: list[int], name: str) -> Any:
     return np.ndarray(shape, dtype, block, -block.ctypes.data % _CACHE_LINE)
 
 
-def direct_allocator(like: Any, name: str, on_gpu: bool) -> tuple[Any, Any] | None:
-    """What the code from `torch.compile` allocates with, past the dispatcher; and the type."""
+def direct_allocator(like: Any, name: str, on_gpu: bool) -> tuple[Any, ...] | None:
+    """What the code from `torch.compile` allocates with, past the dispatcher; and the type.
+
+    For NumPy it is `np.empty`, the type, and the bytes from which `allocate` aligns an array.
+    """
+    if isinstance(like, np.ndarray):
+        return None if on_gpu else (np.empty, numpy_type(name), _WORTH_ALIGNING)
     torch = sys.modules.get("torch")
     if torch is None or type(like) is not torch.Tensor:
         return None

@@ -36,9 +36,10 @@ def _gpu_name(ordinal: int) -> str:
 def operators_for(tensor: Any, fast_math: bool = False) -> _core.Operators:
     if (launches := listing.get()) is not None:
         return launches.operators(fast_math)
-    on_gpu = getattr(tensor, "is_cuda", None)  # PyTorch answers this far sooner than DLPack.
+    # PyTorch answers this far sooner than DLPack.
+    on_gpu = type(tensor) is not np.ndarray and getattr(tensor, "is_cuda", None)
     if on_gpu is None:
-        on_gpu = type(tensor) is not np.ndarray and is_on_gpu(tensor)
+        on_gpu = is_on_gpu(tensor)
     target = _core.imposed_target() or ("cuda" if on_gpu else "cpu")
     if on_gpu and target == "cuda" and _core.gpus_differ():
         target = _gpu_name(tensor.__dlpack_device__()[1])

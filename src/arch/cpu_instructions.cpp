@@ -67,9 +67,10 @@ void add_portable(std::vector<Instruction>& table) {
 Instruction paired_product(const std::string& feature, int bytes) {
   Instruction entry = product(
       feature, "", kSingle, {1, bytes / 4, 2},
-      fmt::format(R"({{ auto s = $a0, t = $a1; )"
-                  R"(__asm__("vaddps %4, %1, %1; vaddps %3, %2, %2; vfmadd231ps %2, %1, %0" )"
-                  R"(: "+{0}"($d), "+&{0}"(s), "+&{0}"(t) : "{0}"($b0), "{0}"($b1)); }})",
+      fmt::format(R"({{ decltype($a0 + $a1) s, t; )"
+                  R"(__asm__("vaddps %6, %3, %1; vaddps %5, %4, %2; vfmadd231ps %2, %1, %0" )"
+                  R"(: "+{0}"($d), "=&{0}"(s), "={0}"(t) )"
+                  R"(: "{0}"($a0), "{0}"($a1), "{0}"($b0), "{0}"($b1)); }})",
                   bytes == 64 ? 'v' : 'x'));
   entry.name = feature + ".paired.float32";
   entry.meaning = Meaning::PairedProduct;

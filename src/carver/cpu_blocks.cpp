@@ -15,6 +15,8 @@ using programs::sum_type;
 constexpr int64_t kTallStrip = 60;
 constexpr int64_t kShortStrip = 12;
 
+bool is_made(const CpuProblem& p) { return p.source != CpuSource::Matrices; }
+
 /// With wide vectors or tiles, a strip of a stays in the first cache while b streams from the
 /// second. With narrow ones, a b that outgrows the second cache stays panel by panel, and meets a
 /// tall strip.
@@ -29,7 +31,7 @@ int64_t strip_for(const Machine& machine, const CpuProblem& p) {
   // More rows than the first cache has ways may push each other out of it.
   if (p.n <= lanes_of(machine, p.kind.type)) return 8;
   if (p.m >= kTallStrip && std::min(p.n, p.k) > 64 &&
-      p.n * p.k * sum_type(p.kind.type).bytes() > machine.memory("l2").bytes) {
+      p.n * p.k * operand_bytes(machine, p.kind.type) > machine.memory("l2").bytes) {
     return kTallStrip;
   }
   return p.is_swapped ? for_transposing : kShortStrip;
@@ -38,24 +40,26 @@ int64_t strip_for(const Machine& machine, const CpuProblem& p) {
 /// A copy costs time that no product overlaps. It pays where many panels read it, and the rows of
 /// the tensor itself would share the first cache badly.
 bool copies_a(const Machine& machine, const CpuProblem& p, const CpuTiles& tiles) {
-  if (!is_native(machine, p.kind.type) || p.kind.form.is_scaled()) return true;
+  if (!is_native(machine, p.kind.type) || p.kind.form.is_scaled() || is_made(p)) return true;
   // In place, what is ragged is copied anew for each panel.
   if (p.m % tiles.sliver != 0 && p.m < 16 * tiles.strip && p.n > tiles.panel) return true;
   if (p.k % tiles.step != 0 && (p.n >= 8 * tiles.lanes || p.k < 4 * tiles.step)) return true;
   const bool amx = uses_amx(machine, p.kind.type);
   if (p.kind.transpose_a)
-    return amx || tiles.strip > kShortStrip || (p.a_pitch > 256 && p.n > tiles.panel);
+    return tiles.step > 1 || tiles.strip > kShortStrip || (p.a_pitch > 256 && p.n > tiles.panel);
   if (p.n < 8 * tiles.lanes) return false;
   const bool has_wide_blocks = p.n >= 2048 && p.m * p.n / thread_count() >= 1 << 20;
   if (amx) return !p.a_is_aligned || (has_wide_blocks && p.a_pitch >= 2048);
-  return tiles.may_pair || p.a_pitch >= (machine.has("avx512") ? 2048 : 1024);
+  // A tile keeps what its rows must take off the sums, for paired products or offset bytes.
+  if (tiles.may_pair || (p.kind.type == v1::int8 && p.n >= 16 * tiles.lanes)) return true;
+  return p.a_pitch >= (machine.has("avx512") ? 2048 : 1024);
 }
 
 /// b needs no packing if its rows are panels already, or if it is near and is used seldom.
 bool packs_b(const Machine& machine, const CpuProblem& p, const CpuTiles& tiles) {
   const v1::DataType type = p.kind.type;
   if (type != sum_type(type) || p.kind.transpose_b || tiles.strip > kShortStrip || tiles.may_pair ||
-      p.kind.form.is_scaled())
+      p.kind.form.is_scaled() || is_made(p))
     return true;
   const bool is_ragged = p.n % tiles.lanes != 0;
   const int64_t room = machine.memory("l2").bytes;
@@ -72,16 +76,60 @@ bool packs_b(const Machine& machine, const CpuProblem& p, const CpuTiles& tiles)
 /// With 32 registers, a panel of three or four vectors takes fewer loads for each product than one
 /// of two, and the loads bind on some cores. Four take b faster than the third cache gives it.
 void widen_panel(const Machine& machine, const CpuProblem& p, CpuTiles& tiles) {
-  const int64_t bytes = p.n * p.k * sum_type(p.kind.type).bytes();
+  const int64_t bytes = p.n * p.k * operand_bytes(machine, p.kind.type);
   const int64_t room = machine.memory("l2").bytes;
   const bool is_widest = bytes <= room || p.n <= 16 * tiles.lanes;
+  if (machine.has("avx512") && !uses_amx(machine, p.kind.type) && !p.is_swapped && p.m > 16 &&
+      ceil_div(p.n, tiles.lanes) == 3) {
+    tiles.panel = 3 * tiles.lanes;
+    tiles.strip = 8;
+    return;
+  }
   // A few rows may read b in place, unless it is far.
   const int64_t few_rows = is_widest || bytes <= 2 * room ? 96 : 32;
-  if (!machine.has("avx512") || uses_amx(machine, p.kind.type) || tiles.may_pair ||
-      p.m <= few_rows || p.n < 8 * tiles.lanes || p.k < 64)
+  if (!machine.has("avx512") || uses_amx(machine, p.kind.type) || p.m <= few_rows ||
+      p.n < (is_made(p) ? 4 : 8) * tiles.lanes || p.k < 64)
     return;
+  if (tiles.may_pair) {
+    // Two vectors of three are paired, which keeps the adders as busy as the multipliers. Seven
+    // rows then fill the registers.
+    if (std::ranges::count(machine.units, "add", &Unit::name) == 0 || p.is_swapped || p.k < 256)
+      return;
+    tiles.panel = 3 * tiles.lanes;
+    tiles.sliver = tiles.strip = 7;
+    return;
+  }
   tiles.panel = (is_widest ? 4 : 3) * tiles.lanes;
   if (!is_widest && !p.is_swapped) tiles.strip = 8;
+}
+
+/// Makes a strip a whole part of a line of pixels, if there is one that fills the registers. It is
+/// then read in place.
+bool fit_to_lines(const Machine& machine, const CpuProblem& p, CpuTiles& tiles) {
+  constexpr int64_t kTallest = 32;
+  constexpr int64_t kShortestStep = 48;  // Each is a call, which loads and stores its sums.
+  if (p.line == 0 || tiles.step < kShortestStep || uses_amx(machine, p.kind.type) ||
+      !is_native(machine, p.kind.type))
+    return false;
+  const int64_t most_sums = machine.has("avx512") ? 24 : 12;
+  int64_t best = most_sums / 2;
+  for (int64_t vectors = most_sums / 6; vectors >= 2; vectors /= 2) {
+    if (vectors > 2 && p.n <= 2 * tiles.lanes) continue;
+    for (int64_t strip = 1; strip <= kTallest; ++strip) {
+      const int64_t sums = strip / ceil_div(strip, most_sums / vectors) * vectors;
+      if (p.line % strip != 0 || sums <= best) continue;
+      best = sums;
+      tiles.sliver = tiles.strip = strip;
+      tiles.panel = vectors * tiles.lanes;
+    }
+  }
+  return best > most_sums / 2;
+}
+
+/// What an instruction, or any that may stand for it, takes along k.
+int64_t least_step(const Machine& machine, v1::DataType type) {
+  if (uses_amx(machine, type)) return 64 / type.bytes();
+  return type == sum_type(type) ? 1 : 4;
 }
 
 /// Those that share one product. Each should get a few blocks, unless the products divide evenly.
@@ -93,7 +141,9 @@ int64_t threads_for(const CpuProblem& problem) {
 
 /// The multiply-adds of one issue on each of a core's units.
 int64_t breadth_of(const Machine& machine, const CpuProblem& p, const CpuTiles& tiles) {
-  return uses_amx(machine, p.kind.type) ? 800 / p.kind.type.bytes() : 2 * tiles.lanes;
+  const v1::DataType type = p.kind.type;
+  if (uses_amx(machine, type)) return 800 / type.bytes();
+  return 2 * tiles.lanes * sum_type(type).bytes() / operand_bytes(machine, type);
 }
 
 /// How the threads share a product: so many stand along m, along n and along k.
@@ -120,7 +170,8 @@ class Blocking {
   CpuBlocks best() const {
     constexpr int64_t kShortestPart = 256;
     constexpr int64_t kNarrow = 96;
-    const int64_t most_parts = p_.kind.form.is_plain() ? std::min(threads_, k_ / kShortestPart) : 1;
+    const int64_t most_parts =
+        p_.kind.form.is_plain() && !is_made(p_) ? std::min(threads_, k_ / kShortestPart) : 1;
     const int64_t usual = 1024 / bytes_;  // The depth of a round.
     CpuBlocks chosen;
     double least = 0;
@@ -168,21 +219,23 @@ class Blocking {
     const int64_t rows = ceil_div(p_.m, grid.down);
     const int64_t share = ceil_div(p_.n, grid.across * t_.panel);
     // Few rows spend their time waiting for b. Its next round then gets room to arrive early.
-    const bool streams_b = t_.packed > 0 && rows <= kFewRows &&
+    const bool streams_b = t_.packed > 0 && p_.source != CpuSource::LowBitWeight &&
+                           rows <= kFewRows &&
                            (rows + share * t_.panel) * terms * bytes_ > second_cache_ / 2;
     const int64_t in_place = std::max(second_cache_ / 4 / (t_.panel * bytes_), t_.depth);
     const int64_t room = (t_.packed > 0 ? t_.packed : in_place) / (streams_b ? 2 : 1);
-    int64_t widest =
-        std::max<int64_t>(room / std::max(std::min(depth, terms), programs::kShallowest), 1);
+    // Rounds start on cache lines. Paired products need whole copies of a.
+    const int64_t least = t_.may_pair ? t_.depth : round_up(16, t_.step);
+    const int64_t held_at_least = std::min(round_up(depth, least), terms);
+    int64_t widest = std::max<int64_t>(room / std::max(held_at_least, programs::kShallowest), 1);
     if (t_.sums > 0) widest = std::min(widest, t_.sums);
     const int64_t panels = ceil_div(share, ceil_div(share, widest));
 
-    // Rounds start on cache lines, and hold whole copies of a if they can.
+    // Other rounds too hold whole copies of a if they can.
     int64_t most = room / panels;
     if (streams_b) most = std::min(most, std::max<int64_t>(terms / 4, 256 / bytes_));
-    const int64_t unit =
-        t_.copies_a && most >= t_.depth ? t_.depth : std::max<int64_t>(t_.step, 16);
-    const int64_t rounds = terms <= most ? 1 : ceil_div(terms, most / unit * unit);
+    const int64_t unit = t_.copies_a && most >= t_.depth ? t_.depth : least;
+    const int64_t rounds = terms <= most ? 1 : ceil_div(terms, std::max(most / unit * unit, unit));
     const int64_t held = rounds == 1 ? terms : round_up(ceil_div(terms, rounds), unit);
     if (rounds > 1 && is_crowded() && panels == share && rows > kFewRows) grid.down *= 2;
     if (rounds > 1 && t_.sums > 0)
@@ -230,6 +283,8 @@ class Blocking {
   /// Blocks of one round keep their panels, so each can be cut into pieces of a few strips for
   /// little, and the faster threads take more. Paired products would sum their terms again.
   int64_t piece_of(const CpuBlocks& blocks) const {
+    // Panels that pass through another tile are not kept.
+    if (p_.source == CpuSource::LowBitWeight || p_.kind.form.b_scale) return blocks.rows;
     if (threads_ == 1 || t_.may_pair || !has_one_round(blocks)) return blocks.rows;
     if (t_.packed == 0)
       return blocks.rows < 8 * t_.strip ? blocks.rows : round_up(blocks.rows / 4, t_.sliver);
@@ -252,27 +307,40 @@ class Blocking {
 
 }  // namespace
 
+int64_t step_along_run(const Machine& machine, v1::DataType type, int64_t length) {
+  constexpr int64_t kLongest = 384;
+  const int64_t least = least_step(machine, type);
+  if (length <= kLongest) return round_up(length, least);
+  const int64_t unit = std::max<int64_t>(least, 16);
+  for (int64_t step = kLongest; step >= kLongest / 6; step -= unit) {
+    if (length % step == 0) return step;
+  }
+  return round_up(ceil_div(length, ceil_div(length, kLongest)), unit);
+}
+
 CpuTiles packed_tiles(const Machine& machine, const CpuProblem& problem, bool fast_math) {
   constexpr int64_t kSmallCache = 512 << 10;
   constexpr int64_t kSummedRows = 1024;
   const v1::DataType type = problem.kind.type;
   const bool amx = uses_amx(machine, type);
-  const int64_t bytes = (amx ? type : sum_type(type)).bytes();
+  const int64_t bytes = operand_bytes(machine, type);
   const int64_t lanes = lanes_of(machine, type);
   CpuTiles tiles{.strip = strip_for(machine, problem),
                  .sliver = amx ? 16 : 4,
                  .panel = problem.n > lanes ? 2 * lanes : lanes,
                  .lanes = lanes,
-                 .step = amx                      ? 64 / bytes
-                         : type == sum_type(type) ? 1
-                                                  : 4,
+                 .step = problem.step > 0 ? problem.step : least_step(machine, type),
                  .transposes_result = problem.is_swapped,
-                 .may_pair = fast_math && !amx && sum_type(type) == v1::float32};
+                 .may_pair = fast_math && bytes == 4 && type.is_float()};
   widen_panel(machine, problem, tiles);
-  tiles.copies_a = copies_a(machine, problem, tiles);
+  tiles.copies_a = !fit_to_lines(machine, problem, tiles) && copies_a(machine, problem, tiles);
   tiles.may_pair = tiles.may_pair && tiles.copies_a;
   tiles.has_ragged_step = !tiles.copies_a && problem.k % tiles.step != 0;
-  tiles.depth = (tiles.copies_a ? 1024 : 4096) / bytes;
+  // Gathering a strip starts slowly, so it takes all that the first cache has room for.
+  const int64_t gathered =
+      problem.source == CpuSource::Images ? machine.memory("l1").bytes / 20 : 1024;
+  tiles.depth =
+      std::max<int64_t>((tiles.copies_a ? gathered : 4096) / bytes / tiles.step, 1) * tiles.step;
   int64_t room = machine.memory("l2").bytes;
   // The hardware follows rows that are read once, and those of a small tensor are at hand.
   tiles.prefetches =
@@ -297,7 +365,7 @@ CpuTiles packed_tiles(const Machine& machine, const CpuProblem& problem, bool fa
           : problem.n % lanes != 0;
   // A product that leaves one tensor takes none in place.
   const bool spares_b = tiles.packed == 0 && problem.m % tiles.sliver != 0 && tiles.copies_a;
-  if (prefers_tile || stalls || spares_b || problem.is_swapped ||
+  if (is_made(problem) || prefers_tile || stalls || spares_b || problem.is_swapped ||
       problem.kind.form.batching == programs::Batching::Experts ||
       problem.kind.result != sum_type(type))
     tiles.sums =
@@ -307,6 +375,14 @@ CpuTiles packed_tiles(const Machine& machine, const CpuProblem& problem, bool fa
   tiles.writes_strips = tiles.sums > 0 && !problem.is_swapped && problem.k * bytes <= 256 &&
                         problem.n * problem.kind.result.bytes() % 64 != 0;
   return tiles;
+}
+
+Shape code_of(const CpuTiles& t) {
+  int64_t flags = 0;
+  for (const bool flag :
+       {t.copies_a, t.has_ragged_step, t.prefetches, t.writes_strips, t.transposes_result})
+    flags = flags << 1 | (flag ? 1 : 0);
+  return {t.strip, t.sliver, t.panel, t.step, t.depth, t.packed, t.sums, flags};
 }
 
 CpuBlocks packed_blocks(const Machine& machine, const CpuProblem& problem, const CpuTiles& tiles) {

@@ -6,6 +6,9 @@
 
 namespace smalti::carver {
 
+/// Where the operands come from. Only matrices are summed in parts.
+enum class CpuSource : uint8_t { Matrices, Images, LowBitWeight };
+
 /// A product as its program sees it.
 struct CpuProblem {
   programs::CpuProductKind kind;
@@ -18,6 +21,9 @@ struct CpuProblem {
   bool b_is_aligned = false;
   bool is_swapped = false;  ///< Its operands are swapped, so it gives the transpose of the result.
   int64_t items = 1;        ///< The products of a batch, or the experts that each take m rows.
+  CpuSource source = CpuSource::Matrices;
+  int64_t step = 0;  ///< Above 0, the terms that the source gives at a time.
+  int64_t line = 0;  ///< Above 0, so many rows at a time of an image's a lie evenly in memory.
 };
 
 struct CpuBlocks {
@@ -27,7 +33,12 @@ struct CpuBlocks {
   int64_t parts = 1;
 };
 
+/// The step for a convolution whose windows are runs of that length. It divides them if it can.
+int64_t step_along_run(const Machine& machine, v1::DataType type, int64_t length);
+
 programs::CpuTiles packed_tiles(const Machine& machine, const CpuProblem& problem, bool fast_math);
+/// What tells its program from those of other tiles.
+Shape code_of(const programs::CpuTiles& tiles);
 /// The blocks with which the busiest thread moves the fewest bytes.
 CpuBlocks packed_blocks(const Machine& machine, const CpuProblem& problem,
                         const programs::CpuTiles& tiles);

@@ -13,22 +13,47 @@ namespace {
 using programs::kFewTokens;
 using programs::QuantKind;
 
-int64_t float_tokens(const QuantKind& kind, int64_t m) {
-  if (m <= 2 * kFewTokens && kind.block == 0)
-    return std::min<int64_t>(std::bit_ceil<uint64_t>(m), kFewTokens);
-  return m <= 48 ? 24 : 144;
+/// Three digits are as much work as float32, whose microkernels do better with many rows.
+bool takes_digits(const Machine& machine, const QuantKind& kind, int64_t m) {
+  return kind.has_bytes() && cpu::has_byte_dots(machine) && (digits_of(kind) == 1 || m <= 24);
 }
 
 }  // namespace
 
+bool takes_panels(const Machine& machine, const QuantKind& kind, int64_t m) {
+  return !takes_digits(machine, kind, m) && (m > 2 * kFewTokens || kind.block > 0);
+}
+
+CpuQuantPanels cpu_quant_panels(const Machine& machine, const QuantKind& kind, int64_t m, int64_t n,
+                                int64_t k, int64_t experts) {
+  const bool is_narrow =
+      kind.operand == v1::bfloat16 && !kind.rounds_blocks && is_native(machine, v1::bfloat16);
+  // An expert with more rows than a block has would widen its weight again.
+  const int64_t rows = std::min(m, 2 * ceil_div(m, experts));
+  const CpuProblem problem{
+      .kind = {.type = is_narrow ? v1::bfloat16 : v1::float32, .result = kind.result},
+      .m = rows,
+      .n = n,
+      .k = k,
+      .items = experts,
+      .source = CpuSource::LowBitWeight,
+      .step = kind.cpu_run()};
+  // Each set of tiles costs a compile, so they are those of one size, or with narrow vectors of
+  // two.
+  CpuProblem typical = problem;
+  typical.m = is_narrow || (!machine.has("avx512") && rows >= 64) ? 512 : 24;
+  typical.n = 256;
+  typical.k = 4096;
+  const programs::CpuTiles tiles = packed_tiles(machine, typical, false);
+  return {problem.kind.type, tiles, packed_blocks(machine, problem, tiles)};
+}
+
 CpuQuantTiles cpu_quant_tiles(const Machine& machine, const QuantKind& kind, int64_t m, int64_t n,
                               int64_t lanes) {
-  // Three digits are as much work as float32, whose microkernels do better with many rows.
-  const bool by_digits =
-      kind.has_bytes() && cpu::has_byte_dots(machine) && (digits_of(kind) == 1 || m <= 24);
-  const int64_t tokens = !by_digits ? float_tokens(kind, m) : m == 1 ? 1 : programs::kDigitTokens;
-  // With few rows of x, blocks shrink until each thread has as many. A tile of widened weights
-  // costs the same however little of it is used.
+  const bool by_digits = takes_digits(machine, kind, m);
+  const int64_t few = std::min<int64_t>(std::bit_ceil<uint64_t>(m), kFewTokens);
+  const int64_t tokens = by_digits && m > 1 ? programs::kDigitTokens : few;
+  // With few rows of x, blocks shrink until each thread has as many.
   const int64_t all = ceil_div(n, lanes);
   const int64_t most = programs::cpu_channels(tokens, lanes) / lanes;
   const int64_t blocks = round_up(ceil_div(all, most), int64_t{thread_count()});

@@ -1,12 +1,25 @@
 // The tiles of the low-bit product on a CPU.
 #pragma once
 
-#include "arch/machine.h"
+#include "carver/cpu_blocks.h"
 #include "programs/quant_product.h"
 
 namespace smalti::carver {
 
-/// Which program a CPU runs.
+/// Whether an expert's m rows of x are so many that they share panels of widened weights.
+bool takes_panels(const Machine& machine, const programs::QuantKind& kind, int64_t m);
+
+struct CpuQuantPanels {
+  v1::DataType operand = v1::float32;
+  programs::CpuTiles tiles;
+  CpuBlocks blocks;
+};
+
+/// For m rows of x in all, and a weight of (n, k) for each expert.
+CpuQuantPanels cpu_quant_panels(const Machine& machine, const programs::QuantKind& kind, int64_t m,
+                                int64_t n, int64_t k, int64_t experts);
+
+/// Which of the other programs a CPU runs.
 struct CpuQuantTiles {
   bool multiplies_digits = false;
   int64_t tokens = 1;  ///< The rows of x in a block.

@@ -82,16 +82,6 @@ Machine with_pool(Machine machine) {
 
 thread_local std::array<int, 2> imposed_cluster;
 
-std::vector<Config> cpu_convolution_list(int64_t channels, int64_t filters) {
-  const int64_t depth = std::min<int64_t>(round_up(channels, 4), 128);
-  std::vector<Config> list;
-  for (const int64_t pixels : {192, 48, 384}) {
-    for (const int64_t columns : {256, 64})
-      list.push_back({pixels, std::min(round_up(filters, 32), columns), depth, 1, 0});
-  }
-  return list;
-}
-
 }  // namespace
 
 OperatorTiles::OperatorTiles(const Machine& machine, bool fast_math)
@@ -159,9 +149,7 @@ Config OperatorTiles::convolution(const ConvolutionKind& kind, const Shape& shap
     const auto make = [&](const Config& c) {
       return function_of([&] { return programs::convolution(kind, tiles_of(c)); });
     };
-    const std::vector<Config> list = machine.kind == MachineKind::Cpu
-                                         ? cpu_convolution_list(kind.channels, shape[3])
-                                         : common_products(machine, inner_type(kind.type), depth);
+    const std::vector<Config> list = common_products(machine, inner_type(kind.type), depth);
     return best_of(rank(Listed(list, sizes, make), model_), list.at(0));
   });
 }

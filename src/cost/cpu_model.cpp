@@ -88,7 +88,10 @@ class CpuKernel {
     const Multiplier* best = nullptr;
     for (const Multiplier& each : model_.multipliers()) {
       const auto [m, n, k] = each.space;
-      if (each.sum == sum && holds(each.a, gemm.a.type()) && holds(each.b, gemm.b.type()) &&
+      // Vectors take bytes of b of either signedness.
+      const bool flips = m == 1 && sum == kInt32 && each.b.bits == 8 && gemm.b.type().bits == 8;
+      if (each.sum == sum && holds(each.a, gemm.a.type()) &&
+          (flips || holds(each.b, gemm.b.type())) &&
           (m == 1 ? gemm.k() % k == 0 : 2 * gemm.m() >= m) &&
           (best == nullptr || each.per_cycle > best->per_cycle)) {
         best = &each;

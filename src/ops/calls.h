@@ -123,6 +123,12 @@ inline int64_t column_multiple(int64_t columns, DataType type) {
   return columns % piece == 0 ? piece : 1;
 }
 
+inline std::vector<Scalar> as_scalars(const Shape& numbers) {
+  std::vector<Scalar> scalars;
+  for (const int64_t number : numbers) scalars.push_back(Scalar::from_int(kInt32, number));
+  return scalars;
+}
+
 /// `tensors` end with the kernel's workspaces.
 inline void launch(const Context& context, const CompiledFunction& kernel,
                    const std::vector<TensorView>& tensors,

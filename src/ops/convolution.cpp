@@ -2,13 +2,16 @@
 #include <algorithm>
 #include <numeric>
 
+#include "carver/cpu_blocks.h"
 #include "ops/factors.h"
+#include "programs/cpu_convolution.h"
 
 namespace smalti::ops {
 namespace {
 
 constexpr int64_t kLargestStep = 1 << 12;
 constexpr int64_t kThinRowBytes = 128;
+constexpr int64_t kFiltersForCopy = 128;
 
 bool is_within(const std::array<int64_t, 2>& pair, int64_t least) {
   return std::ranges::min(pair) >= least && std::ranges::max(pair) <= kLargestStep;
@@ -38,6 +41,56 @@ TensorView Operators::padded_pixels(const Context& context, const TensorView& im
                 }),
          {source, padded}, {Scalar::from_int(kInt32, before)});
   return reshaped(padded, {images.shape[0], images.shape[1], width, channels});
+}
+
+TensorView Operators::cpu_conv2d(const Context& context, const TensorView& x, const TensorView& w,
+                                 const ConvolutionKind& kind, const Shape& shape,
+                                 const ProductOptions& options) {
+  const int64_t channels = kind.channels;
+  const Shape flat = with_rank(shape, 2);
+  const auto& [stride, padding, dilation] = kind.window;
+  const int64_t across = dilation[1] == 1 ? 1 : kind.taps[1];
+  const int64_t runs = kind.taps[0] * across;
+  const int64_t length = kind.taps[1] / across * channels;
+  const TensorView filters = reshaped(dense(context, w), {flat[1], runs, length});
+  const int64_t step = carver::step_along_run(machine_, kind.type, length);
+  // Images are read in place only with their padding in memory, and many filters pay for that copy.
+  const bool may_stay = length % step == 0 && !x.is_empty() &&
+                        (padding[1] == 0 || flat[1] >= kFiltersForCopy * stride[0] * stride[1]);
+  const carver::CpuProblem problem{.kind = {kind.type, false, true, kind.epilogue.result},
+                                   .m = flat[0],
+                                   .n = flat[1],
+                                   .k = runs * round_up(length, step),
+                                   .source = carver::CpuSource::Images,
+                                   .step = step,
+                                   .line = may_stay ? shape[2] : 0};
+  const programs::CpuTiles tiles = packed_tiles(machine_, problem, false);
+  const carver::CpuBlocks blocks = packed_blocks(machine_, problem, tiles);
+  Shape scalars{shape[1], stride[0], padding[0], dilation[0], across};
+  TensorView images;
+  if (tiles.copies_a) {
+    images = reshaped(dense(context, x), {x.shape[0], x.shape[1], x.shape[2] * channels});
+    scalars.insert(scalars.end(),
+                   {shape[2], stride[1] * channels, padding[1] * channels, dilation[1] * channels});
+  } else {
+    const int64_t width = x.shape[2] + 2 * padding[1];
+    images =
+        padding[1] > 0 ? padded_pixels(context, x, width, channels, padding[1]) : dense(context, x);
+    images = reshaped(images, {x.shape[0], x.shape[1], across, shape[2], length});
+    const Shape strides{x.shape[1] * width * channels, width * channels, dilation[1] * channels,
+                        stride[1] * channels};
+    std::ranges::copy(strides, images.strides.begin());
+  }
+  scalars.insert(scalars.end(), {blocks.rows, blocks.columns, blocks.steps});
+  const bool is_ragged = length % step != 0;
+  Key key{"convolution", carver::code_of(tiles)};
+  key.second.insert(key.second.end(),
+                    {code_of(kind.type), code_of(kind.epilogue), code_of(is_ragged)});
+  return launch_with_epilogue(
+      context,
+      kernel(key,
+             [&] { return programs::cpu_convolution(kind.type, kind.epilogue, tiles, is_ragged); }),
+      {images, filters}, shape, flat, kind.epilogue, options, {}, as_scalars(scalars));
 }
 
 TensorView Operators::conv2d(const Context& context, const TensorView& x, const TensorView& w,
@@ -73,11 +126,17 @@ TensorView Operators::conv2d(const Context& context, const TensorView& x, const 
                     options);
   }
 
+  if (!has_gpu_programs()) {
+    checks.require((x.shape[2] + 3 * kLargestStep) * x.shape[3] < kInt32SizeLimit,
+                   "a row of an image is too long");
+    return cpu_conv2d(context, x, w, kind, shape, options);
+  }
+
   TensorView images = x;
   TensorView filters = w;
   const int64_t piece = kGpuAlignment / x.type.bytes();
   const int64_t few = round_up(x.shape[3], piece / std::gcd(piece, window.stride[1]));
-  if (has_gpu_programs() && !x.is_empty() && window.dilation[1] == 1 && kind.taps[1] > 1 &&
+  if (!x.is_empty() && window.dilation[1] == 1 && kind.taps[1] > 1 &&
       kind.taps[1] * few * x.type.bytes() <= kThinRowBytes) {
     // With so few channels, a row of taps becomes the channels of one tap, in overlapping views.
     const int64_t width = round_up(x.shape[2] + 2 * window.padding[1], piece);

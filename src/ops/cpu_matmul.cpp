@@ -34,9 +34,7 @@ Shape key_of(const CpuProductKind& kind, Shape tiles) {
 }
 
 Shape key_of(const CpuProductKind& kind, const programs::CpuTiles& t) {
-  return key_of(kind, Shape{t.strip, t.panel, t.depth, t.packed, t.sums, code_of(t.copies_a),
-                            code_of(t.has_ragged_step), code_of(t.prefetches),
-                            code_of(t.writes_strips), code_of(t.transposes_result)});
+  return key_of(kind, carver::code_of(t));
 }
 
 Shape key_of(const CpuProductKind& kind, const programs::ThinTiles& t) {
@@ -44,8 +42,7 @@ Shape key_of(const CpuProductKind& kind, const programs::ThinTiles& t) {
 }
 
 std::vector<Scalar> scalars_of(const CpuBlocks& blocks) {
-  return {Scalar::from_int(kInt32, blocks.rows), Scalar::from_int(kInt32, blocks.columns),
-          Scalar::from_int(kInt32, blocks.steps)};
+  return as_scalars({blocks.rows, blocks.columns, blocks.steps});
 }
 
 }  // namespace

@@ -187,6 +187,10 @@ class Operators {
                        const TensorView& weight, const TensorView* bias, double epsilon);
   TensorView cpu_matmul(const Context& context, const TensorView& a, const TensorView& b,
                         DataType result_type);
+  /// `shape` is the result's.
+  TensorView cpu_conv2d(const Context& context, const TensorView& x, const TensorView& w,
+                        const ConvolutionKind& kind, const Shape& shape,
+                        const ProductOptions& options);
   /// For any form but the plain one.
   TensorView cpu_products(const Context& context, const Factors& factors, DataType result_type);
   TensorView shallow_matmul(const Context& context, const TensorView& a, const TensorView& b,

@@ -4,6 +4,7 @@
 #include "carver/cpu_quant_tiles.h"
 #include "ops/calls.h"
 #include "ops/operators.h"
+#include "programs/quant_cpu_panels.h"
 
 namespace smalti::ops {
 namespace {
@@ -116,6 +117,13 @@ TensorView Operators::quant_matmul(const Context& context, const TensorView& x,
     if (t.has_partials()) tensors.push_back(context.allocate({t.splits, m, weight.rows}, kFloat32));
     const Key key{"quant_matmul", key_of(kind, carver::code_of(t))};
     compiled = &kernel(key, [&] { return gpu_quant_matmul(kind, t); });
+  } else if (carver::takes_panels(machine_, kind, each)) {
+    const carver::CpuQuantPanels p =
+        carver::cpu_quant_panels(machine_, kind, m, weight.rows, weight.columns, weight.experts);
+    scalars = as_scalars({p.blocks.rows, p.blocks.columns, p.blocks.steps});
+    compiled = &kernel({"quant_matmul", key_of(kind, carver::code_of(p.tiles))}, [&] {
+      return programs::cpu_panel_matmul(kind, weight.lanes, p.operand, p.tiles);
+    });
   } else {
     const carver::CpuQuantTiles on_cpu =
         carver::cpu_quant_tiles(machine_, kind, each, weight.rows, weight.lanes);

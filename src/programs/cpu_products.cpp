@@ -56,236 +56,109 @@ struct Factors {
   }
 };
 
-/// A matrix in the last two axes of a tensor or tile.
+/// A matrix in the last two axes of a tensor.
 T::Region matrix_at(const T::Element& origin, const Buffer& buffer, const Extents& sides) {
   return {origin, joined(std::vector<Value>(buffer.shape().size() - 2, 1), sides)};
 }
 
-/// A block's size is chosen for each call, and only the strips and panels that hold something are
-/// computed. So one kernel suits every size and number of threads. Rows go along x, where the
-/// blocks of one round can keep their panels for each other.
 class PackedProduct {
  public:
   PackedProduct(const CpuProductKind& kind, const CpuTiles& tiles)
       : kind_(kind), t_(tiles), p_(kind, tiles.transposes_result) {}
 
   void record() {
-    for (auto at :
-         T::Kernel(p_.row_tiles(height_), ceil_div(p_.n, width_), p_.layers(), {.threads = 1})) {
-      allocate();
-      p_.enter(at[0], height_, at[2], [&](const Value& row, const Value& rows, const Value& part) {
-        multiply(row, rows, at[1] * width_, part);
-      });
+    const BlockSizes sizes;
+    for (auto at : T::Kernel(p_.row_tiles(sizes.height), ceil_div(p_.n, sizes.width), p_.layers(),
+                             {.threads = 1})) {
+      p_.enter(at[0], sizes.height, at[2],
+               [&](const Value& row, const Value& rows, const Value& part) {
+                 multiply_block(t_, sizes, operands(part), {row, rows, at[1] * sizes.width, part});
+               });
     }
   }
 
  private:
-  static constexpr int64_t kSpareRows = 4;  // They keep the panels' starts out of one cache set.
-
-  /// What a block computes.
-  struct Share {
-    Value part, row, column, rows, columns, panels;
-    Value first, length;  ///< Of its terms.
-    Value rounds;
-  };
-
-  /// A strip of a, over at most `depth` terms.
-  struct Strip {
-    Value top, rows;
-    Value start;  ///< Of the round, among the block's terms.
-    Value done;   ///< Of the round's terms.
-    Value from;   ///< The first term, in the tensors.
-    Value steps, whole_steps;
-  };
-
-  /// Where a panel's sums with a strip are.
-  struct Piece {
-    Value panel, side, place;
-  };
-
-  T::PipelineOptions prefetching() const { return {.num_stages = t_.prefetches ? 2 : 0}; }
-
-  void multiply(const Value& row, const Value& rows, const Value& column, const Value& part) const {
-    const Value columns = T::min(width_, p_.n - column);
-    const Value strips = T::let("strips", ceil_div(rows, t_.strip));
-    const Value share = T::let("share", T::max(ceil_div(p_.k, p_.parts * t_.step), 0)) * t_.step;
-    const Value first = part * share;
-    // An empty sum is still written.
-    const Value length = ceil_div(T::max(T::min(share, p_.k - first), 1), t_.step) * t_.step;
-    const Value held = held_steps_ * t_.step;
-    const Share block{part,  row,     column,
-                      rows,  columns, ceil_div(columns, t_.panel),
-                      first, length,  ceil_div(length, held)};
-
-    for (auto round : T::Pipelined(block.rounds, {.num_stages = 2})) {
-      const Value start = round * held;
-      const Value packed = T::min(held, length - start) / t_.step * t_.step;
-      const Value depths = ceil_div(packed, t_.depth);
-      if (b_) pack_b(block, first + start, packed);
-      for (auto trip : T::Pipelined(strips * depths, prefetching()))
-        multiply_strip(block, start, packed, depths, trip);
-    }
-  }
-
-  void allocate() {
-    if (t_.copies_a)
-      a_ = T::alloc_shared("a", oriented(t_.strip, t_.depth, kind_.transpose_a), kind_.operand());
-    if (t_.packed > 0) {
-      const int64_t rows = t_.packed + t_.packed / kShallowest * kSpareRows;
-      b_ = T::alloc_shared("b", oriented(rows, t_.panel, kind_.transpose_b), kind_.operand());
-    }
-    if (t_.sums > 0)
-      sums_ = T::alloc_fragment("c", {t_.sums, t_.strip, t_.panel}, sum_type(kind_.operand()));
-  }
-
-  /// The constant factor comes last, where the compiler sees that it keeps groups of k together.
-  T::Element in_panel(const Value& panel, const Value& k, const Value& j) const {
-    return b_.at(
-        oriented(panel * held_steps_ * t_.step + panel * kSpareRows + k, j, kind_.transpose_b));
+  BlockOperands operands(const Value& part) const {
+    return {
+        .type = kind_.operand(),
+        .n = p_.n,
+        .k = p_.k,
+        .parts = p_.parts,
+        .transpose_a = kind_.transpose_a,
+        .transpose_b = kind_.transpose_b,
+        .copy_a = std::bind_front(&PackedProduct::copy_a, this),
+        .pack_b = std::bind_front(&PackedProduct::pack_b, this),
+        .store = [&](const Value& i, const Value& j,
+                     const Value& sum) { p_.result(part, i, j) = sum; },
+        .a =
+            [&](const Value& i, const Value& k, const Extents& sides) {
+              return matrix_at(p_.a(oriented(i, k, kind_.transpose_a)), p_.all_a, sides);
+            },
+        .b =
+            [&](const Value& k, const Value& j, const Extents& sides) {
+              return matrix_at(p_.b({k, j}), p_.all_b, sides);
+            },
+        .c = [&](const Value& i, const Value& j,
+                 const Extents& sides) { return matrix_at(p_.result(part, i, j), p_.c, sides); }};
   }
 
   /// In the order in which b lies.
-  void pack_b(const Share& block, const Value& first, const Value& count) const {
+  void pack_b(const Panels& panels, const Terms& terms) const {
     const auto source = [&](const Value& k, const Value& panel, const Value& j) {
-      return p_.b(oriented(first + k, block.column + panel * t_.panel + j, kind_.transpose_b));
+      return p_.b(
+          oriented(terms.first + k, panels.column + panel * t_.panel + j, kind_.transpose_b));
     };
     if (kind_.form.b_scale) {
       const Buffer scales = T::alloc_fragment("column_scales", {t_.panel}, T::float32);
-      for (auto panel : T::serial(block.panels)) {
-        each_scale_block(
-            first, count, [&](const Value& number, const Value& from, const Value& terms) {
-              for (auto j : T::Parallel(t_.panel))
-                scales(j) = p_.items.b_scale(block.column + panel * t_.panel + j, number);
-              for (auto at : T::Parallel(oriented(terms, t_.panel, kind_.transpose_b))) {
-                const Value k = from + at[kind_.transpose_b ? 1 : 0];
-                const Value& j = at[kind_.transpose_b ? 0 : 1];
-                in_panel(panel, k, j) = T::cast(source(k, panel, j), T::float32) * scales(j);
-              }
-            });
+      for (auto panel : T::serial(panels.count)) {
+        each_scale_block(terms, [&](const Value& number, const Value& from, const Value& count) {
+          for (auto j : T::Parallel(t_.panel))
+            scales(j) = p_.items.b_scale(panels.column + panel * t_.panel + j, number);
+          for (auto at : T::Parallel(oriented(count, t_.panel, kind_.transpose_b))) {
+            const Value k = from + at[kind_.transpose_b ? 1 : 0];
+            const Value& j = at[kind_.transpose_b ? 0 : 1];
+            panels.at(panel, k, j) = T::cast(source(k, panel, j), T::float32) * scales(j);
+          }
+        });
       }
     } else if (kind_.transpose_b) {
-      for (auto [panel, j, k] : T::Parallel(block.panels, t_.panel, count))
-        in_panel(panel, k, j) = source(k, panel, j);
+      for (auto [panel, j, k] : T::Parallel(panels.count, t_.panel, terms.count))
+        panels.at(panel, k, j) = source(k, panel, j);
     } else {
-      for (auto [k, panel, j] : T::Parallel(count, block.panels, t_.panel))
-        in_panel(panel, k, j) = source(k, panel, j);
+      for (auto [k, panel, j] : T::Parallel(terms.count, panels.count, t_.panel))
+        panels.at(panel, k, j) = source(k, panel, j);
     }
   }
 
-  /// `body` gets each block of k that so many terms from `first` on meet, then where among them it
+  /// `body` gets each block of k that the terms meet, then where among them it
   /// starts, and how many it has.
   static void each_scale_block(
-      const Value& first, const Value& count,
+      const Terms& terms,
       const std::function<void(const Value&, const Value&, const Value&)>& body) {
+    const auto& [first, count] = terms;
     for (auto number : T::serial(first / kScaleBlock, ceil_div(first + count, kScaleBlock))) {
       const Value from = T::let("from", T::max(number * kScaleBlock - first, 0));
       body(number, from, T::min((number + 1) * kScaleBlock - first, count) - from);
     }
   }
 
-  void copy_a(const Strip& strip) const {
-    const Value terms = strip.steps * t_.step;
-    T::copy(p_.a(oriented(strip.top, strip.from, kind_.transpose_a)),
-            {a_(0, 0),
-             oriented(ceil_div(strip.rows, t_.sliver) * t_.sliver, terms, kind_.transpose_a)});
+  void copy_a(const Buffer& strip, const Value& top, const Value& rows, const Terms& terms) const {
+    T::copy(p_.a(oriented(top, terms.first, kind_.transpose_a)),
+            {strip(0, 0),
+             oriented(ceil_div(rows, t_.sliver) * t_.sliver, terms.count, kind_.transpose_a)});
     if (!kind_.form.a_scale) return;
-    each_scale_block(
-        strip.from, terms, [&](const Value& number, const Value& from, const Value& count) {
-          for (auto i : T::serial(strip.rows)) {
-            const Value scale = T::let("scale", p_.items.a_scale(strip.top + i, number));
-            for (auto k : T::Parallel(count))
-              a_.at(oriented(i, from + k, kind_.transpose_a)) *= scale;
-          }
-        });
-  }
-
-  void multiply_strip(const Share& block, const Value& start, const Value& packed,
-                      const Value& depths, const Value& trip) const {
-    const Value number = T::let("strip", T::max(trip / depths, 0));
-    const Value top = block.row + number * t_.strip;
-    const Value rows = T::min(t_.strip, block.rows - number * t_.strip);
-    const Value done = T::let("done", T::max(trip % depths, 0)) * t_.depth;
-    const Value from = block.first + start + done;
-    const Value steps = T::let("steps", T::min(t_.depth / t_.step, (packed - done) / t_.step));
-    const Value whole_steps =
-        t_.has_ragged_step
-            ? T::let("whole_steps", T::min(steps, T::max((p_.k - from) / t_.step, 0)))
-            : steps;
-    const Strip strip{top, rows, start, done, from, steps, whole_steps};
-    if (a_) copy_a(strip);
-    const Value first_place =
-        T::let("first_place", T::if_then_else(block.rounds > 1, number * block.panels, 0));
-    const Value is_summed = start + done + steps * t_.step >= block.length;
-    for (auto panel : T::Pipelined(block.panels, prefetching())) {
-      const Value side = block.column + panel * t_.panel;
-      const Value is_kept = block.rounds > 1 || depths > 1 || t_.writes_strips;
-      const Value place = T::let("place", T::if_then_else(is_kept, first_place + panel, 0));
-      along_columns(block, strip, {panel, side, place}, t_.panel);
-      if (sums_ && !t_.writes_strips) {
-        T::If(is_summed, [&] {
-          for (auto [i, j] : T::Parallel(rows, t_.panel))
-            p_.result(block.part, top + i, side + j) = sums_(place, i, j);
-        });
+    each_scale_block(terms, [&](const Value& number, const Value& from, const Value& count) {
+      for (auto i : T::serial(rows)) {
+        const Value scale = T::let("scale", p_.items.a_scale(top + i, number));
+        for (auto k : T::Parallel(count))
+          strip.at(oriented(i, from + k, kind_.transpose_a)) *= scale;
       }
-    }
-    if (!t_.writes_strips) return;
-    T::If(is_summed, [&] {
-      for (auto [i, j] : T::Parallel(rows, block.columns)) {
-        p_.result(block.part, top + i, block.column + j) =
-            sums_(first_place + j / t_.panel, i, j % t_.panel);
-      }
-    });
-  }
-
-  /// With as few vectors, up to `n` columns, as reach the block's last.
-  void along_columns(const Share& block, const Strip& strip, const Piece& piece, int64_t n) const {
-    if (n == t_.lanes) return along_rows(block, strip, piece, n);
-    T::If(
-        block.columns - piece.panel * t_.panel > n - t_.lanes,
-        [&] { along_rows(block, strip, piece, n); },
-        [&] { along_columns(block, strip, piece, n - t_.lanes); });
-  }
-
-  /// A whole strip at once, and a last one in slivers.
-  void along_rows(const Share& block, const Strip& strip, const Piece& piece, int64_t n) const {
-    const auto multiply = [&](const Value& i, int64_t m, const Value& k, int64_t size) {
-      const T::Element a = a_ ? a_.at(oriented(i, k, kind_.transpose_a))
-                              : p_.a(oriented(strip.top + i, strip.from + k, kind_.transpose_a));
-      const T::Element b =
-          b_ ? in_panel(piece.panel, strip.done + k, 0) : p_.b({strip.from + k, piece.side});
-      const T::Element c =
-          sums_ ? sums_(piece.place, i, 0) : p_.result(block.part, strip.top + i, piece.side);
-      T::gemm(matrix_at(a, a_ ? a_ : p_.all_a, oriented(m, size, kind_.transpose_a)),
-              matrix_at(b, b_ ? b_ : p_.all_b, oriented(size, n, kind_.transpose_b)),
-              matrix_at(c, sums_ ? sums_ : p_.c, {m, n}),
-              {.transpose_A = kind_.transpose_a,
-               .transpose_B = kind_.transpose_b,
-               .clear_accum = strip.start + strip.done == 0 && k == 0});
-    };
-    const auto along_k = [&](const Value& i, int64_t m) {
-      for (auto step : T::serial(strip.whole_steps)) multiply(i, m, step * t_.step, t_.step);
-      if (!t_.has_ragged_step) return;
-      T::If(strip.whole_steps < strip.steps,
-            [&] { multiply(i, m, strip.whole_steps * t_.step, t_.step); });
-    };
-    const auto whole_strip = [&] {
-      if (!t_.may_pair || n < t_.panel) return along_k(0, t_.strip);
-      T::If(
-          strip.steps * t_.step == t_.depth, [&] { multiply(0, t_.strip, 0, t_.depth); },
-          [&] { along_k(0, t_.strip); });
-    };
-    T::If(strip.rows > t_.strip - t_.sliver, whole_strip, [&] {
-      for (auto i : T::serial(ceil_div(strip.rows, t_.sliver))) along_k(i * t_.sliver, t_.sliver);
     });
   }
 
   const CpuProductKind& kind_;
   const CpuTiles& t_;
   Factors p_;
-  Value height_ = T::max(T::Scalar("height", T::int32), 1);
-  Value width_ = T::max(T::Scalar("width", T::int32), 1);
-  Value held_steps_ = T::max(T::Scalar("steps", T::int32), 1);
-  Buffer a_, b_, sums_;  ///< Each is null if the tensor serves in its place.
 };
 
 /// A block of the thin product.

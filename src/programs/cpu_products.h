@@ -1,6 +1,7 @@
 // The matrix product on a CPU: packed for the general case, and two for degenerate shapes.
 #pragma once
 
+#include "programs/cpu_block.h"
 #include "programs/product_form.h"
 
 namespace smalti::programs {
@@ -16,31 +17,9 @@ struct CpuProductKind {
   DataType operand() const { return form.is_scaled() ? T::float32 : type; }
 };
 
-/// A block is covered with products of strip × panel. At the tensor's ends they have `sliver` rows,
-/// or fewer vectors.
-struct CpuTiles {
-  int64_t strip = 0;
-  int64_t sliver = 0;
-  int64_t panel = 0;
-  int64_t lanes = 0;
-  int64_t step = 0;    ///< A product goes along k by this much at a time,
-  int64_t depth = 0;   ///< and at most this far.
-  int64_t packed = 0;  ///< The rows of panels that a block holds at once; 0 reads b in place.
-  int64_t sums = 0;    ///< The pieces of c that it holds, each strip × panel; 0 sums in place.
-  bool copies_a = false;
-  bool has_ragged_step = false;    ///< The last step along k may leave a, which is read in place.
-  bool prefetches = false;         ///< The next strip of a, and each piece of c.
-  bool writes_strips = false;      ///< Sums go to c a strip at a time, and not piece by piece.
-  bool transposes_result = false;  ///< c is (parts, n, m), as the operands were swapped.
-  bool may_pair = false;           ///< Paired products need a constant depth.
-};
-
-inline constexpr int64_t kShallowest = 8;  ///< A panel counts as at least so many packed rows.
-/// (a, b, [a's scales], [b's scales], [rows for each expert], c, a block's rows, its columns, and
-/// how many steps of k it takes in a round). c is (parts, m, n), and each part sums its own share
-/// of k; or it has the two axes of batches in place of the first. Scales need copies of both
-/// factors, and experts need sums that are not in place. A block of one round holds the sums of one
-/// strip, and any other holds all of its own.
+/// (a, b, [a's scales], [b's scales], [rows for each expert], c, the BlockSizes). c is (parts, m,
+/// n), and each part sums its own share of k; or it has the two axes of batches in place of the
+/// first. Scales need copies of both factors, and experts need sums that are not in place.
 PrimFunc packed_product(const CpuProductKind& kind, const CpuTiles& tiles);
 
 struct ThinTiles {

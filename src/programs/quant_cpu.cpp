@@ -1,4 +1,5 @@
-// The low-bit product on a CPU, for every type: the weights are widened to float32.
+// The low-bit product on a CPU, for every type and a few rows of x. Each weight is used as it is
+// widened to float32.
 #include "programs/quant_cpu_weight.h"
 
 namespace smalti::programs {
@@ -24,17 +25,12 @@ class WideningProduct {
               [&](const Buffer& sums, const Value& first, const Value& count,
                   const QuantProduct::Rows& rows) {
                 sums_ = sums;
-                tokens_ <= kFewTokens ? multiply_few(first, count, rows.first)
-                                      : multiply_many(first, count, rows.first);
+                multiply(first, count, rows.first);
               });
   }
 
  private:
   using Place = CpuWeight::Place;
-
-  Value raised(const Value& value) const {
-    return w_.shortfall() == 1 ? value : value * w_.shortfall();
-  }
 
   void prepare_x() {
     const int64_t length = kCpuUnitColumns / pieces_of(kind_);
@@ -50,7 +46,7 @@ class WideningProduct {
                                   ? T::cast(x.rounded(piece, i), T::float32) * x.step(piece)
                                   : x.values(piece, i);
           x_(row, span, piece * length + i) =
-              steps_ ? raised(value * power_of_two(254 - exponent)) : value;
+              steps_ ? w_.raised(value * power_of_two(254 - exponent)) : value;
         }
       }
     }
@@ -88,47 +84,11 @@ class WideningProduct {
     }
   }
 
-  void multiply_few(const Value& first, const Value& count, const Value& token) {
+  void multiply(const Value& first, const Value& count, const Value& token) {
     w_.stream(first, count, token, [&](Place& place, const Value& channel) {
       for (int64_t column = 0; column < w_.run; column += kind_.group)
         add_group(place, column, token, channel);
     });
-  }
-
-  void widen_run(Place& place, const Buffer& tile, const Value& row, const Value& channel) {
-    for (int64_t column = 0; column < w_.run;) {
-      const Value scale = T::let("scale", w_.scale(place, column));
-      const Value less = kind_.has_minimums ? T::let("less", -w_.minimum_of(place, column)) : 0;
-      for (const Value& level : w_.levels(place, column)) {
-        tile(row + column++, channel) =
-            kind_.has_minimums ? T::fma(level, scale, less) : raised(level) * scale;
-      }
-    }
-  }
-
-  void multiply_many(const Value& first, const Value& count, const Value& token) {
-    const int64_t depth = std::max(kLargestCpuGroup, w_.span);
-    const int64_t spans = depth / w_.span;
-    const int64_t runs = w_.span / w_.run;
-    const Buffer left = T::alloc_shared("x", {tokens_, depth}, T::float32);
-    const Buffer right = T::alloc_shared("w", {depth, sums_.shape()[1]}, T::float32);
-    T::clear(right);
-    for (auto step : T::serial(ceil_div(w_.spans, spans))) {
-      for (auto [i, span, j] : T::Parallel(tokens_, spans, w_.span))
-        left(i, span * w_.span + j) = x_(token + i, step * spans + span, j);
-      for (auto unit : T::serial(count)) {
-        w_.within(first + unit, token, [&] {
-          // What an earlier step left beyond the last span is multiplied by zeros.
-          for (auto run : T::serial(T::min(spans, w_.spans - step * spans) * runs)) {
-            const Place whole{first + unit, step * spans + run / runs, modulo(run, runs)};
-            w_.for_each_lane(whole, [&](Place& place) {
-              widen_run(place, right, run * w_.run, unit * lanes_ + place.lane);
-            });
-          }
-        });
-      }
-      T::gemm(left, right, sums_);
-    }
   }
 
   const QuantKind& kind_;

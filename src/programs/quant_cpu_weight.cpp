@@ -30,11 +30,7 @@ Unit cpu_unit(const QuantKind& kind, int bits, int64_t lanes) {
 }
 
 CpuWeight::CpuWeight(const QuantKind& kind, const QuantProduct& product, int64_t lanes)
-    : span(kind.cpu_span()),
-      run(std::min(span, kCpuUnitColumns * (kind.is_sparse ? 2 : 1))),
-      kind_(kind),
-      p_(product),
-      lanes_(lanes) {
+    : span(kind.cpu_span()), run(kind.cpu_run()), kind_(kind), p_(product), lanes_(lanes) {
   const Value units = T::dynamic("units");
   const auto tensor = [&](const char* name, DataType type, int64_t in_span) {
     return T::Tensor(name, {units, spans * in_span, lanes}, type);
@@ -65,15 +61,18 @@ void CpuWeight::launch(int64_t tokens, int64_t channels, const Multiply& multipl
     const Value first = rows.expert * all + bx * units;
     const Value count = T::let("count", T::min(all - bx * units, units));
     const Buffer sums = T::alloc_fragment("sums", {tokens, channels}, T::float32);
-    if (table_) {
-      levels_ = T::alloc_shared("table", table_.shape(), table_.dtype());
-      T::copy(table_, levels_);
-    }
+    load_table();
     T::clear(sums);
     T::If(!rows.is_idle, [&] { multiply(sums, first, count, rows); });
     for (auto [i, j] : T::Parallel(T::min(rows.end - rows.first, tokens), count * lanes_))
       p_.y(rows.first + i, bx * units * lanes_ + j) = sums(i, j) * factors_(first * lanes_ + j);
   }
+}
+
+void CpuWeight::load_table() {
+  if (!table_) return;
+  levels_ = T::alloc_shared("table", table_.shape(), table_.dtype());
+  T::copy(table_, levels_);
 }
 
 void CpuWeight::within(const Value& unit, const Value& token,

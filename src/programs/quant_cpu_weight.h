@@ -41,6 +41,9 @@ class CpuWeight {
   using Multiply = std::function<void(const Buffer& sums, const Value& first, const Value& count,
                                       const QuantProduct::Rows& rows)>;
   void launch(int64_t tokens, int64_t channels, const Multiply& multiply);
+  /// For a kernel that is launched otherwise, before it reads any level.
+  void load_table();
+  Value units() const { return codes_.shape()[0]; }
   /// States what the launch guarantees, so that no access needs a guard.
   void within(const Value& unit, const Value& token, const std::function<void()>& body) const;
   /// A loop over the units' runs and their lanes. The units take turns by the span, since a core
@@ -59,6 +62,9 @@ class CpuWeight {
   /// times too small.
   std::vector<Value> levels(Place& place, int64_t first);
   double shortfall() const;
+  Value raised(const Value& value) const { return shortfall() == 1 ? value : value * shortfall(); }
+  /// What all the scales of the lane's row are multiplied by.
+  Value factor(const Place& place) const { return factors_(place.unit * lanes_ + place.lane); }
   /// A word whose bytes have, in their low bits, the levels of columns 4 × number and on.
   Value four_codes(Place& place, int64_t number);
 

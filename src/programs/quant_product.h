@@ -52,6 +52,8 @@ struct QuantKind {
   int64_t gpu_fields() const { return has_zeros || has_minimums ? 2 : 1; }
   /// The columns of a unit: whole groups, blocks and words.
   int64_t cpu_span() const { return std::max({group, block, kCpuUnitColumns}); }
+  /// The fewest columns that are whole words.
+  int64_t cpu_run() const { return std::min(cpu_span(), kCpuUnitColumns * (is_sparse ? 2 : 1)); }
 };
 
 /// Weights are repacked in units, in which each thread or lane has its codes end to end.
@@ -114,8 +116,8 @@ PrimFunc gpu_quant_matmul(const QuantKind& kind, const QuantTiles& tiles);
 /// A CPU's products take (x, [x's scales], [rows for each expert], y, the tensors of a CpuWeight,
 /// room for x, the units in a block).
 ///
-/// This one widens the weights to float32. Up to kFewTokens of `tokens` use each weight as it is
-/// widened; more share a tile of widened weights. The room is (m, spans, span) of float32, and
+/// This one widens the weights to float32, for up to kFewTokens of `tokens`. The room is (m, spans,
+/// span) of float32, and
 /// [(m, spans) of float32].
 PrimFunc cpu_quant_matmul(const QuantKind& kind, int64_t lanes, int64_t tokens);
 inline constexpr int64_t kFewTokens = 4;
@@ -124,7 +126,7 @@ inline constexpr int64_t kCpuStreams =
 inline constexpr int64_t kDigitTokens = 64;
 /// The most rows of the weight in a block.
 inline int64_t cpu_channels(int64_t tokens, int64_t lanes) {
-  return tokens <= kFewTokens ? kCpuStreams * lanes : tokens == kDigitTokens ? 64 : 192;
+  return tokens <= kFewTokens ? kCpuStreams * lanes : 64;
 }
 /// Whether the weights keep their own bias in bfloat16, and x makes up for that. So that it has the
 /// room to, each span of x is first divided by a power of two.

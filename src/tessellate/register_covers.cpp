@@ -64,6 +64,15 @@ class Proposer {
     for (Match& match : matches(task, machine, fast_math)) {
       if (is_direct(match)) matches_.push_back(std::move(match));
     }
+    if (task.operands[2].type == kInt8 || task.operands[2].type == kUInt8) {
+      Task flipped = task;
+      flipped.operands[2].type = task.operands[2].type == kInt8 ? kUInt8 : kInt8;
+      for (Match& match : matches(flipped, machine, fast_math)) {
+        if (is_direct(match) && !uses_tile_registers(*match.instruction) &&
+            flips_b(*match.instruction, task.operands[2].type))
+          matches_.push_back(std::move(match));
+      }
+    }
     std::ranges::stable_sort(matches_, std::greater(), [&](const Match& match) {
       Loads loads;
       loads.add(machine, *match.instruction, 1);
@@ -220,8 +229,9 @@ class Proposer {
           static_cast<double>(ceil_div(loads, int64_t{2}) + lanes * extent(kM)) / tile_.parts;
       if (vector_registers(machine_) < 32) cover.cycles *= kCrampedPairs;
     }
+    const bool flips = flips_b(*cover.lead(), task_.operands[2].type);
     cover.name = fmt::format("{} in blocks of {}×{}{}", mix_name(first), first.block[kM],
-                             first.block[kN], remark);
+                             first.block[kN], flips ? ", with b offset by 128" : remark);
     covers_.push_back(std::move(cover));
   }
 

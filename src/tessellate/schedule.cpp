@@ -79,8 +79,8 @@ int registers_needed(const std::vector<Operation>& body, const std::vector<int>&
       live += uses_left[value] == uses[value] ? 1 : 0;
       freed += --uses_left[value] == 0 ? 1 : 0;
     }
-    // A temporary can take the place of a value that is not needed again.
-    most = std::max(most, live + std::max(operation.temporaries - freed, 0));
+    // The last temporary can take the place of a value that is not needed again.
+    most = std::max(most, live + std::max(operation.temporaries - std::min(freed, 1), 0));
     live -= freed;
   }
   return most;

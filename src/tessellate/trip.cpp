@@ -80,6 +80,11 @@ int64_t k_group(const Instruction& instruction) {
   return operands[0].type.bits / operands[2].type.bits;
 }
 
+bool flips_b(const Instruction& instruction, DataType b) {
+  const DataType taken = instruction.operands[2].type;
+  return (taken == kUInt8 && b == kInt8) || (taken == kInt8 && b == kUInt8);
+}
+
 int vector_registers(const Machine& machine) {
   return machine.has("avx512") || machine.has("neon") ? 32 : 16;
 }

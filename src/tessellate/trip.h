@@ -9,6 +9,10 @@ namespace smalti::tessellate {
 int64_t k_group(const Instruction& instruction);
 /// Whether the operands are in tile registers, whose shapes are configured and so can be shortened.
 bool uses_tile_registers(const Instruction& instruction);
+/// Whether the instruction takes bytes of the other signedness than a `b` of that type has. Those
+/// are then stored with their top bit flipped, which offsets them by 128, and each sum starts
+/// without its row's product with that offset.
+bool flips_b(const Instruction& instruction, DataType b);
 int vector_registers(const Machine& machine);
 
 /// A box of an operand that one register holds.

@@ -221,7 +221,7 @@ def test_a_loop_along_k_is_one_call_on_the_tensors_themselves() -> None:
     ("features", "dtype", "instruction"),
     [
         (PATHS["avx2"][0], "int8", "avx2.vpmaddwd"),
-        (PATHS["avx_vnni"][0], "int8", "avx_vnni.vpdpwssd"),
+        (PATHS["avx_vnni"][0], "int8", "avx_vnni.vpdpbusd"),
         (["avx2", "avx512", "avx512_bf16"], "bfloat16", "avx512.vfmadd"),
         (PATHS["avx512_dot"][0], "bfloat16", "fast_bf16_dot.vdpbf16ps"),
         (PATHS["amx"][0], "bfloat16", "amx_bf16.tdpbf16ps"),

@@ -63,7 +63,8 @@ def test_the_cuda_is_the_same_and_a_change_to_the_text_shows_in_it():
 
 
 @pytest.mark.parametrize(
-    "name", ["matmul of views", "attention", "norm of unaligned rows", "3 bits"]
+    "name",
+    ["matmul of views", "attention", "norm of unaligned rows", "3 bits", "convolution", "sparse"],
 )
 def test_a_cpus_programs_come_back_the_same(name):
     for kernel in ops.kernels(*CALLS[name](), target="reference"):

@@ -42,6 +42,11 @@ for rows in 1, 3:
             x = rng.standard_normal((rows, 300), np.float32)
             wanted = x @ w.dequantize().astype(float).T
             np.testing.assert_allclose(smalti.ops.quant_matmul(x, w), wanted, atol=1e-4)
+w = smalti.quant.quantize(rng.standard_normal((1111, 2100), np.float32), "uint4")
+for rows in 25, 301:
+    x = rng.standard_normal((rows, 2100), np.float32)
+    wanted = x @ w.dequantize().astype(float).T
+    np.testing.assert_allclose(smalti.ops.quant_matmul(x, w), wanted, atol=1e-3)
 a, b = (rng.integers(-128, 128, shape, np.int8) for shape in [(1001, 200), (200, 1100)])
 np.testing.assert_array_equal(smalti.ops.matmul(a, b), a.astype(float) @ b)
 
@@ -91,6 +96,26 @@ def test_ragged_products_read_nothing_beyond_their_factors(dtype):
         a, b = factor(m, k), factor(k, n)
         found = smalti.ops.matmul(a, b)
         assert torch.equal(found, (a.double() @ b.double()).to(found.dtype)), (m, n, k)
+
+
+@pytest.mark.parametrize(
+    ("image", "filters", "window"),
+    [
+        ((2, 5, 14, 256), (150, 3, 3), {"padding": (2, 1)}),  # In place, in several rounds.
+        ((2, 9, 29, 64), (70, 2, 3), {"stride": (3, 2), "dilation": (2, 3)}),  # In place, dilated.
+        ((3, 7, 5, 131), (140, 3, 3), {"padding": 1}),  # Gathered, in steps that pass a run's end.
+    ],
+)
+def test_convolutions_with_long_sums(image, filters, window):
+    generator = torch.Generator().manual_seed(0)
+    x, w = (
+        torch.randint(-3, 4, shape, generator=generator).float()
+        for shape in (image, (*filters, image[3]))
+    )
+    x[0, 2, 2, 0] = torch.inf  # Only the windows that hold it may see it.
+    wanted = torch.conv2d(x.permute(0, 3, 1, 2).double(), w.permute(0, 3, 1, 2).double(), **window)
+    found = smalti.ops.conv2d(x, w, **window).double()
+    torch.testing.assert_close(found, wanted.permute(0, 2, 3, 1), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(

@@ -15,17 +15,6 @@ namespace {
 constexpr int64_t kLargestBlock = 16;
 constexpr int64_t kSmallestBlock = 4;
 
-/// Whether `expr` grows evenly with `counter`, if by an amount that is known only at run time.
-bool is_affine(const Expr& expr, const Expr& counter) {
-  if (expr.op() == Op::Variable || !uses(expr, counter)) return true;
-  const Op op = expr.op();
-  if (op == Op::Mul && uses(expr.arg(0), counter) && uses(expr.arg(1), counter)) return false;
-  const bool widens = op == Op::Cast && expr.arg(0).type() == kInt32 && expr.type() == kInt64;
-  if (!widens && op != Op::Add && op != Op::Sub && op != Op::Mul) return false;
-  return std::all_of(expr->args.begin(), expr->args.end(),
-                     [&](const Expr& arg) { return is_affine(arg, counter); });
-}
-
 /// One Parallel loop whose body is variables, then a store.
 class Transposer {
  public:

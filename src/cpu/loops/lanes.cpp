@@ -116,8 +116,19 @@ double Lanes::cost(int64_t lanes) const {
          scattered * scattered_accesses_;
 }
 
+bool is_affine(const Expr& expr, const Expr& counter) {
+  if (expr.op() == Op::Variable || !uses(expr, counter)) return true;
+  const Op op = expr.op();
+  if (op == Op::Mul && uses(expr.arg(0), counter) && uses(expr.arg(1), counter)) return false;
+  const bool widens = op == Op::Cast && expr.arg(0).type() == kInt32 && expr.type() == kInt64;
+  if (!widens && op != Op::Add && op != Op::Sub && op != Op::Mul) return false;
+  return std::all_of(expr->args.begin(), expr->args.end(),
+                     [&](const Expr& arg) { return is_affine(arg, counter); });
+}
+
 bool is_in_prelude(const Expr& call) {
-  constexpr std::array kFunctions{Op::Exp, Op::Exp2, Op::Log, Op::Log2, Op::Tanh, Op::Erf, Op::Fma};
+  constexpr std::array kFunctions{Op::Exp,  Op::Exp2, Op::Expm1, Op::Log,
+                                  Op::Log2, Op::Tanh, Op::Erf,   Op::Fma};
   return call.type() == kFloat32 &&
          std::find(kFunctions.begin(), kFunctions.end(), call.op()) != kFunctions.end();
 }

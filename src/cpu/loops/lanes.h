@@ -8,6 +8,9 @@
 
 namespace smalti::cpu {
 
+/// Whether `expr` grows evenly with `counter`, if by an amount that is known only at run time.
+bool is_affine(const Expr& expr, const Expr& counter);
+
 class Lanes {
  public:
   /// The lanes are the values of `counter`. A Local that the body writes differs in each.

@@ -144,13 +144,16 @@ class Caller {
       return varies ? pass(size) : *size.as_int();
     };
     const char left = gemm.transpose_a ? 'T' : 'a';
+    const bool flips = tessellate::flips_b(*gemm.instruction, b->type);
     const Microkernel microkernel{
         patch,
         repeats.is_int(1) ? 1 : pass(repeats),
         pitch('c', c, c->rank() - 2),
         pitch(left, a, m_axis),
         pitch(left, a, 2 * a->rank() - 3 - m_axis),
-        pitch('b', b, 2 * b->rank() - 3 - n_axis, tessellate::k_group(*gemm.instruction))};
+        pitch('b', b, 2 * b->rank() - 3 - n_axis, tessellate::k_group(*gemm.instruction)),
+        flips,
+        flips && a->scope != Scope::Global};
     const auto [name, source] = microkernel.definition(target_);
     sources_[name] = source;
     uses_tiles_ = uses_tiles_ || tessellate::uses_tile_registers(*gemm.instruction);
@@ -166,6 +169,10 @@ class Caller {
                       {address(state_, {0}), gemm.c.at(i, j, false), rows, columns,
                        k == 0 ? gemm.clear : bool_constant(false)}};
     invocation.arguments.insert(invocation.arguments.end(), passed.begin(), passed.end());
+    if (microkernel.keeps_offsets) {
+      const int64_t depth = static_shape(a)[2 * a->rank() - 3 - m_axis];
+      invocation.arguments.push_back(terms_for(rows, m_axis, patch.block[kM], depth));
+    }
     if (is_paired) {
       invocation.arguments.push_back(terms_for(rows, m_axis, patch.block[kM], gemm.k()));
       invocation.arguments.push_back(terms_for(columns, n_axis, microkernel.panel_width, gemm.k()));

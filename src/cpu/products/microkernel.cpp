@@ -84,6 +84,7 @@ class Writer {
            kernel_.paired_columns(), block_[kK] / 2, kernel_.panel_width);
     }
     for (const int64_t row : pointed_rows()) line(1, "auto a_{} = a + {};", row, a_rows(row));
+    if (kernel_.flips_b) find_offsets();
     start_sums();
     on_tiles_ ? tile_loop() : vector_loop();
     finish_sums();
@@ -171,6 +172,47 @@ class Writer {
     line(depth, "}}");
   }
 
+  /// What the offset of b adds to each row's sums: the row's product with zeros, as b stores them.
+  /// The lanes go along k.
+  void find_offsets() {
+    line(1, "const i64 words = {} * {};", trips(), trip_.depth / group_);
+    line(1, "sm::Offsets{};",
+         kernel_.keeps_offsets ? "& kept = *(sm::Offsets*)row_memory" : " kept");
+    line(1, "if ({}) {{",
+         kernel_.keeps_offsets ? "kept.operand != a || kept.words != words" : "true");
+    line(2, "V offsets[{}] = {{}};", block_[kM]);
+    line(2, "const V zeros = sm::splat<V>(0x80808080);");
+    const auto add_rows = [&](const char* load, const char* more) {
+      for (int64_t row = 0; row < block_[kM]; ++row) {
+        line(3, "{{ const V row = sm::{}<{}>((const i32*)({}) + at{});", load, lanes_,
+             place_of({1, {row, 0, 0}}), more);
+        line(4, "{} }}", spell(lead_.spelling, fmt::format("offsets[{}]", row), {"row", "zeros"}));
+      }
+      line(2, "}}");
+    };
+    line(2, "i64 at = 0;");
+    line(0, "#pragma GCC unroll 1");
+    line(2, "for (; at + {0} <= words; at += {0}) {{", lanes_);
+    add_rows("load", "");
+    line(2, "if (at < words) {{");
+    add_rows("load_first", ", words - at, 0");
+    for (int64_t row = 0; row < block_[kM]; ++row)
+      line(2, "kept.values[{0}] = -sm::total_of_lanes(offsets[{0}]);", row);
+    line(2, "kept.operand = a;");
+    line(2, "kept.words = words;");
+    line(1, "}}");
+  }
+
+  std::string start_of(const Value& sum) const {
+    if (sum.user->meaning == Meaning::PairedProduct)
+      return fmt::format("sm::load<{}>(columns + {}) + rows[{}]", lanes_, sum.origin[kN],
+                         sum.origin[kM]);
+    const bool is_first = &*std::ranges::find(trip_.sums, sum.origin, &Value::origin) == &sum;
+    return kernel_.flips_b && is_first
+               ? fmt::format("sm::splat<V>(kept.values[{}])", sum.origin[kM])
+               : "V{}";
+  }
+
   /// Vector sums start without c and meet it at the end, by which time it has been prefetched.
   void start_sums() {
     const int64_t bytes = lanes_ * lead_.operands[0].type.bytes();
@@ -183,10 +225,7 @@ class Writer {
              tile_move("tileloadd (%0,%1), %%tmm" + sums_[i], place_of(sum), c_rows(1)));
         continue;
       }
-      const std::string start = sum.user->meaning == Meaning::PairedProduct
-                                    ? fmt::format("sm::load<{}>(columns + {}) + rows[{}]", lanes_,
-                                                  sum.origin[kN], sum.origin[kM])
-                                    : "V{}";
+      const std::string start = start_of(sum);
       // With nearly every register in use GCC spills sums, unless it is told where each one lives.
       if (bytes == 16 && !lead_.feature.starts_with("neon")) {
         line(1, "V {} = {};", sums_[i], start);
@@ -276,7 +315,7 @@ class Writer {
     for (int64_t copy = 0; copy < unrolled; ++copy) {
       line(3, "{{");
       write_trip(4);
-      prefetch_panel(4);
+      if (!is_paired_) prefetch_panel(4);  // Paired products leave no slot to issue it in.
       line(3, "}}");
       ++trips_done_;
     }
@@ -392,12 +431,15 @@ int64_t Microkernel::paired_columns() const {
 std::pair<std::string, std::string> Microkernel::definition(const Target& target) const {
   const Instruction& lead = *patch.pieces[0].match.instruction;
   const std::string body = Writer(*this, target).body();
+  DataType b = lead.operands[2].type;
+  if (flips_b) b = b == kInt8 ? kUInt8 : kInt8;
   std::string more;
   for (const auto& [value, parameter] :
        {std::pair(repeats, "repeats"), std::pair(c_pitch, "c_pitch"), std::pair(a_pitch, "a_pitch"),
         std::pair(a_step, "a_step"), std::pair(panel_width, "b_pitch")}) {
     if (value == kPassed) more += fmt::format(", i64 {}", parameter);
   }
+  if (keeps_offsets) more += ", void* row_memory";
   if (paired_columns() > 0) more += ", void* row_memory, void* column_memory";
   const std::string name =
       fmt::format("{}_m{}n{}k{}_{}", to_identifier(lead.name), patch.block[kM], patch.block[kN],
@@ -407,7 +449,7 @@ std::pair<std::string, std::string> Microkernel::definition(const Target& target
       fmt::format("__attribute__((noinline)) static void {}(\n    void* ahead, {}* c, const {}* a, "
                   "const {}* b, bool clear{}) {{\n{}}}\n\n",
                   name, type_name(lead.operands[0].type), type_name(lead.operands[1].type),
-                  type_name(lead.operands[2].type), more, body)};
+                  type_name(b), more, body)};
 }
 
 }  // namespace smalti::cpu

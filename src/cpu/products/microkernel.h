@@ -11,7 +11,7 @@ namespace smalti::cpu {
 /// The size of the prelude's Lookahead.
 inline constexpr int kLookaheadBoxes = 8;
 inline constexpr int kLookaheadWords = 3 + 5 * kLookaheadBoxes;
-/// The size of the prelude's Terms.
+/// The size of the prelude's Terms, and of its Offsets.
 inline constexpr int kTermsWords = 40;
 
 /// `void name(lookahead, c, a, b, bool clear, ...)`, which does c += a × b or c = a × b for one
@@ -27,6 +27,8 @@ struct Microkernel {
   int64_t a_pitch = 0;
   int64_t a_step = 1;  ///< Along k.
   int64_t panel_width = 0;
+  bool flips_b = false;        ///< See `tessellate::flips_b`.
+  bool keeps_offsets = false;  ///< It then takes the Offsets of its rows, which are a tile's.
 
   /// How many of the first columns have paired products.
   int64_t paired_columns() const;

@@ -258,8 +258,10 @@ class Planner {
     const auto stand_in = [&](char operand, const Region& region, const Shape& shape,
                               const Demand& demand) {
       const std::string& name = region.buffer()->name;
+      const bool flips = operand == 'b' && tessellate::flips_b(instruction, region.type());
+      const DataType type = flips ? region.type() : demand.type;
       const Buffer tile =
-          kernel_.allocate(name + "_packed", demand.type, Scope::Shared, shape, p.stmt.location());
+          kernel_.allocate(name + "_packed", type, Scope::Shared, shape, p.stmt.location());
       kernel_.layouts[tile] = layout_for(tile, demand, instruction).handle();
       if (is_usual) {
         function_.notes.push_back({p.stmt.location(), "T.gemm works on a packed copy of " + name});

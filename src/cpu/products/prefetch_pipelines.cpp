@@ -6,6 +6,7 @@
 
 #include "cpu/products/call_microkernels.h"
 #include "cpu/products/microkernel.h"
+#include "cpu/products/nested_reads.h"
 #include "ir/walk.h"
 #include "passes/access.h"
 #include "passes/guard_accesses.h"
@@ -180,9 +181,12 @@ class NextBlock {
 
   /// Null if it is unknown, or the box is the same there.
   const Trip* trip_for(const For& loop, const Access& access) const {
+    return uses(address(access.buffer, access.base), place_) ? trip_for(loop) : nullptr;
+  }
+
+  const Trip* trip_for(const For& loop) const {
     const auto found = trips_.find(loop.variable);
-    const bool moves = uses(address(access.buffer, access.base), place_);
-    return found != trips_.end() && moves ? &found->second : nullptr;
+    return found != trips_.end() ? &found->second : nullptr;
   }
 
  private:
@@ -237,6 +241,27 @@ Block box_requests(For loop, const Kernel& kernel, const NextBlock& next_block, 
     }
     boxes += requests.size() > before ? 1 : 0;
   };
+  const auto request_nest = [&](const Stmt& nest) {
+    const ExprSet own = variables_defined_in({nest});
+    const Block asking = nested_reads(nest, analyzer, [&](const ReadBox& box) -> Block {
+      if (!uses(box.first, loop.variable) && !uses_any(box.first, own)) return {};
+      return {nest.with(Extern{fmt::format("sm::look_ahead<{}>", boxes++ % kLookaheadBoxes),
+                               {state, box.first, box.pitch, box.columns, box.rows}})};
+    });
+    const ExprSet again = variables_defined_in(asking);
+    bool is_free = !asking.empty();
+    bool follows_blocks = false;
+    visit_exprs(asking, [&](const Expr& node) {
+      is_free =
+          is_free && (node.op() != Op::Variable || !inner.contains(node) || again.contains(node));
+      follows_blocks = follows_blocks || same(node, kernel.block[0]);
+    });
+    for (const Trip* trip : {&next, follows_blocks ? next_block.trip_for(loop) : nullptr}) {
+      if (is_free && trip != nullptr)
+        requests.push_back(
+            nest.with(If{trip->is_next, duplicate(substitute(asking, trip->values))}));
+    }
+  };
   const Expr& continues = kernel.launch.continues;
   bool has_multiplied = false;
   for (const Stmt& each : loop.body) {
@@ -248,6 +273,7 @@ Block box_requests(For loop, const Kernel& kernel, const NextBlock& next_block, 
     const Stmt& mover = is_guarded ? branch->then_body[0] : each;
     has_multiplied = has_multiplied || lookahead_state({each}).defined();
     for (const Access& access : boxes_in_place({each})) request(each, access, {});
+    if (each.kind() == StmtKind::For && !lookahead_state({each}).defined()) request_nest(each);
     if (mover.kind() != StmtKind::Parallel) continue;
     for (const Access& access : boxes_of(mover, analyzer)) {
       if (access.reads ? is_read : has_multiplied)

@@ -9,6 +9,8 @@ namespace smalti::cpu {
 /// tile is written only by stores and read only by products. Values still round to the old type.
 ///
 ///   a: float16; a[i] = float16(x)   ->   a: float32; a[i] = float32(float16(x))
+///
+/// Bytes of b whose instruction takes the other signedness are stored with their top bit flipped.
 Function widen_operands(const Function& function);
 
 }  // namespace smalti::cpu

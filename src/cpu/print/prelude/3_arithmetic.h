@@ -230,6 +230,14 @@ SM_INLINE V signed_like(V x, V size) {
 }
 
 template <class V>
+SM_INLINE V expm1(V x) {
+  // Taylor's series, where the difference would cancel.
+  const V series = polynomial(x, 1.f / 2, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720, 1.f / 5040,
+                              1.f / 40320, 1.f / 362880, 1.f / 3628800, 1.f / 39916800);
+  return signed_like(x, abs(abs(x) < 1.f ? multiply_add(series * x, x, x) : exp(x) - 1));
+}
+
+template <class V>
 SM_INLINE V tanh(V x) {
   const V size = abs(x);
   const V square = x * x;

@@ -49,19 +49,27 @@ struct Terms {
   alignas(64) f32 values[64];
 };
 
+/// What bytes of b that are offset add to the sums of some rows of a, over so many words of k. It
+/// is kept and forgotten as Terms are.
+struct Offsets {
+  const void* operand;
+  i64 words;
+  alignas(64) i32 values[64];
+};
+
 template <int Count>
 SM_INLINE void forget_terms(void* memory) {
   for (int i = 0; i < Count; ++i) static_cast<Terms*>(memory)[i].operand = nullptr;
 }
 
-template <int Lanes>
-SM_INLINE f32 sum_of_lanes(vec<f32, Lanes> x) {
-  if constexpr (Lanes == 2) {
+template <class V>
+SM_INLINE Element<V> total_of_lanes(V x) {
+  if constexpr (kLanes<V> == 2) {
     return x[0] + x[1];
   } else {
-    vec<f32, Lanes / 2> halves[2];
+    vec<Element<V>, kLanes<V> / 2> halves[2];
     __builtin_memcpy(halves, &x, sizeof x);
-    return sum_of_lanes<Lanes / 2>(halves[0] + halves[1]);
+    return total_of_lanes(halves[0] + halves[1]);
   }
 }
 
@@ -74,7 +82,7 @@ __attribute__((noinline)) static void find_row_terms(f32* terms, const f32* a) {
         load<Lanes>(a + i * Pitch + k) * load<Lanes>(a + i * Pitch + Half + k);
   }
   SM_UNROLL for (int i = 0; i < Rows; ++i) {
-    terms[i] = sum_of_lanes<Lanes>(sums[i]);
+    terms[i] = total_of_lanes(sums[i]);
     for (int k = kWhole; k < Half; ++k) terms[i] -= a[i * Pitch + k] * a[i * Pitch + Half + k];
   }
 }
