@@ -68,6 +68,7 @@ def card(chip: str, columns: Sequence[int], rows: Sequence[int]) -> Card:
 # Calls.
 
 SETTLE = [Call("publish"), Call("await")]
+BY_COLUMN = "_broadcast_column"
 
 
 def one_round(feeds: list[Call], packs: list[Call]) -> list[Call]:
@@ -253,7 +254,7 @@ def softmax_step(rows: int, keys: int, queries: int, cycles: int, registers: int
         *[Call("column_maximum", BFLOAT16)] * (keys - 1),
         Call("row_maximum", BFLOAT16, BFLOAT16),
     ] * at_once
-    powers = [Call("subtract", BFLOAT16, BFLOAT16 // 2), Call("on_second", cycles=EXP)] * registers
+    powers = [Call(f"subtract{BY_COLUMN}", BFLOAT16, BFLOAT16), Call("on_second", cycles=EXP)]
     # The packer also sums the weights.
     sums = [
         Call("begin_pack"),
@@ -265,12 +266,12 @@ def softmax_step(rows: int, keys: int, queries: int, cycles: int, registers: int
     return [
         *product(rows, 4, keys, Call("product", queries, BFLOAT8, cycles=cycles), registers),
         *operation("row_maximum", rows // at_once, maxima, packed(at_once)),
-        *operation("subtract", rows * keys // registers, powers, sums),
+        *operation(f"subtract{BY_COLUMN}", rows * keys // registers, powers * registers, sums),
         *product(rows, keys, 4, Call("product", BFLOAT16, BFLOAT8, cycles=cycles), registers),
         *operation("subtract", rows, shrinks, packed(1)),
-        *pairwise("multiply", rows),
+        *pairwise(f"multiply{BY_COLUMN}", rows),
         *pairwise("add", rows),
-        *pairwise("multiply", rows * 4, 4),
+        *pairwise(f"multiply{BY_COLUMN}", rows * 4, 4),
     ]
 
 

@@ -143,6 +143,51 @@ def matrix_unit_work(
                 Out[4 + 2 * layer, i, j] = columns[j]
 
 
+def broadcasts(dtype: str, narrow: str = "bfloat16") -> T.PrimFunc:
+    """Vectors and a scalar of `dtype` meet a matrix of it in every way that the matrix unit has.
+
+    The last four layers only repeat a vector, or a maximum of the `narrow` matrix.
+    """
+
+    @T.prim_func
+    def main(
+        X: T.Tensor((64, 160), dtype),
+        Y: T.Tensor((64, 160), narrow),
+        V: T.Tensor((160,), dtype),
+        S: T.Tensor((1,), dtype),
+        Out: T.Tensor((13, 64, 160), T.float32),
+    ):
+        with T.Kernel(1):
+            x = T.alloc_shared((64, 160), dtype)
+            y = T.alloc_shared((64, 160), narrow)
+            rows = T.alloc_fragment((64,), T.float32)
+            columns = T.alloc_fragment((160,), T.float32)
+            T.copy(X, x)
+            T.copy(Y, y)
+            T.reduce_max(y, rows, dim=1)
+            T.reduce_max(y, columns, dim=0)
+            vectors = [lambda i, j: V[j], lambda i, j: V[32 + i], lambda i, j: S[0]]
+            values = [
+                *(lambda i, j, v=v: wide(v(i, j)) + wide(x[i, j]) for v in vectors),
+                *(lambda i, j, v=v: wide(x[i, j]) * wide(v(i, j)) for v in vectors),
+                *(lambda i, j, v=v: wide(x[i, j]) - wide(v(i, j)) for v in vectors[1:]),
+                lambda i, j: wide(V[i]) - wide(V[j]),
+                lambda i, j: V[j],
+                lambda i, j: V[64 + i],
+                lambda i, j: rows[i],
+                lambda i, j: columns[j],
+            ]
+            for layer, value in enumerate(values):
+                for i, j in T.Parallel(64, 160):
+                    Out[layer, i, j] = value(i, j)
+
+    return main
+
+
+def wide(value):
+    return T.cast(value, T.float32)
+
+
 @T.prim_func
 def every_operation(
     X: T.Tensor((64, 160), T.float32),

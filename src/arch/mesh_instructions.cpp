@@ -7,6 +7,8 @@
 //   #N       microbenchmarks on a Blackhole, in that issue or pull request of tenstorrent/tt-metal
 //
 // The bytes that a call moves take their time from the machine's file.
+#include <fmt/format.h>
+
 #include <cctype>
 
 #include "arch/mesh.h"
@@ -52,26 +54,54 @@ Instruction lanes(const std::string& name, const std::string& spelling, double l
   return entry(name, "vector", interval, latency, spelling, {{"issue", issuing}});
 }
 
+constexpr const char* kTwoSquares = "($a, $i, $b, $j, $target)";
+
+/// Sums, differences and products of two squares, and the calls that begin them. The unit can
+/// broadcast the first row, column or element of the second, and then unpacks fewer of its four
+/// faces. ISA: an instruction takes 8×16 elements, so a square takes 8 for each fidelity phase. The
+/// instructions around them are counted.
+void add_pairs(std::vector<Instruction>& table) {
+  struct Arithmetic {
+    const char* name;
+    const char* type;
+    double cycles;
+  };
+  struct Broadcast {
+    const char* suffix;
+    const char* type;
+    double cycles;  ///< More than with none.
+    double faces;
+  };
+  for (const Arithmetic& arithmetic :
+       {Arithmetic{"add", "ELWADD", 8 + 8}, Arithmetic{"subtract", "ELWSUB", 8 + 8},
+        Arithmetic{"multiply", "ELWMUL", 4 * 8 + 13}}) {
+    for (const Broadcast& broadcast :
+         {Broadcast{"", "NONE", 0, 4}, Broadcast{"_broadcast_row", "ROW", 0, 4},
+          Broadcast{"_broadcast_column", "COL", 3, 2},
+          Broadcast{"_broadcast_scalar", "SCALAR", 1, 1}}) {
+      const std::string name = std::string(arithmetic.name) + broadcast.suffix;
+      const std::string call = fmt::format("pairs<EltwiseBinaryType::{}, BroadcastType::{}>",
+                                           arithmetic.type, broadcast.type);
+      table.push_back(feed(name, arithmetic.cycles + broadcast.cycles, 34, call + kTwoSquares));
+      table.back().other_units.push_back({"second_faces", broadcast.faces});
+      table.push_back(control("begin_" + name, 62, 40, 0, "begin_" + call + "($a, $b)"));
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<Instruction> mesh_instructions() {
-  const std::string pair = "($a, $i, $b, $j, $target)";
-  const std::string add = "pairs<EltwiseBinaryType::ELWADD>";
-  const std::string subtract = "pairs<EltwiseBinaryType::ELWSUB>";
-  const std::string multiply = "pairs<EltwiseBinaryType::ELWMUL>";
   const std::string across = "maximum<ReduceDim::REDUCE_ROW>";
   const std::string down = "maximum<ReduceDim::REDUCE_COL>";
-  return {
-      // ISA: an instruction takes 8×16 elements, so a square takes 8 for each fidelity phase, and
-      // a product 16. The instructions around them are counted, and a transpose is taken to be as
-      // a copy. A row's maximum is from #55053.
+  std::vector<Instruction> table{
+      // Counted. A transpose is taken to be as a copy, but float32 then has each face turned in the
+      // registers by 20 instructions. A row's maximum is from #55053.
       feed("copy", 42, 81, "copy($a, $i, $target)"),
-      feed("transpose", 42, 81, "transpose($a, $i, $target)"),
-      feed("add", 8 + 8, 34, add + pair),
-      feed("subtract", 8 + 8, 34, subtract + pair),
-      feed("multiply", 4 * 8 + 13, 34, multiply + pair),
-      feed("row_maximum", 58, 34, across + pair),
-      feed("column_maximum", 38, 34, down + pair),
+      entry("transpose", "matrix", 42, 5, "units.transpose($a, $i, $target)",
+            {{"unpack", 81}, {"in_registers", 4 * 20}}),
+      feed("row_maximum", 58, 34, across + kTwoSquares),
+      feed("column_maximum", 38, 34, down + kTwoSquares),
       // Its interval is what each square takes besides its phases.
       feed("product", 2, 45,
            "product<$transposed, $height, $width>($a, $i, $b, $j, $target, $pitch)"),
@@ -81,9 +111,6 @@ std::vector<Instruction> mesh_instructions() {
       // Counted.
       control("begin_copy", 75, 38, 0, "begin_copy($a)"),
       control("begin_transpose", 75, 38, 0, "begin_transpose($a)"),
-      control("begin_add", 62, 40, 0, "begin_" + add + "($a, $b)"),
-      control("begin_subtract", 62, 40, 0, "begin_" + subtract + "($a, $b)"),
-      control("begin_multiply", 62, 40, 0, "begin_" + multiply + "($a, $b)"),
       control("begin_row_maximum", 59, 38, 0, "begin_" + across + "($a, $b)"),
       control("begin_column_maximum", 59, 38, 0, "begin_" + down + "($a, $b)"),
       control("begin_product", 98, 66, 0,
@@ -128,6 +155,8 @@ std::vector<Instruction> mesh_instructions() {
       lanes("sfptransp", "TTI_SFPTRANSP(0, 0, 0, 0)"),
       lanes("sfpnop", "TTI_SFPNOP"),
   };
+  add_pairs(table);
+  return table;
 }
 
 }  // namespace smalti

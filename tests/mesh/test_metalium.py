@@ -7,6 +7,7 @@ on the card or the simulator (TT_METAL_SIMULATOR) of the chip that SMALTI_METALI
 
 import copy
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,7 +22,9 @@ from examples.gemm import gemm
 from examples.paged_attention import paged_attention
 from mesh_kernels import (
     SMALL,
+    WORMHOLE,
     arguments,
+    broadcasts,
     cross_entropy,
     every_operation,
     interpreted,
@@ -75,7 +78,7 @@ FAST: dict[str, Callable[[str], smalti.mesh.Plan]] = {
             flash_attention(1, 1, 300, 64, 128, 256, dtype=dtype, causal=dtype == "bfloat16"),
             chip,
             "row_maximum",
-            "subtract + exp2.quadratic",
+            "subtract_broadcast_column + exp2.quadratic",
             "while the vector unit",
             fast_math=True,
         )
@@ -158,10 +161,79 @@ def test_the_matrix_unit_adds_multiplies_and_reduces(execute) -> None:
     assert_near(found[5:], expected[5:], 3e-3)
 
 
+def broadcast_inputs(func: T.PrimFunc) -> tuple[list, torch.Tensor]:
+    """With the infinities of a mask, which float16 lacks on the chip; and what they give."""
+    values = arguments(func)
+    if values[1].dtype != torch.float16:
+        values[1][5] = values[1][:, 70] = -torch.inf
+    expected = copy.deepcopy(values)
+    smalti.compile(func, target="reference")(*expected)
+    return values, expected[-1]
+
+
+@pytest.mark.parametrize(("dtype", "narrow"), [("float32", "bfloat16"), ("float16", "float16")])
+def test_the_matrix_unit_broadcasts(dtype: str, narrow: str, execute) -> None:
+    [plan] = smalti.mesh.plan(broadcasts(dtype, narrow), CHIP, fast_math=True)
+    kinds = ("add", "subtract", "multiply") if dtype == "float32" else ("add", "subtract")
+    sides = ("row", "column", "scalar")
+    calls = {f"tensix.{kind}_broadcast_{side}" for kind in kinds for side in sides}
+    assert calls <= set(plan.simulate().calls)
+    values, expected = broadcast_inputs(plan.func)
+    found = execute(plan, values)
+    assert_near(found[:9], expected[:9], 1e-3)
+    # A vector that is only repeated keeps all its bits.
+    assert torch.equal(found[9:], expected[9:])
+
+
+def test_exact_broadcasts_need_no_fast_math(execute) -> None:
+    wide, narrow = (smalti.mesh.plan(broadcasts(each), CHIP)[0] for each in ("float32", "bfloat16"))
+    assert "broadcast" not in wide.explain()
+    calls = {f"tensix.add_broadcast_{side}" for side in ("row", "column", "scalar")}
+    assert calls <= set(narrow.simulate().calls)
+    values, expected = broadcast_inputs(narrow.func)
+    assert torch.equal(execute(narrow, values), expected)
+
+
 @pytest.mark.parametrize("dtype", ["int4", "uint4", "int8", "uint8"])
 def test_narrow_integers_are_exact_as_block_floats(dtype: str, execute) -> None:
     plan = with_feature(widened(dtype), CHIP, f"floats of {dtype[-1]} bits")
     assert torch.equal(execute(plan, arguments(plan.func)), interpreted(plan.func))
+
+
+def test_one_phase_multiplies_block_floats_of_four_bits(execute) -> None:
+    func = gemm(70, 100, 64, 32, 64, 64, dtype="bfloat16")
+    formats = dict.fromkeys("AB", "bfloat4_b")
+    [plan] = smalti.mesh.plan(func, CHIP, fidelity="LoFi", formats=formats)
+    # Nothing rounds these, nor any sum of 64 of their products.
+    a, b, c = (each.mul(2).round().clamp(-2, 2) for each in arguments(func))
+    assert torch.equal(execute(plan, [a, b, c]).double(), a.double() @ b.double())
+
+
+@pytest.mark.parametrize("chip", ["wormhole", "blackhole"])
+def test_a_plan_that_fills_the_scratchpad_fits_the_chip(chip: str, tmp_path: Path) -> None:
+    text = WORMHOLE.with_stem(chip).read_text()
+    kibibytes = int(re.findall(r'scratchpad = "(\d+) KiB"', text)[0])
+    shape = (32, kibibytes // 4 * 32)
+
+    @T.prim_func
+    def doubled(X: T.Tensor(shape, T.bfloat16), Out: T.Tensor(shape, T.bfloat16)):
+        with T.Kernel(1):
+            for i, j in T.Parallel(*shape):
+                Out[i, j] = X[i, j] * 2
+
+    plan = with_feature(doubled, chip, f"1×1 cores, each using {kibibytes // 4 * 4} KiB")
+    values = arguments(doubled)
+    assert torch.equal(run(build_on_model(plan, tmp_path), doubled, values)[0], values[0] * 2)
+
+
+def test_a_chip_with_too_few_cores_says_so(tmp_path: Path) -> None:
+    path = tmp_path / "tall.toml"
+    rows = "core_rows = [1, 2, 3, 4, 5, 7, 8, 9, 10]"
+    path.write_text(re.sub(r"core_rows = .*", rows, WORMHOLE.read_text()))
+    func = gemm(9 * 32, 8 * 32, 32, 32, 32, 32)
+    plan = with_feature(func, smalti.Machine.load(str(path)), "8×9 cores,")
+    with pytest.raises(AssertionError, match="needs 8x9 cores, and the chip gives programs 8x8"):
+        run(build_on_model(plan, tmp_path / "project"), func, arguments(func))
 
 
 def test_every_routine_matches_the_interpreter(execute) -> None:

@@ -212,6 +212,15 @@ def test_the_simulator_is_near_what_tenstorrent_measured() -> None:
         assert ttnn.scattered(*case) == pytest.approx(measured, rel=0.25), case
 
 
+@pytest.mark.parametrize(("side", "faces"), [("row", 4), ("column", 2), ("scalar", 1)])
+def test_a_broadcast_takes_the_time_of_the_faces_that_it_unpacks(side: str, faces: int) -> None:
+    def cycles(name: str) -> int:
+        return ttnn.work(ttnn.P150, [ttnn.Call(name, 4096, 4096)] * 1000).amount
+
+    share = cycles(f"subtract_broadcast_{side}") / cycles("subtract")
+    assert share == pytest.approx((4 + faces) / 8, rel=1e-2)
+
+
 def test_a_wafer_is_planned() -> None:
     [plan] = smalti.mesh.plan(gemm(12800, 12800, 4096, 128, 128, 128), "mesh:wafer")
     assert "100×100 cores" in plan.explain()

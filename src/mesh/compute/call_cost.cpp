@@ -9,9 +9,9 @@ namespace {
 
 using Kind = CallCost::Kind;
 
-double use_of(const Instruction& entry, std::string_view unit) {
+double use_of(const Instruction& entry, std::string_view unit, double otherwise = 0) {
   const auto found = std::ranges::find(entry.other_units, unit, &UnitUse::unit);
-  return found == entry.other_units.end() ? 0 : found->cycles;
+  return found == entry.other_units.end() ? otherwise : found->cycles;
 }
 
 /// One factor's square stays in the unit while the other's pass. Wormhole lets two stay at once.
@@ -47,11 +47,15 @@ CallCost cost_of(const Instruction& entry, const CallSize& size, const Machine& 
             real(size.height * size.width) * (size.cycles + entry.interval)};
   } else if (entry.latency > 1) {
     cost.kind = Kind::Feed;
-    cost.unpack = std::max(cost.unpack, real(size.a_bytes + size.b_bytes) / core.unpack_bytes);
-    if (&entry == &tensix("copy") && size.a_bytes == Format().square_bytes()) {
+    const double bytes =
+        real(size.a_bytes) + real(size.b_bytes) * use_of(entry, "second_faces", 4) / 4;
+    cost.unpack = std::max(cost.unpack, bytes / core.unpack_bytes);
+    const bool moves = &entry == &tensix("copy") || &entry == &tensix("transpose");
+    if (moves && size.a_bytes == Format().square_bytes()) {
       // The two processors hand a register to and fro, so neither's time hides the other's.
       cost.kind = Kind::Direct;
-      cost.matrix = cost.unpack += entry.interval;
+      cost.unpack += entry.interval;
+      cost.matrix = cost.unpack + use_of(entry, "in_registers");
     }
   }
   return cost;

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "ir/walk.h"
+#include "mesh/compute/broadcasts.h"
 #include "tessellate/cover.h"
 
 namespace smalti::mesh {
@@ -97,16 +98,17 @@ class Candidate {
   }
 
   /// A sum is a product with ones, which drops too much of a float32. A maximum keeps 10 bits of
-  /// one, and then no longer equals any element.
+  /// one, and then no longer equals any element. Tenstorrent's simulator has no maximum of float16.
   bool fold_on_matrix_unit(Feed& feed) {
     const Format format = kernel_.format(feed.a.tile);
     const bool is_wide = format.type == kFloat32;
     if (feed.gathers.size() != 1 || feed.merge == Op::Min || !feed.a.tile->type.is_float() ||
-        (is_wide && (feed.merge == Op::Add || kernel_.compares_floats))) {
+        (is_wide && (feed.merge == Op::Add || kernel_.compares_floats)) ||
+        (format.type == kFloat16 && feed.merge == Op::Max)) {
       return false;
     }
     const bool across = feed.gathers[0] == Gather::Across;
-    feed.b = kernel_.ones(format.type, op_.location);
+    feed.b = kernel_.constant(format.type, 1, op_.location);
     if (feed.merge == Op::Max) {
       feed.kind = across ? Kind::RowMaximum : Kind::ColumnMaximum;
       feed.gathers = {across ? Gather::FirstColumn : Gather::FirstRow};
@@ -187,7 +189,8 @@ class Candidate {
 
 void name_entries(const UnitCalls& calls, std::vector<const Instruction*>& entries) {
   for (const UnitCall& call : calls) {
-    const bool works = call.cost.kind == CallCost::Kind::Feed || call.routine != nullptr;
+    const bool works = call.cost.kind == CallCost::Kind::Feed ||
+                       call.cost.kind == CallCost::Kind::Direct || call.routine != nullptr;
     if (works && call.entry != &tensix("copy") && std::ranges::count(entries, call.entry) == 0)
       entries.push_back(call.entry);
     name_entries(call.body, entries);
@@ -222,20 +225,32 @@ tessellate::Cover priced(const std::vector<Covered>& ops, const SquareLowering& 
   return made;
 }
 
-std::vector<Covered> choose_units(const SquareOp& op, SquareLowering& kernel) {
+std::vector<Covered> choose_units(const SquareOp& op, Need need, SquareLowering& kernel) {
   const bool fast = kernel.setting.fast_math;
   const bool is_rounded = std::ranges::all_of(op.outputs, [&](const Output& output) {
     return kernel.format(output.place.tile).type.is_narrow_float();
   });
   std::vector<std::vector<Covered>> ways;
   std::vector<tessellate::Cover> covers;
-  const auto offer = [&](bool on_matrix_unit, Exp2 exp2) {
-    std::vector<Covered> ops = Candidate(op, kernel, on_matrix_unit, exp2).ops;
-    if (!ways.empty() && !fits_registers(ops.back().op, fast)) return;
+  const auto add = [&](std::vector<Covered> ops) {
     tessellate::Cover made = priced(ops, kernel);
     if (std::ranges::count(covers, made.name, &tessellate::Cover::name) > 0) return;
     ways.push_back(std::move(ops));
     covers.push_back(std::move(made));
+  };
+  const auto offer = [&](bool on_matrix_unit, Exp2 exp2) {
+    const std::vector<Covered> ops = Candidate(op, kernel, on_matrix_unit, exp2).ops;
+    const bool is_first = ways.empty();
+    if (!is_first && !fits_registers(ops.back().op, fast)) return;
+    if (is_first) add(ops);
+    // Broadcasts come before their like, and so win a tie: they may also make a spread needless.
+    const std::vector<SquareOp> last = with_broadcasts(ops.back().op, need, kernel);
+    if (!last.empty()) {
+      std::vector<Covered> broadcasting(ops.begin(), ops.end() - 1);
+      for (const SquareOp& each : last) broadcasting.push_back({each, exp2});
+      add(std::move(broadcasting));
+    }
+    if (!is_first) add(ops);
   };
   offer(false, fast ? Exp2::Cubic : Exp2::Quintic);
   if (fast) offer(true, Exp2::Cubic);
@@ -252,13 +267,11 @@ std::vector<Covered> choose_units(const SquareOp& op, SquareLowering& kernel) {
   return ways[std::ranges::find(covers, chosen->name, &tessellate::Cover::name) - covers.begin()];
 }
 
-}  // namespace
-
-std::vector<Covered> cover(SquareOp op, SquareLowering& kernel) {
+std::vector<Covered> cover_one(SquareOp op, Need need, SquareLowering& kernel) {
   if (op.opaque_steps > 0) return {{op}};
   decode_integers(op, kernel);
   try {
-    return choose_units(op, kernel);
+    return choose_units(op, need, kernel);
   } catch (const NoLanes& reason) {
     kernel.obstacle(op.location, "the vector routines have no " + reason.what,
                     "They have arithmetic, comparisons, abs, min, max, exp, log, sqrt and tanh.");
@@ -266,6 +279,28 @@ std::vector<Covered> cover(SquareOp op, SquareLowering& kernel) {
       op.opaque_steps += op.rows * op.columns * kSide * (output.value->size + kStepsOfUnknown);
     return {{op}};
   }
+}
+
+}  // namespace
+
+std::vector<Covered> cover(std::vector<SquareOp> ops, SquareLowering& kernel) {
+  std::vector<std::vector<Covered>> parts(ops.size());
+  for (size_t index = 0; index < ops.size(); ++index) {
+    if (!is_spread(ops[index], kernel)) parts[index] = cover_one(ops[index], Need::Exact, kernel);
+  }
+  // What a spread must give depends on the covers of its readers, which may be spreads too.
+  for (size_t index = ops.size(); index-- > 0;) {
+    if (!is_spread(ops[index], kernel)) continue;
+    Need need = Need::Nothing;
+    for (size_t later = index + 1; later < ops.size(); ++later) {
+      for (Covered& reader : parts[later])
+        need = std::max(need, bypass_spread(ops[index], reader.op, kernel));
+    }
+    if (need != Need::Nothing) parts[index] = cover_one(ops[index], need, kernel);
+  }
+  std::vector<Covered> covered;
+  for (std::vector<Covered>& part : parts) std::ranges::move(part, std::back_inserter(covered));
+  return covered;
 }
 
 }  // namespace smalti::mesh

@@ -579,12 +579,13 @@ Operand SquareLowering::temporary(Form form, int64_t rows, int64_t columns, Data
   return {tile, 0, rows > 1 ? columns : 0, columns > 1 ? 1 : 0};
 }
 
-Operand SquareLowering::ones(DataType type, const SourceLocation& location) {
+Operand SquareLowering::constant(DataType type, double number, const SourceLocation& location) {
+  const Expr value = float_constant(type, number);
   for (const SquareOp& fill : prologue) {
-    if (fill.outputs[0].place.tile->type == type) return fill.outputs[0].place;
+    if (same(fill.outputs[0].value, value)) return fill.outputs[0].place;
   }
   const Operand square = temporary(Form::Matrix, 1, 1, type, location);
-  prologue.push_back({.location = location, .outputs = {{square, float_constant(type, 1)}}});
+  prologue.push_back({.location = location, .outputs = {{square, value}}});
   return square;
 }
 

@@ -26,8 +26,8 @@ class SquareLowering {
   bool is_accumulated(const Buffer& tile) const { return accumulated_.contains(tile); }
   Operand temporary(Form form, int64_t rows, int64_t columns, DataType type,
                     const SourceLocation& location);
-  /// A square of ones, which the kernel fills as it starts.
-  Operand ones(DataType type, const SourceLocation& location);
+  /// A square of one number, which the kernel fills as it starts.
+  Operand constant(DataType type, double number, const SourceLocation& location);
   /// Notes something that can be planned and simulated, but not emitted. The first is kept.
   void obstacle(const SourceLocation& location, std::string cause, std::string way_out);
 

@@ -10,6 +10,9 @@ using Kind = Feed::Kind;
 /// By Feed::Kind.
 constexpr std::array kFeedNames{"copy",     "transpose", "add",         "subtract",
                                 "multiply", "product",   "row_maximum", "column_maximum"};
+/// By Form.
+constexpr std::array kBroadcastNames{"", "", "_broadcast_row", "_broadcast_column",
+                                     "_broadcast_scalar"};
 
 class RoundWriter {
  public:
@@ -79,12 +82,13 @@ class RoundWriter {
 
   void fill() {
     const auto alike = [&](const Feed& a, const Feed& b) {
-      return a.kind == b.kind && same_format(a.a.tile, b.a.tile) &&
+      return a.kind == b.kind && a.broadcast == b.broadcast && same_format(a.a.tile, b.a.tile) &&
              same_format(a.b.tile, b.b.tile) && (a.kind != Kind::Product || &a == &b);
     };
     for (size_t index = 0; index < op_.feeds.size(); ++index) {
       const Feed& feed = op_.feeds[index];
-      const std::string name = kFeedNames.at(static_cast<size_t>(feed.kind));
+      const std::string name = std::string(kFeedNames.at(static_cast<size_t>(feed.kind))) +
+                               kBroadcastNames.at(static_cast<size_t>(feed.broadcast));
       const bool as_block = feed.kind == Kind::Product;
       std::map<std::string, Expr> operands{{"transposed", feed.transpose_b ? 1 : 0},
                                            {"height", rounds_.height},

@@ -57,7 +57,12 @@ struct Feed {
   bool transpose_b = false;
   Op merge = Op::Add;
   std::vector<Gather> gathers;
+  /// Of a pair: the unit reads only the first row, column or element of `b`, and repeats it.
+  Form broadcast = Form::Matrix;
 
+  bool is_pair() const {
+    return kind == Kind::Add || kind == Kind::Subtract || kind == Kind::Multiply;
+  }
   bool is_plain() const { return kind == Kind::Copy && gathers.empty(); }
   bool reads(const Buffer& tile) const { return a.tile == tile || b.tile == tile; }
 };

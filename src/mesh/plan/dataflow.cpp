@@ -388,9 +388,7 @@ class Analysis {
     for (Node& task : body) {
       schedule_tasks(task.body);
       if (task.kind != Node::Kind::Task) continue;
-      std::vector<Covered> ops;
-      for (const SquareOp& op : ops_.at(task.id))
-        std::ranges::move(cover(op, squares_), std::back_inserter(ops));
+      const std::vector<Covered> ops = cover(ops_.at(task.id), squares_);
       task.schedule = schedule(ops, squares_, !task.transfers.empty());
       for_each_call(task.schedule.calls, [&](const UnitCall& call) {
         if (call.a) used_.insert(call.a);

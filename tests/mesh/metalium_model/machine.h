@@ -19,6 +19,10 @@
 
 enum class MathFidelity { LoFi, HiFi2, HiFi3, HiFi4 };
 
+namespace tt {
+enum class ARCH { WORMHOLE_B0, BLACKHOLE };
+}  // namespace tt
+
 namespace model {
 
 inline void require(bool holds, const char* fault) {
@@ -27,8 +31,10 @@ inline void require(bool holds, const char* fault) {
   std::exit(1);
 }
 
-constexpr uint32_t kScratchpad = 1464 << 10;
-constexpr uint32_t kFirstBuffer = 104 << 10;
+/// As TT-Metalium 0.81 lays out a core of the chip that MODEL_ARCH names.
+constexpr bool kIsBlackhole = tt::ARCH::MODEL_ARCH == tt::ARCH::BLACKHOLE;
+constexpr uint32_t kScratchpad = (kIsBlackhole ? 1536 : 1464) << 10;
+constexpr uint32_t kFirstBuffer = (kIsBlackhole ? 110 : 104) << 10;
 /// What is added to a core's column and row to make its place on the network.
 constexpr uint32_t kFirstCore = 18;
 

@@ -142,8 +142,13 @@ class Host {
   void launch(const Kernel& kernel, const Chip& chip,
               const std::vector<Chip::Memory>& tensors) const {
     const CoreCoord grid = chip.device().compute_with_storage_grid_size();
-    if (grid.x < kernel.columns || grid.y < kernel.rows)
-      throw std::runtime_error("the chip has too few cores");
+    if (grid.x < kernel.columns || grid.y < kernel.rows) {
+      throw std::runtime_error("the plan needs " + std::to_string(kernel.columns) + "x" +
+                               std::to_string(kernel.rows) +
+                               " cores, and the chip gives programs " + std::to_string(grid.x) +
+                               "x" + std::to_string(grid.y) +
+                               ". Plan for a machine file with fewer core_columns or core_rows.");
+    }
     const CoreRange cores({0, 0}, {kernel.columns - 1, kernel.rows - 1});
     metal::Program program = metal::CreateProgram();
     std::vector<UnpackToDestMode> modes(NUM_CIRCULAR_BUFFERS, UnpackToDestMode::Default);

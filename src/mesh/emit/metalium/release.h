@@ -34,10 +34,10 @@ template <EltwiseBinaryType kType>
 inline constexpr MathFidelity kPhases =
     kType == EltwiseBinaryType::ELWMUL ? MathFidelity::HiFi4 : MathFidelity::LoFi;
 
-template <EltwiseBinaryType kType>
+template <EltwiseBinaryType kType, BroadcastType kBroadcast>
 void begin_pairs([[maybe_unused]] uint32_t a, [[maybe_unused]] uint32_t b) {
-  MATH((llk_math_eltwise_binary_init<kType, BroadcastType::NONE, kPhases<kType>>(a, b, false)));
-  UNPACK((llk_unpack_AB_init<BroadcastType::NONE>(a, b, Transpose::None)));
+  MATH((llk_math_eltwise_binary_init<kType, kBroadcast, kPhases<kType>>(a, b, false)));
+  UNPACK((llk_unpack_AB_init<kBroadcast>(a, b, Transpose::None)));
 }
 
 template <ReduceDim kAxis>
@@ -111,10 +111,10 @@ inline void begin_product(uint32_t a, uint32_t b, bool transposed, uint32_t heig
 template <EltwiseBinaryType kType>
 inline constexpr int kPhases = kType == EltwiseBinaryType::ELWMUL ? 4 : 0;
 
-template <EltwiseBinaryType kType>
+template <EltwiseBinaryType kType, BroadcastType kBroadcast>
 void begin_pairs([[maybe_unused]] uint32_t a, [[maybe_unused]] uint32_t b) {
-  MATH((llk_math_eltwise_binary_init<kType, BroadcastType::NONE, kPhases<kType>>(0, false)));
-  UNPACK((llk_unpack_AB_init<BroadcastType::NONE>(a, b)));
+  MATH((llk_math_eltwise_binary_init<kType, kBroadcast, kPhases<kType>>(0, false)));
+  UNPACK((llk_unpack_AB_init<kBroadcast>(a, b)));
 }
 
 template <ReduceDim kAxis>

@@ -65,17 +65,17 @@ class Units {
     release::transpose(a, i, target);
   }
 
-  template <EltwiseBinaryType kType>
+  /// A broadcast repeats the first row, column or element of b's square.
+  template <EltwiseBinaryType kType, BroadcastType kBroadcast>
   static SMALTI_CALL begin_pairs(uint32_t a, uint32_t b) {
     read_as(a, b, true);
-    release::begin_pairs<kType>(a, b);
+    release::begin_pairs<kType, kBroadcast>(a, b);
   }
-  template <EltwiseBinaryType kType>
+  template <EltwiseBinaryType kType, BroadcastType kBroadcast>
   static SMALTI_CALL pairs(uint32_t a, uint32_t i, uint32_t b, uint32_t j, uint32_t target) {
-    UNPACK((llk_unpack_AB(a, b, i, j)));
-    MATH((
-        llk_math_eltwise_binary<kType, BroadcastType::NONE, DST_ACCUM_MODE, release::kPhases<kType>,
-                                EltwiseBinaryReuseDestType::NONE>(a, b, target, true)));
+    UNPACK((llk_unpack_AB<kBroadcast>(a, b, i, j)));
+    MATH((llk_math_eltwise_binary<kType, kBroadcast, DST_ACCUM_MODE, release::kPhases<kType>,
+                                  EltwiseBinaryReuseDestType::NONE>(a, b, target, true)));
   }
 
   /// `b` holds ones. Each call merges a square into the target's first column, or first row.

@@ -20,7 +20,6 @@ struct CoreRange {
 };
 
 namespace tt {
-enum class ARCH { WORMHOLE_B0, BLACKHOLE };
 enum class DataFormat { Float32, Float16, Float16_b, Bfp8_b, Bfp4_b };
 }  // namespace tt
 

@@ -11,7 +11,7 @@
 constexpr bool DST_ACCUM_MODE = true;
 enum class EltwiseBinaryType { ELWADD, ELWSUB, ELWMUL };
 enum class EltwiseBinaryReuseDestType { NONE };
-enum class BroadcastType { NONE };
+enum class BroadcastType { NONE, ROW, COL, SCALAR };
 enum class Transpose { None };
 enum class PoolType { MAX };
 enum class ReduceDim { REDUCE_ROW, REDUCE_COL };
@@ -68,8 +68,11 @@ inline void call(const std::string& name, uint32_t a, uint32_t b, uint32_t shape
   require(self->prepared == setting(name, a, b, shape), "the units are set up for another call");
 }
 
-template <EltwiseBinaryType kType>
-constexpr const char* kPairs = std::array{"add", "subtract", "multiply"}[static_cast<int>(kType)];
+inline std::string name_of_pairs(EltwiseBinaryType type, BroadcastType broadcast) {
+  const std::string name = std::array{"add", "subtract", "multiply"}[static_cast<int>(type)];
+  return name + std::array{"", "_broadcast_row", "_broadcast_column",
+                           "_broadcast_scalar"}[static_cast<int>(broadcast)];
+}
 template <ReduceDim kAxis>
 constexpr const char* kMaximum = kAxis == ReduceDim::REDUCE_ROW ? "row_maximum" : "column_maximum";
 
@@ -128,21 +131,32 @@ inline void transpose_tile(uint32_t buffer, uint32_t index, uint32_t target) {
   }
 }
 
-template <EltwiseBinaryType kType, BroadcastType, MathFidelity>
+template <EltwiseBinaryType kType, BroadcastType kBroadcast, MathFidelity>
 void llk_math_eltwise_binary_init(uint32_t a, uint32_t b, bool) {
-  model::begin(model::kPairs<kType>, a, b);
+  model::begin(model::name_of_pairs(kType, kBroadcast), a, b);
 }
 
 /// The squares that the unpacker has given to the matrix unit.
 inline std::array<std::array<float, 1024>, 2> sources;
 
-inline void llk_unpack_AB(uint32_t a, uint32_t b, uint32_t i, uint32_t j) {
-  sources = {model::unpack(a, i, true), model::unpack(b, j, true)};
+template <BroadcastType kBroadcast = BroadcastType::NONE>
+void llk_unpack_AB(uint32_t a, uint32_t b, uint32_t i, uint32_t j) {
+  const bool has_rows = kBroadcast == BroadcastType::NONE || kBroadcast == BroadcastType::COL;
+  const bool has_columns = kBroadcast == BroadcastType::NONE || kBroadcast == BroadcastType::ROW;
+  const auto second = model::unpack(b, j, true);
+  sources[0] = model::unpack(a, i, true);
+  for (int element = 0; element < 1024; ++element) {
+    const int row = element / 32;
+    const int column = element % 32;
+    sources[1][model::in_faces(row, column)] =
+        second[model::in_faces(has_rows ? row : 0, has_columns ? column : 0)];
+  }
 }
 
-template <EltwiseBinaryType kType, BroadcastType, bool, MathFidelity, EltwiseBinaryReuseDestType>
+template <EltwiseBinaryType kType, BroadcastType kBroadcast, bool, MathFidelity,
+          EltwiseBinaryReuseDestType>
 void llk_math_eltwise_binary(uint32_t a, uint32_t b, uint32_t target, bool) {
-  model::call(model::kPairs<kType>, a, b);
+  model::call(model::name_of_pairs(kType, kBroadcast), a, b);
   for (int i = 0; i < 1024; ++i) {
     const float x = sources[0][i];
     const float y = sources[1][i];
