@@ -194,7 +194,7 @@ def every_operation(
     Y: T.Tensor((64, 160), T.bfloat16),
     V: T.Tensor((160,), T.float32),
     alpha: T.float32,
-    Out: T.Tensor((16, 64, 160), T.float32),
+    Out: T.Tensor((17, 64, 160), T.float32),
 ):
     """Each layer of the output takes another routine of the emitted kernels."""
     with T.Kernel(1):
@@ -218,6 +218,7 @@ def every_operation(
             lambda i, j: T.log(T.abs(x[i, j])),
             lambda i, j: 1 / x[i, j],
             lambda i, j: T.sqrt(T.abs(x[i, j])) + T.tanh(x[i, j]),
+            lambda i, j: T.erf(x[i, j] * 2),
             lambda i, j: T.if_then_else(2 * i < j - 3, x[i, j], -T.infinity(T.float32)),
             lambda i, j: T.if_then_else(x[i, j] <= y[i, j], 100 * i + j, 0),
             lambda i, j: rows[i],
@@ -230,13 +231,13 @@ def every_operation(
             for i, j in T.Parallel(64, 160):
                 Out[layer, i, j] = value(i, j)
         T.gemm(square, y, out, clear_accum=True)
-        T.copy(out, Out[12, 0, 0])
-        T.gemm(square, y, out, transpose_A=True)
         T.copy(out, Out[13, 0, 0])
+        T.gemm(square, y, out, transpose_A=True)
+        T.copy(out, Out[14, 0, 0])
         T.gemm(y, y, small, transpose_B=True, clear_accum=True)
-        T.copy(small, Out[14, 0, 0])
+        T.copy(small, Out[15, 0, 0])
         T.reduce_sum(x, rows, dim=1, clear=False)
         for i in T.Parallel(64):
             rows[i] = rows[i] * 2 + i
         for i, j in T.Parallel(64, 160):
-            Out[15, i, j] = rows[i]
+            Out[16, i, j] = rows[i]

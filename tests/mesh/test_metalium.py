@@ -240,7 +240,7 @@ def test_every_routine_matches_the_interpreter(execute) -> None:
     values = arguments(every_operation)
     found = execute(smalti.mesh.plan(every_operation, CHIP)[0], values)
     expected = interpreted(every_operation)
-    products = slice(12, 15)
+    products = slice(13, 16)
     torch.testing.assert_close(
         found[products], expected[products], rtol=2e-3, atol=5e-2, equal_nan=True
     )

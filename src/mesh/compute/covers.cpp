@@ -273,8 +273,9 @@ std::vector<Covered> cover_one(SquareOp op, Need need, SquareLowering& kernel) {
   try {
     return choose_units(op, need, kernel);
   } catch (const NoLanes& reason) {
-    kernel.obstacle(op.location, "the vector routines have no " + reason.what,
-                    "They have arithmetic, comparisons, abs, min, max, exp, log, sqrt and tanh.");
+    kernel.obstacle(
+        op.location, "the vector routines have no " + reason.what,
+        "They have arithmetic, comparisons, abs, min, max, exp, log, sqrt, tanh and erf.");
     for (const Output& output : op.outputs)
       op.opaque_steps += op.rows * op.columns * kSide * (output.value->size + kStepsOfUnknown);
     return {{op}};

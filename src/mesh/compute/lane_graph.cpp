@@ -184,6 +184,18 @@ int LaneGraph::log2(int x) {
   return choose(exponent_is(x, 0), number(-kInfinity), result);
 }
 
+/// Formula 7.1.26 of Abramowitz and Stegun. Near zero the power's error is all of the result's.
+int LaneGraph::erf(int x) {
+  const int size = merged(Op::Min, issue("sfpabs", x), number(4));
+  const int t = reciprocal(mad(size, number(0.3275911), number(1)));
+  const int factor =
+      polynomial(t, {-1.061405429, 1.453152027, -1.421413741, 0.284496736, -0.254829592, 0});
+  const Exp2 usual = std::exchange(exp2_, std::max(exp2_, Exp2::Cubic));
+  const int result = mad(factor, exp2(multiply(size, size), -std::numbers::log2e), number(1));
+  exp2_ = usual;
+  return choose({x, kNegative}, negate(result), result);
+}
+
 // A first guess from the bits is within an eighth, and each step of Newton's squares the error.
 
 int LaneGraph::reciprocal(int x) {
@@ -294,6 +306,8 @@ int LaneGraph::compute(const Expr& expr) {
     case Op::Log:
     case Op::Log2:
       return multiply(log2(arg(0)), number(expr.op() == Op::Log ? std::numbers::ln2 : 1));
+    case Op::Erf:
+      return erf(arg(0));
     case Op::Rsqrt:
       return rsqrt(arg(0));
     case Op::Sqrt: {

@@ -86,6 +86,7 @@ class LaneGraph {
 
   int exp2(int x, double scale);
   int log2(int x);
+  int erf(int x);
   int reciprocal(int x);
   int rsqrt(int x);
 
