@@ -28,6 +28,7 @@ SMALL = {
 #: What the tensors of integers hold, by their names. One expert has no rows.
 INDICES = {
     "Offsets": [0, 71, 71, 96, 149],
+    "FirstBlocks": [0, 3, 3, 4],
     "Table": [[9, 2, 13, 0], [4, 0, 0, 0], [7, 11, 1, 5]],
     "Lengths": [150, 17, 256],
     "Labels": [(i * i * 37) % 300 for i in range(70)],
@@ -101,6 +102,32 @@ def cross_entropy(
         T.reduce_sum(part, total, dim=1)
         for i in T.Parallel(32):
             Loss[block * 32 + i] = T.log(total[i]) + peak[i] - chosen[i]
+
+
+@T.prim_func
+def searched_experts(
+    X: T.Tensor((150, 64), T.bfloat16),
+    W: T.Tensor((4, 64, 32), T.bfloat16),
+    Offsets: T.Tensor((5,), T.int32),
+    FirstBlocks: T.Tensor((4,), T.int32),
+    Out: T.Tensor((150, 32), T.bfloat16),
+):
+    """Each block looks for its expert, with a variable that starts undefined. The last is idle."""
+    with T.Kernel(7) as block:
+        x = T.alloc_shared((32, 64), T.bfloat16)
+        w = T.alloc_shared((64, 32), T.bfloat16)
+        out = T.alloc_fragment((32, 32), T.float32)
+        expert = T.alloc_local((1,), T.int32)
+        for e in T.serial(4):
+            expert[0] = T.if_then_else(FirstBlocks[e] <= block, e, expert[0])
+        row = T.alloc_var(T.int32, Offsets[expert[0]])
+        row += (block - FirstBlocks[expert[0]]) * 32
+        T.copy(X[row, 0], x)
+        T.copy(W[expert[0], 0, 0], w)
+        T.gemm(x, w, out, clear_accum=True)
+        for i, j in T.Parallel(32, 32):
+            if row + i < Offsets[expert[0] + 1]:
+                Out[row + i, j] = out[i, j]
 
 
 def widened(dtype: str) -> T.PrimFunc:

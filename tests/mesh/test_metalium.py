@@ -29,6 +29,7 @@ from mesh_kernels import (
     every_operation,
     interpreted,
     matrix_unit_work,
+    searched_experts,
     small_mesh,
     widened,
 )
@@ -63,6 +64,7 @@ CASES: dict[str, Callable[[str, smalti.Machine], smalti.mesh.Plan]] = {
     "split": lambda chip, _: with_feature(gemm(30, 100, 2000, 32, 64, 64, relu=True), chip, "tree"),
     "long rows": lambda chip, _: smalti.mesh.plan(long_rows, chip, fast_math=True)[0],
     "cross-entropy": lambda chip, _: smalti.mesh.plan(cross_entropy, chip)[0],
+    "searched experts": lambda chip, _: smalti.mesh.plan(searched_experts, chip)[0],
     "4-bit experts": lambda chip, _: with_feature(
         expert_product(150, 4, 100, 70, 32, 64, 64, weight_dtype="int4"), chip, "floats of 4 bits"
     ),

@@ -6,6 +6,7 @@
 
 #include "ir/printer.h"
 #include "ir/walk.h"
+#include "mesh/plan/variables.h"
 #include "passes/access.h"
 #include "passes/liveness.h"
 #include "passes/simplify.h"
@@ -207,7 +208,8 @@ class Stager {
               fmt::format("this access to {} cannot be made affine: its index is read from memory",
                           expr->buffer->name),
               "A mesh moves whole tiles. It can follow an index that is the same for the whole "
-              "block, from a tensor of at most 16384 integers that no kernel writes.");
+              "block, from a tensor of at most 16384 integers that no kernel writes. A variable "
+              "may hold it, if the branches and short loops that choose it do nothing else.");
         });
       });
       const auto* let = stmt.as<Let>();
@@ -454,7 +456,8 @@ std::optional<StagedKernel> stage_kernel(Setting& setting, const Kernel& kernel)
     if (extent == 1) known[kernel.block[axis]] = int_constant(kernel.block[axis].type(), 0);
   }
   Block& body = staged.kernel.body;
-  body = inline_indices(substitute(body, known), setting, kernel);
+  body = promote_variables(substitute(body, known));
+  body = inline_indices(body, setting, staged.kernel);
   unfold_axes(staged);
 
   Analyzer analyzer = analyzer_of(staged);
