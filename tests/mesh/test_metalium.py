@@ -238,6 +238,31 @@ def test_a_chip_with_too_few_cores_says_so(tmp_path: Path) -> None:
         run(build_on_model(plan, tmp_path / "project"), func, arguments(func))
 
 
+@pytest.mark.parametrize("step", [64, 48])
+def test_an_offset_past_32_bits_stays_outside_its_tensor(step: int, execute) -> None:
+    @T.prim_func
+    def moved(
+        X: T.Tensor((128, 32), T.float32),
+        Places: T.Tensor((2, 4), T.int32),
+        Out: T.Tensor((256, 32), T.float32),
+    ):
+        with T.Kernel(4) as block:
+            x = T.alloc_shared((32, 32), T.float32)
+            T.copy(X[Places[0, block] * step, 0], x)
+            T.copy(x, Out[Places[1, block] * step, 0])
+
+    # Each product of the large ones is 0 in 32 bits, and so is its number of pages.
+    places = torch.tensor([[1, -(2**31), 2**30, 1], [1, 2, 3, -(2**31)]], dtype=torch.int32)
+    x, out = torch.arange(128 * 32.0).view(128, 32), torch.full((256, 32), -1.0)
+    expected = out.clone()
+    expected[step : step + 32] = x[step : step + 32]
+    expected[2 * step : 2 * step + 32] = expected[3 * step : 3 * step + 32] = 0
+    [plan] = smalti.mesh.plan(moved, CHIP)
+    assert torch.equal(execute(plan, [x, places, out]), expected)
+    plan.simulate(x, places, out)
+    assert torch.equal(out, expected)
+
+
 def test_every_routine_matches_the_interpreter(execute) -> None:
     values = arguments(every_operation)
     found = execute(smalti.mesh.plan(every_operation, CHIP)[0], values)

@@ -77,6 +77,12 @@ class KernelPrinter : KernelText {
     return program.buffers[buffer].parts * flow_.tilings.at(flow_.transfers[buffer].tile).count;
   }
 
+  /// An int32. One that a table may take past 32 bits stays outside the tensor, and does not wrap.
+  std::string position(const Expr& expr) {
+    if (!setting_.tables.used_by(expr)) return simple(cast(kInt32, expr));
+    return fmt::format("saturated({})", index(widen(Analyzer().simplify(expr))));
+  }
+
   /// Where a loop over a region's pages is.
   struct Cursor {
     Expr page = 0;
@@ -91,8 +97,8 @@ class KernelPrinter : KernelText {
       const int axis = pages.axes[0];
       const Expr rows = step.rows.defined() ? step.rows : step.region.extents[axis];
       line("{}.write_rows({}, {}, square, {{{}, {}, {}, {}}});", names.of(tensor), index(at.inside),
-           index(at.page), simple(cast(kInt32, step.region.origin.arg(axis)) + at.row),
-           simple(rows - at.row), pages.shape[axis], pages.strides[axis]);
+           index(at.page), position(step.region.origin.arg(axis) + at.row), simple(rows - at.row),
+           pages.shape[axis], pages.strides[axis]);
     } else {
       line("{}.{}({}, {}, square);", names.of(tensor), step.kind == Kind::Read ? "read" : "write",
            index(at.inside), index(at.page));
@@ -115,8 +121,7 @@ class KernelPrinter : KernelText {
     }
     at.page = at.page + number * pages.strides[axis];
     at.inside = at.inside && number >= 0 && number < pages.squares_on(axis);
-    const std::string first =
-        simple(cast(kInt32, step.region.origin.arg(axis) / pages.sides[axis]));
+    const std::string first = position(step.region.origin.arg(axis) / pages.sides[axis]);
     const std::string name = names.of(number);
     if (count > 1 || by_rows) {
       return nested(fmt::format("for (int32_t {0} = {1}, end = {0} + {2}; {0} < end; ++{0})", name,
@@ -182,8 +187,7 @@ class KernelPrinter : KernelText {
         const int64_t columns = tiling.squares_on(tiling.axes[1]);
         const int axis = setting_.pages.at(step.region.buffer()).axes[0];
         return line("{}.shift({}, {}, {}, {}, {}, {});", names.of(step.region.buffer()),
-                    spare_of(transfer), part(),
-                    simple(cast(kInt32, step.region.origin.arg(axis) % kSide)),
+                    spare_of(transfer), part(), position(step.region.origin.arg(axis) % kSide),
                     tiling.count / rows / columns, rows, columns);
       }
       default:

@@ -4,6 +4,7 @@
 #include <array>
 #include <vector>
 
+#include "arith/wrapping.h"
 #include "ir/error.h"
 #include "mesh/compute/tables.h"
 
@@ -49,6 +50,16 @@ class IndexValues {
   }
 
   int64_t operator()(const Expr& expr) const { return scalar(expr).as_int(); }
+
+  /// As the index of a tensor, whose sums and products do not wrap at 32 bits.
+  int64_t position(const Expr& expr) const {
+    if (expr.op() == Op::Select) return position(expr.arg((*this)(expr.arg(0)) != 0 ? 1 : 2));
+    if (!is_ring_operation(expr)) return (*this)(expr);
+    std::array<Scalar, 2> arguments;
+    for (size_t i = 0; i < expr->args.size(); ++i)
+      arguments.at(i) = Scalar::from_int(kInt64, position(expr.arg(i)));
+    return evaluate(expr.op(), kInt64, std::span(arguments.data(), expr->args.size())).as_int();
+  }
 
  private:
   const Tables* tables_ = nullptr;

@@ -439,7 +439,7 @@ class KernelSimulation {
     Shape first;
     Shape last;
     for (size_t axis = 0; axis < pages.shape.size(); ++axis) {
-      origin.push_back(process.values(step.region.origin.arg(axis)));
+      origin.push_back(process.values.position(step.region.origin.arg(axis)));
       const int64_t end = std::min(origin[axis] + extents[axis], pages.shape[axis]);
       first.push_back(std::max<int64_t>(origin[axis], 0) / pages.sides[axis]);
       last.push_back(end > origin[axis] ? floor_div(end - 1, pages.sides[axis]) : -1);

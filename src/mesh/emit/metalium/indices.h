@@ -25,6 +25,11 @@ constexpr T greatest(T a, T b) {
   return a < b ? b : a;
 }
 
+/// A position in 32 bits, with room to add the side of a tile.
+constexpr int32_t saturated(int64_t position) {
+  return static_cast<int32_t>(least<int64_t>(greatest<int64_t>(position, -(1 << 30)), 1 << 30));
+}
+
 /// A table's words, which the host has put in the scratchpad.
 inline const volatile int32_t* table_at(uint32_t address) {
   return reinterpret_cast<const volatile int32_t*>(static_cast<uintptr_t>(MEM_L1_BASE) + address);
