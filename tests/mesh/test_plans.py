@@ -158,6 +158,21 @@ def test_the_time_follows_a_table_and_the_results_ignore_its_example() -> None:
         torch.testing.assert_close(simulated(plan), expected)
 
 
+def test_a_sum_of_a_table_and_a_tile_wraps() -> None:
+    @T.prim_func
+    def overflows(
+        X: T.Tensor((32,), T.int32), Bias: T.Tensor((1,), T.int32), Out: T.Tensor((32,), T.int32)
+    ):
+        with T.Kernel(1):
+            for i in T.Parallel(32):
+                Out[i] = T.if_then_else(X[i] + Bias[0] + 1 < X[i] + Bias[0], 1, 0)
+
+    x, bias = torch.arange(32, dtype=torch.int32), torch.tensor([2**31 - 8], dtype=torch.int32)
+    out = torch.zeros_like(x)
+    smalti.mesh.plan(overflows, "wormhole")[0].simulate(x, bias, out)
+    assert torch.equal(out.bool(), x + bias + 1 < x + bias)
+
+
 def test_an_expert_product_matches_pytorch() -> None:
     func, found = small("experts")
     x, w, scale, _, _ = (tensor.float() for tensor in arguments(func))

@@ -74,8 +74,10 @@ class Inliner {
 
  private:
   Expr looked_up(const Expr& node) {
-    // A sum of what a table gives is taken not to overflow, as an index's must not.
-    if (const Expr sum = unwrapped(node); sum.defined() && setting_.tables.used_by(sum)) return sum;
+    // A sum of what a table gives is taken not to overflow, as an index's must not. One that
+    // also reads an element is data, and wraps.
+    const Expr sum = unwrapped(node);
+    if (sum.defined() && !sum->reads_memory && setting_.tables.used_by(sum)) return sum;
     if (node.op() != Op::Load) return node;
     const Buffer& tensor = node->buffer;
     const auto is_shared = [&](const Expr& index) {
