@@ -263,6 +263,18 @@ def test_an_offset_past_32_bits_stays_outside_its_tensor(step: int, execute) -> 
     assert torch.equal(out, expected)
 
 
+def test_a_condition_on_a_table_wraps(execute) -> None:
+    @T.prim_func
+    def overflows(Words: T.Tensor((2,), T.int32), Out: T.Tensor((2, 32, 32), T.float32)):
+        with T.Kernel(2) as block:
+            for i, j in T.Parallel(32, 32):
+                Out[block, i, j] = T.if_then_else(Words[block] + 1 < Words[block], 2.0, 1.0)
+
+    words, out = torch.tensor([5, 2**31 - 1], dtype=torch.int32), torch.zeros(2, 32, 32)
+    found = execute(smalti.mesh.plan(overflows, CHIP)[0], [words, out])
+    assert torch.equal(found, out + torch.tensor([1, 2]).view(2, 1, 1))
+
+
 def test_every_routine_matches_the_interpreter(execute) -> None:
     values = arguments(every_operation)
     found = execute(smalti.mesh.plan(every_operation, CHIP)[0], values)

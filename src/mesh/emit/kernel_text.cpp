@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "arith/wrapping.h"
+
 namespace smalti::mesh {
 namespace {
 
@@ -90,6 +92,8 @@ std::string KernelText::index(const Expr& expr) {
   const std::string type = expr.type().is_bool() ? "bool" : expr.type().name() + "_t";
   if (expr.op() == Op::Constant) return std::to_string(*expr.as_int());
   if (expr.op() == Op::Variable) return names.of(expr);
+  if (const Expr sum = unwrapped(expr); sum.defined())
+    return fmt::format("{}({})", type, index(widen(sum)));
   const Tables& tables = program.flow->setting->tables;
   if (const int table = tables.looked_up(expr); table >= 0)
     return fmt::format("{}[{}]", names.of(tables[table].words), index(expr.arg(1)));

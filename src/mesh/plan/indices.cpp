@@ -63,8 +63,10 @@ class Inliner {
       if (let != nullptr && !let->value->reads_memory && let->value->size < kLargestInlined) {
         values[let->variable] = let->value;
       } else if (stmt.kind() != StmtKind::Barrier) {
-        if (const auto* loop = stmt.as<Parallel>())
+        if (const auto* loop = stmt.as<Parallel>()) {
           varying_.insert(loop->variables.begin(), loop->variables.end());
+          counters_.insert(loop->variables.begin(), loop->variables.end());
+        }
         if (defined_variable(stmt).defined()) varying_.insert(defined_variable(stmt));
         result.push_back(map_bodies(stmt, [&](const Block& body) { return run(body, values); }));
       }
@@ -74,10 +76,12 @@ class Inliner {
 
  private:
   Expr looked_up(const Expr& node) {
-    // A sum of what a table gives is taken not to overflow, as an index's must not. One that
-    // also reads an element is data, and wraps.
+    // A position from a table, as in the mask `Starts[b] + i < end`, is taken not to overflow.
     const Expr sum = unwrapped(node);
-    if (sum.defined() && !sum->reads_memory && setting_.tables.used_by(sum)) return sum;
+    if (sum.defined() && !sum->reads_memory && setting_.tables.used_by(sum) &&
+        uses_any(sum, counters_)) {
+      return sum;
+    }
     if (node.op() != Op::Load) return node;
     const Buffer& tensor = node->buffer;
     const auto is_shared = [&](const Expr& index) {
@@ -109,7 +113,8 @@ class Inliner {
   Setting& setting_;
   BufferSet steering_;
   BufferSet written_;
-  ExprSet varying_;  ///< What differs within a block, or is not known when a step starts.
+  ExprSet counters_;  ///< Of Parallel loops.
+  ExprSet varying_;   ///< What differs within a block, or is not known when a step starts.
 };
 
 }  // namespace
