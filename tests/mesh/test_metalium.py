@@ -275,6 +275,99 @@ def test_a_condition_on_a_table_wraps(execute) -> None:
     assert torch.equal(found, out + torch.tensor([1, 2]).view(2, 1, 1))
 
 
+LEAST, MOST = -(2**31), 2**31 - 1
+#: Pairs of a start and an end: ordinary ones, and ones whose sums or differences pass 32 bits.
+SPANS = [
+    (start, end)
+    for start in (0, 70, -9, MOST, MOST - 4, MOST - 40, LEAST, LEAST + 37)
+    for end in (0, 50, 100, MOST, MOST - 2, LEAST, LEAST + 11)
+]
+#: Each serves a kernel, and PyTorch as the oracle.
+CONDITIONS: dict[str, Callable] = {
+    "sum": lambda start, end, i, j: start + i < end,
+    "difference": lambda start, end, i, j: start - i >= end,
+    "counter": lambda start, end, i, j: i < end,
+    "length": lambda start, end, i, j: i <= end - start,
+    "aligned": lambda start, end, i, j: start * 64 + i < end,
+    "causal": lambda start, end, i, j: start + i >= end + j,
+    "equal": lambda start, end, i, j: start + 3 * i - j != end,
+    "overflow": lambda start, end, i, j: start + i + 1 > start + i,
+}
+
+
+def assert_keeps(
+    func: T.PrimFunc, condition: Callable, dtype: torch.dtype, execute: Callable
+) -> None:
+    """The kernel gives X where the condition holds, and -1 elsewhere."""
+    spans = torch.tensor(SPANS, dtype=dtype)
+    x = torch.arange(len(SPANS) * 64 * 32.0).view(-1, 64, 32)
+    i, j = torch.arange(64, dtype=dtype).view(64, 1), torch.arange(32, dtype=dtype)
+    expected = torch.where(condition(*spans.T.reshape(2, -1, 1, 1), i, j), x, -1)
+    [plan], out = smalti.mesh.plan(func, CHIP), torch.full_like(x, -1)
+    assert torch.equal(execute(plan, [x, spans, out]), expected)
+    plan.simulate(x, spans, out)
+    assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [*((name, "int32") for name in CONDITIONS), ("causal", "int64")]
+)
+def test_a_mask_from_a_table_wraps(name: str, dtype: str, execute) -> None:
+    condition, shape = CONDITIONS[name], (len(SPANS), 64, 32)
+
+    @T.prim_func
+    def masked(
+        X: T.Tensor(shape, T.float32),
+        Spans: T.Tensor((len(SPANS), 2), dtype),
+        Out: T.Tensor(shape, T.float32),
+    ):
+        with T.Kernel(len(SPANS)) as b:
+            x = T.alloc_fragment((64, 32), T.float32)
+            # An index makes a table of 64-bit integers too. The next copy overwrites this one.
+            T.copy(X[Spans[b, 0], 0, 0], x)
+            T.copy(X[b, 0, 0], x)
+            for i, j in T.Parallel(64, 32):
+                x[i, j] = T.if_then_else(condition(Spans[b, 0], Spans[b, 1], i, j), x[i, j], -1.0)
+            T.copy(x, Out[b, 0, 0])
+
+    assert_keeps(masked, condition, getattr(torch, dtype), execute)
+
+
+@pytest.mark.parametrize("name", ["sum", "difference", "counter", "length", "aligned"])
+def test_a_limit_on_rows_from_a_table_wraps(name: str, execute) -> None:
+    condition, shape = CONDITIONS[name], (len(SPANS), 64, 32)
+
+    @T.prim_func
+    def limited(
+        X: T.Tensor(shape, T.float32),
+        Spans: T.Tensor((len(SPANS), 2), T.int32),
+        Out: T.Tensor(shape, T.float32),
+    ):
+        with T.Kernel(len(SPANS)) as b:
+            x = T.alloc_fragment((64, 32), T.float32)
+            T.copy(X[b, 0, 0], x)
+            for i, j in T.Parallel(64, 32):
+                if condition(Spans[b, 0], Spans[b, 1], i, j):
+                    Out[b, i, j] = x[i, j]
+
+    assert_keeps(limited, condition, torch.int32, execute)
+
+
+@pytest.mark.parametrize("count", [20, LEAST, MOST - 7])
+def test_a_mask_from_a_scalar_wraps(count: int, execute) -> None:
+    @T.prim_func
+    def masked(count: T.int32, Out: T.Tensor((32, 32), T.float32)):
+        with T.Kernel(1):
+            for i, j in T.Parallel(32, 32):
+                Out[i, j] = T.if_then_else(i < count, 1.0, 0.0) + T.if_then_else(
+                    count + j < 30, 2.0, 0.0
+                )
+
+    j = torch.arange(32, dtype=torch.int32)
+    found = execute(smalti.mesh.plan(masked, CHIP)[0], [count, torch.zeros(32, 32)])
+    assert torch.equal(found, (j.view(32, 1) < count) + 2.0 * (count + j < 30))
+
+
 def test_every_routine_matches_the_interpreter(execute) -> None:
     values = arguments(every_operation)
     found = execute(smalti.mesh.plan(every_operation, CHIP)[0], values)

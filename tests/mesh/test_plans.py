@@ -173,6 +173,21 @@ def test_a_sum_of_a_table_and_a_tile_wraps() -> None:
     assert torch.equal(out.bool(), x + bias + 1 < x + bias)
 
 
+def test_a_sum_of_a_table_and_a_remainder_of_a_counter_wraps() -> None:
+    @T.prim_func
+    def overflows(Words: T.Tensor((3,), T.int32), Out: T.Tensor((3, 128), T.int32)):
+        with T.Kernel(3) as b:
+            for i in T.Parallel(128):
+                x = i % Words[b] + Words[b]
+                Out[b, i] = T.if_then_else(-x - 31 > -x, x, -31)
+
+    words = torch.tensor([7, 2**31 - 2, 2**31 - 90], dtype=torch.int32)
+    out = torch.zeros(3, 128, dtype=torch.int32)
+    smalti.mesh.plan(overflows, "wormhole")[0].simulate(words, out)
+    x = torch.arange(128, dtype=torch.int32) % words[:, None] + words[:, None]
+    assert torch.equal(out, torch.where(-x - 31 > -x, x, -31))
+
+
 def test_an_expert_product_matches_pytorch() -> None:
     func, found = small("experts")
     x, w, scale, _, _ = (tensor.float() for tensor in arguments(func))

@@ -10,6 +10,7 @@
 
 #include "ir/walk.h"
 #include "mesh/compute/whole_numbers.h"
+#include "mesh/compute/wrapped_sums.h"
 
 namespace smalti::mesh {
 namespace {
@@ -229,8 +230,11 @@ LaneGraph::Test LaneGraph::compare_integers(const Expr& comparison) {
     sum = sum < 0 ? term : add(sum, term);
   }
   const Op op = comparison.op();
+  shared = shared - Linear(op == Op::Lt ? 1 : 0);
+  // Far from zero only its sign matters, and a processor has no float of an int64.
+  constexpr int64_t kFar = 1 << 30;
   const int rest =
-      uniform((shared - Linear(op == Op::Lt ? 1 : 0)).to_expr(comparison.arg(0).type()));
+      uniform(comparison.arg(0).type() == kInt64 ? clamped(shared, -kFar, kFar) : shared.to_expr());
   // The part that is shared is never -0, and so neither is the sum.
   return {sum < 0 ? rest : add(sum, rest), op == Op::Eq   ? kZero
                                            : op == Op::Ne ? kNotZero

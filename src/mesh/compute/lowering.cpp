@@ -7,6 +7,7 @@
 #include "ir/printer.h"
 #include "ir/walk.h"
 #include "mesh/compute/whole_numbers.h"
+#include "mesh/compute/wrapped_sums.h"
 #include "passes/access.h"
 #include "passes/liveness.h"
 #include "passes/tile_loops.h"
@@ -332,7 +333,9 @@ class StatementLowering {
       places[space.counters[i]] = i == 0 ? only : op.column;
     }
     const auto named = [&](const Expr& node) { return names.contains(node) ? names[node] : node; };
-    op.outputs.push_back({result, substitute(rewrite(value, named), places)});
+    const auto varies = [&](const Expr& part) { return is_lanewise(part, op); };
+    op.outputs.push_back({result, compare_exactly(substitute(rewrite(value, named), places), varies,
+                                                  kernel_.setting)});
     if (const std::string fault = inexact_integer(op, analyzer_); !fault.empty()) {
       kernel_.obstacle(location_, fault,
                        "The emitted kernels hold integers as floats. Use a float, or a narrower "

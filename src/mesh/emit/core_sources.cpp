@@ -96,9 +96,10 @@ class KernelPrinter : KernelText {
     if (at.row.defined()) {
       const int axis = pages.axes[0];
       const Expr rows = step.rows.defined() ? step.rows : step.region.extents[axis];
-      line("{}.write_rows({}, {}, square, {{{}, {}, {}, {}}});", names.of(tensor), index(at.inside),
-           index(at.page), position(step.region.origin.arg(axis) + at.row), simple(rows - at.row),
-           pages.shape[axis], pages.strides[axis]);
+      line("{}.write_rows({}, {}, square, {{{}, {}, {}, {}{}}});", names.of(tensor),
+           index(at.inside), index(at.page), position(step.region.origin.arg(axis) + at.row),
+           simple(rows - at.row), pages.shape[axis], pages.strides[axis],
+           step.first_row.defined() ? ", " + simple(step.first_row - at.row) : "");
     } else {
       line("{}.{}({}, {}, square);", names.of(tensor), step.kind == Kind::Read ? "read" : "write",
            index(at.inside), index(at.page));

@@ -171,7 +171,7 @@ class Analysis {
         flush();
         control(stmt, head, context, in_run, result);
       } else if (is_message(stmt, kRowLimit)) {
-        row_limit_ = stmt.as<Extern>()->arguments[0];
+        row_limits_ = stmt.as<Extern>()->arguments;
       } else if (leaves(stmt)) {
         attach_store(stmt, context, result);
       } else {
@@ -271,7 +271,11 @@ class Analysis {
       made.tile = (made.is_store ? copy.source : copy.destination).buffer();
       made.region = made.is_store ? copy.destination : copy.source;
       made.combine = copy.combine;
-      if (made.is_store) made.rows = std::exchange(row_limit_, {});
+      if (made.is_store && !row_limits_.empty()) {
+        made.rows = row_limits_[0];
+        if (row_limits_.size() > 1) made.later_rows = {row_limits_[1], row_limits_[2]};
+        row_limits_.clear();
+      }
       made.tile_bytes = note_tile(made.tile);
       if (staged_.masks.contains(made.tile)) {
         made.tile_bytes += note_tile(made.mask = staged_.masks.at(made.tile));
@@ -471,7 +475,7 @@ class Analysis {
   std::vector<Block> runs_;
   std::map<int, std::vector<SquareOp>> ops_;  ///< By task.
   BufferSet used_;                            ///< The tiles that need memory.
-  Expr row_limit_;                            ///< Of the next store.
+  std::vector<Expr> row_limits_;              ///< Of the next store.
   int next_id_ = 0;
   bool stored_ = false;
 };
@@ -492,7 +496,7 @@ Dataflow analyse(std::shared_ptr<const Setting> setting, StagedKernel staged, bo
   if (one_axis) fuse_axes(staged, members((1U << staged.axes.size()) - 1));
   fuse_alike_axes(staged);
   const std::vector<size_t> uneven = members(control_axes(staged.kernel.body, staged));
-  skip_idle_masks(staged, uneven);
+  skip_idle_masks(staged, uneven, *setting);
   Dataflow flow{std::move(setting), staged.kernel, staged.axes};
   if (!uneven.empty()) flow.uneven = static_cast<int>(uneven.front());
   if (split) flow.split = flow.uneven;

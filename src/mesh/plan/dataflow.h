@@ -30,8 +30,9 @@ struct Transfer {
   /// pages that cover it into a `spare` tile first.
   bool by_rows = false;
   Buffer spare;
-  Expr rows;                  ///< Of a store, if it writes only so many of the tile's.
-  bool after_stores = false;  ///< A load that must wait for the block's earlier stores.
+  Expr rows;                       ///< Of a store, if it writes only so many of the tile's.
+  std::array<Expr, 2> later_rows;  ///< If it may also write a later run: its start and end.
+  bool after_stores = false;       ///< A load that must wait for the block's earlier stores.
   AxisSet axes = 0;
   /// If a block makes the load a fixed number of times, so that all can be kept: that number, and
   /// which of them this is.

@@ -63,10 +63,8 @@ class Inliner {
       if (let != nullptr && !let->value->reads_memory && let->value->size < kLargestInlined) {
         values[let->variable] = let->value;
       } else if (stmt.kind() != StmtKind::Barrier) {
-        if (const auto* loop = stmt.as<Parallel>()) {
+        if (const auto* loop = stmt.as<Parallel>())
           varying_.insert(loop->variables.begin(), loop->variables.end());
-          counters_.insert(loop->variables.begin(), loop->variables.end());
-        }
         if (defined_variable(stmt).defined()) varying_.insert(defined_variable(stmt));
         result.push_back(map_bodies(stmt, [&](const Block& body) { return run(body, values); }));
       }
@@ -76,10 +74,10 @@ class Inliner {
 
  private:
   Expr looked_up(const Expr& node) {
-    // A position from a table, as in the mask `Starts[b] + i < end`, is taken not to overflow.
+    // The words of a table of int64 have 32 bits, so a sum of them may be sure to fit.
     const Expr sum = unwrapped(node);
-    if (sum.defined() && !sum->reads_memory && setting_.tables.used_by(sum) &&
-        uses_any(sum, counters_)) {
+    if (sum.defined() && sum.type() == kInt64 && is_ring_operation(sum) &&
+        setting_.tables.used_by(sum) && fits(Linear::of(sum), kInt64, Analyzer())) {
       return sum;
     }
     if (node.op() != Op::Load) return node;
@@ -113,8 +111,7 @@ class Inliner {
   Setting& setting_;
   BufferSet steering_;
   BufferSet written_;
-  ExprSet counters_;  ///< Of Parallel loops.
-  ExprSet varying_;   ///< What differs within a block, or is not known when a step starts.
+  ExprSet varying_;  ///< What differs within a block, or is not known when a step starts.
 };
 
 }  // namespace

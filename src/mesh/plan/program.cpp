@@ -276,6 +276,15 @@ class ProgramBuilder {
                         .region = transfer.region,
                         .rows = transfer.rows},
                        {Kind::Finish}});
+        if (const auto& [first, end] = transfer.later_rows; first.defined()) {
+          const Step write{.kind = Kind::Write,
+                           .buffer = index,
+                           .region = transfer.region,
+                           .rows = end,
+                           .first_row = first};
+          steps.push_back(
+              {.kind = Kind::When, .value = first < end, .body = {write, {Kind::Finish}}});
+        }
       }
       steps.push_back({Kind::Pop, index});
     }
@@ -377,6 +386,7 @@ void print(const Program& program, const Steps& steps, size_t indent, std::strin
     if (step.value.defined()) out += " " + text_of(step.value);
     if (step.region.origin.defined()) out += " at " + text_of(step.region.origin);
     if (step.rows.defined()) out += ", rows < " + text_of(step.rows);
+    if (step.first_row.defined()) out += " from " + text_of(step.first_row);
     if (step.cores[0].defined()) {
       out += fmt::format(" to ({}, {})", smalti::to_string(step.cores[0]),
                          smalti::to_string(step.cores[1]));

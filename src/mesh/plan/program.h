@@ -41,7 +41,8 @@ struct Step {
   Expr variable;
   std::vector<Step> body;
   Region region;
-  Expr rows;  ///< Of a Write that ends early.
+  Expr rows;       ///< Of a Write that ends early.
+  Expr first_row;  ///< Of a Write that starts late.
   int target = 0;
   int semaphore = 0;
   std::array<Expr, 4> cores;  ///< The first column and row of a rectangle, and its last.

@@ -4,8 +4,10 @@
 
 #include <algorithm>
 
+#include "arith/wrapping.h"
 #include "ir/printer.h"
 #include "ir/walk.h"
+#include "mesh/compute/wrapped_sums.h"
 #include "mesh/plan/variables.h"
 #include "passes/access.h"
 #include "passes/liveness.h"
@@ -49,11 +51,38 @@ void refuse_foreign_code(const Stmt& stmt) {
                      "Write it with tile operations, or compile for the target that has it.");
 }
 
-/// Takes a condition on the row off a loop that only stores a tile, and gives how many rows it
-/// leaves. A mask would have to be applied element by element.
+/// The arguments of kRowLimit for those of `height` rows in which `slack` is not negative. None
+/// unless it falls by one with each row.
+std::vector<Expr> rows_within(const Linear& slack, const Expr& row, int64_t height,
+                              const Setting& setting) {
+  const auto by_row = [&](const Expr& expr) { return uses(expr, row); };
+  const auto end_of = [&](const Linear& exact) {
+    return clamped(exact + Linear::term(row) + Linear(1), 0, height);
+  };
+  for (const auto& [atom, coefficient] : slack.terms()) {
+    const std::optional<WrappedSum> sum = split_wrapped(atom, by_row, setting);
+    if (!sum) continue;
+    const int64_t slope = sum->step.coefficient(row);
+    if (slope * coefficient != -1 || sum->step.terms().size() != 1 || slack.coefficient(row) != 0)
+      return {};
+    // As the sum wraps, the slack grows by a period. `first` is the sum in the first row.
+    const Linear half(kHalfPeriod);
+    const Linear first =
+        Linear::of((sum->start + half).to_expr(kInt64) % int_constant(kInt64, kPeriod)) - half;
+    const Linear before = slack + (first + sum->step - Linear::term(atom)) * coefficient;
+    return {end_of(before), clamped(slope > 0 ? half - first : first + half + Linear(1), 0, height),
+            end_of(before + Linear(kPeriod))};
+  }
+  if (slack.coefficient(row) != -1) return {};
+  if (follows_data(slack.to_expr(), setting)) return {end_of(slack)};
+  return {cast(kInt32, minimum((slack + Linear::term(row) + Linear(1)).to_expr(), height))};
+}
+
+/// Takes a condition on the row off a loop that only stores a tile, and gives the rows that it
+/// leaves, as above. A mask would have to be applied element by element.
 ///
 ///   parallel i, j: if i < n: C[r + i, j] = c[i, j]
-Expr take_row_limit(Stmt& stmt, const Expr& thread) {
+std::vector<Expr> take_row_limit(Stmt& stmt, const Expr& thread, const Setting& setting) {
   const auto* loop = stmt.as<Parallel>();
   const If* branch = loop != nullptr && loop->body.size() == 1 ? loop->body[0].as<If>() : nullptr;
   if (branch == nullptr || loop->variables.size() != 2 || !branch->else_body.empty() ||
@@ -63,16 +92,15 @@ Expr take_row_limit(Stmt& stmt, const Expr& thread) {
   const auto* store = branch->then_body[0].as<Store>();
   const std::optional<Linear> slack = slack_of(branch->condition);
   const Expr& row = loop->variables[0];
-  if (store == nullptr || !slack || !is_tensor_element(store->target) ||
-      slack->coefficient(row) != -1)
+  if (store == nullptr || !slack || !is_tensor_element(store->target) || !loop->extents[0].as_int())
     return {};
-  const Expr limit =
-      (*slack + Linear::term(row) + Linear(1)).to_expr(branch->condition.arg(0).type());
+  std::vector<Expr> limits = rows_within(*slack, row, *loop->extents[0].as_int(), setting);
   const std::vector<Expr>& at = store->target->args;
   const Linear start = Linear::of(at.size() < 2 ? 0 : at[at.size() - 2]) - Linear::term(row);
   const ExprSet own{row, loop->variables[1], thread};
   const auto by_row = [&](const Expr& index) { return uses(index, row); };
-  if (uses_any(limit, own) || uses_any(start.to_expr(), own) ||
+  const auto varies = [&](const Expr& limit) { return uses_any(limit, own); };
+  if (std::ranges::any_of(limits, varies) || uses_any(start.to_expr(), own) ||
       std::ranges::count_if(at, by_row) != 1 ||
       effects_of(stmt).reads.contains(storage_of(store->target->buffer))) {
     return {};
@@ -80,14 +108,14 @@ Expr take_row_limit(Stmt& stmt, const Expr& thread) {
   Parallel whole = *loop;
   whole.body = branch->then_body;
   stmt = stmt.with(std::move(whole));
-  return limit;
+  return limits;
 }
 
 class Stager {
  public:
-  Stager(const Function& function, StagedKernel& staged, Analyzer& analyzer)
-      : staged_(staged), kernel_(staged.kernel), analyzer_(analyzer) {
-    for (const Expr& scalar : function.scalars()) scalars_.insert(scalar);
+  Stager(const Setting& setting, StagedKernel& staged, Analyzer& analyzer)
+      : setting_(setting), staged_(staged), kernel_(staged.kernel), analyzer_(analyzer) {
+    for (const Expr& scalar : setting.function.scalars()) scalars_.insert(scalar);
   }
 
   Block stage(Block block) {
@@ -145,8 +173,9 @@ class Stager {
 
   /// False unless the statement stores the first rows of a tile, and all of each.
   bool stage_rows(Stmt stmt, Block& out) {
-    const Expr limit = take_row_limit(stmt, kernel_.thread);
-    if (!limit.defined() || uses_any(limit, scalars_)) return false;
+    const std::vector<Expr> limits = take_row_limit(stmt, kernel_.thread, setting_);
+    const auto is_open = [&](const Expr& limit) { return uses_any(limit, scalars_); };
+    if (limits.empty() || std::ranges::any_of(limits, is_open)) return false;
     Block staged;
     stage_leaf(stmt, staged);
     const Copy& store = *as_store(staged.back());
@@ -156,8 +185,7 @@ class Stager {
         !extents[1].is_int(box.back())) {
       return false;
     }
-    staged.insert(staged.end() - 1,
-                  stmt.with(Extern{kRowLimit, {cast(kInt32, minimum(limit, extents[0]))}}));
+    staged.insert(staged.end() - 1, stmt.with(Extern{kRowLimit, limits}));
     append(out, staged);
     return true;
   }
@@ -338,6 +366,7 @@ class Stager {
     });
   }
 
+  const Setting& setting_;
   StagedKernel& staged_;
   Kernel& kernel_;
   Analyzer& analyzer_;
@@ -403,7 +432,8 @@ void simplify_body(StagedKernel& staged) {
   staged.kernel.body = simplify(staged.kernel.body, analyzer);
 }
 
-void skip_idle_masks(StagedKernel& staged, const std::vector<size_t>& axes) {
+void skip_idle_masks(StagedKernel& staged, const std::vector<size_t>& axes,
+                     const Setting& setting) {
   ExprSet others{staged.kernel.thread};
   for (size_t axis = 0; axis < staged.axes.size(); ++axis) {
     if (std::ranges::count(axes, axis) == 0) others.insert(staged.axes[axis].variable);
@@ -416,16 +446,20 @@ void skip_idle_masks(StagedKernel& staged, const std::vector<size_t>& axes) {
     if (store == nullptr || store->value.op() != Op::Select || store->value.arg(0)->reads_memory)
       return;
     const bool kept_if_true = same(store->value.arg(1), load(store->target));
-    std::optional<Linear> slack = slack_of(store->value.arg(0));
-    if (!slack || (!kept_if_true && !same(store->value.arg(2), load(store->target)))) return;
-    if (!kept_if_true) slack = *slack * -1 - Linear(1);
-    for (size_t i = 0; i < loop->variables.size(); ++i) {
-      if (!loop->extents[i].as_int()) return;
-      const int64_t slope = slack->coefficient(loop->variables[i]);
-      slack = *slack - Linear::term(loop->variables[i], slope) +
-              Linear(std::min<int64_t>(slope, 0) * (*loop->extents[i].as_int() - 1));
+    const Expr& test = store->value.arg(0);
+    const auto slacks = slacks_for(test, kept_if_true);
+    if (!slacks || (!kept_if_true && !same(store->value.arg(2), load(store->target)))) return;
+    const DataType type = follows_data(test, setting) ? kInt64 : test.arg(0).type();
+    Expr hides = bool_constant(false);
+    for (Linear least : *slacks) {
+      for (size_t i = 0; i < loop->variables.size(); ++i) {
+        if (!loop->extents[i].as_int()) return;
+        const int64_t slope = least.coefficient(loop->variables[i]);
+        least = least - Linear::term(loop->variables[i], slope) +
+                Linear(std::min<int64_t>(slope, 0) * (*loop->extents[i].as_int() - 1));
+      }
+      hides = hides || least.to_expr(type) < 0;
     }
-    const Expr hides = slack->to_expr(store->value.arg(0).arg(0).type()) < 0;
     if (hides.as_int() || uses_any(hides, others) ||
         uses_any(hides, {loop->variables.begin(), loop->variables.end()})) {
       return;
@@ -461,7 +495,7 @@ std::optional<StagedKernel> stage_kernel(Setting& setting, const Kernel& kernel)
   unfold_axes(staged);
 
   Analyzer analyzer = analyzer_of(staged);
-  body = Stager(function, staged, analyzer).stage(body);
+  body = Stager(setting, staged, analyzer).stage(body);
   BufferSet viewed;
   visit_exprs(body, [&](const Expr& expr) {
     if (expr->buffer != nullptr && expr->buffer->base) viewed.insert(expr->buffer->base);

@@ -27,7 +27,8 @@ struct StagedKernel {
   BufferSet written;  ///< The tensors that may change.
 };
 
-/// The function of an Extern statement, whose argument tells how many rows the next store writes.
+/// The function of an Extern statement, whose first argument tells how many rows the next store
+/// writes. If a sum in the limit may wrap, two more give the start and the end of a later run.
 inline constexpr const char* kRowLimit = "mesh.rows";
 
 /// Adds the tables that the kernel reads to the setting. An access that is not affine in the
@@ -43,7 +44,7 @@ Block inline_indices(const Block& block, Setting& setting, const Kernel& kernel)
 /// those listed.
 ///
 ///   parallel i, j: s[i, j] = 64 * n + j <= i ? s[i, j] : 0   ->   if 64 * n + 63 > 0: the same
-void skip_idle_masks(StagedKernel& staged, const std::vector<size_t>& axes);
+void skip_idle_masks(StagedKernel& staged, const std::vector<size_t>& axes, const Setting& setting);
 
 /// The Copy, if the statement is one from a tensor or to a tensor.
 const Copy* as_load(const Stmt& stmt);

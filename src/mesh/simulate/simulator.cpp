@@ -377,8 +377,9 @@ class KernelSimulation {
   }
 
   /// Copies a tile from or to its tensor, with the language's meaning at the edges.
+  /// `number` is the tile's element that belongs at the origin.
   void move_elements(const Transfer& transfer, const Shape& origin, const Shape& extents,
-                     std::byte* tile, const IndexValues& values) const {
+                     std::byte* tile, int64_t number, const IndexValues& values) const {
     const Buffer& tensor = transfer.region.buffer();
     std::byte* data = data_of(tensor, setting_, *call_);
     const Shape& shape = setting_.pages.at(tensor).shape;
@@ -390,7 +391,6 @@ class KernelSimulation {
     const DataType type = tensor->type;
     const Scalar safe = values.scalar(flow_.kernel.safe_value(tensor));
     const std::byte* mask = transfer.mask ? tile + dense_bytes(transfer.tile) : nullptr;
-    int64_t number = 0;
     for_each_point(origin, last, [&](const Shape& point) {
       bool inside = mask == nullptr || *mask++ != std::byte{0};
       int64_t offset = 0;
@@ -434,21 +434,25 @@ class KernelSimulation {
     const Transfer& transfer = flow_.transfers[step.buffer];
     const Tiling& pages = setting_.pages.at(step.region.buffer());
     Shape extents = step.region.extents;
-    if (step.rows.defined()) extents[extents.size() - 2] = process.values(step.rows);
+    const int64_t skipped = step.first_row.defined() ? process.values(step.first_row) : 0;
+    if (step.rows.defined()) extents[extents.size() - 2] = process.values(step.rows) - skipped;
     Shape origin;
     Shape first;
     Shape last;
     for (size_t axis = 0; axis < pages.shape.size(); ++axis) {
       origin.push_back(process.values.position(step.region.origin.arg(axis)));
+      if (axis + 2 == pages.shape.size()) origin[axis] += skipped;
       const int64_t end = std::min(origin[axis] + extents[axis], pages.shape[axis]);
       first.push_back(std::max<int64_t>(origin[axis], 0) / pages.sides[axis]);
       last.push_back(end > origin[axis] ? floor_div(end - 1, pages.sides[axis]) : -1);
     }
     const int64_t part = transfer.is_store ? 0 : process.values(step.value);
-    const Network::Action deliver = [this, &process, &step, &transfer, origin, extents, part] {
+    const Network::Action deliver = [this, &process, &step, &transfer, origin, extents, part,
+                                     skipped] {
       std::byte* tile = entry(process, *process.core, step.buffer,
                               transfer.is_store ? std::optional<int64_t>(0) : std::nullopt, part);
-      if (tile != nullptr) move_elements(transfer, origin, extents, tile, process.values);
+      if (tile != nullptr)
+        move_elements(transfer, origin, extents, tile, skipped * extents.back(), process.values);
     };
     int message = -1;
     double busy = 0;

@@ -41,16 +41,18 @@ class Tensor {
   /// A square's place among the rows of a tensor.
   struct Rows {
     int32_t first;
-    int32_t count;   ///< No more than these are written.
-    int32_t height;  ///< The tensor's.
-    int32_t pitch;   ///< From a page to the one below it.
+    int32_t count;        ///< No more than these are written.
+    int32_t height;       ///< The tensor's.
+    int32_t pitch;        ///< From a page to the one below it.
+    int32_t skipped = 0;  ///< So many at the top are not written.
   };
 
   /// `page` is the topmost of the square's columns.
   void write_rows(bool inside, int32_t page, uint32_t square, Rows rows) const {
     const int32_t end =
         inside ? least(least<int32_t>(rows.count, 32), rows.height - rows.first) : 0;
-    for (int32_t row = greatest<int32_t>(-rows.first, 0), run = 0; row < end; row += run) {
+    for (int32_t row = greatest<int32_t>(greatest(-rows.first, rows.skipped), 0), run = 0;
+         row < end; row += run) {
       const int32_t to = rows.first + row;
       run = least(end - row, 16 - greatest(row % 16, to % 16));
       const uint64_t address = pages_.get_noc_addr(page + to / 32 * rows.pitch);
