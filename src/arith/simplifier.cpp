@@ -48,7 +48,13 @@ class Simplifier {
     if (expr.op() == Op::Constant) return expr;
     std::vector<Expr> args;
     args.reserve(expr->args.size());
-    for (const Expr& arg : expr->args) args.push_back(run(arg));
+    for (const Expr& arg : expr->args) {
+      // A fragment's index says which thread holds the element, even where a branch fixes it.
+      const bool names_holder = arg.op() == Op::Variable && expr->buffer &&
+                                expr->buffer->scope == Scope::Fragment &&
+                                analyzer_.bounds(arg).high > 0;
+      args.push_back(names_holder ? arg : run(arg));
+    }
     Expr node = with_args(expr, std::move(args));
     if (node.op() != expr.op() || node->buffer) return node;
     if (node.op() == Op::Select && same(node.arg(1), node.arg(2))) return node.arg(1);

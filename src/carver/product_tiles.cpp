@@ -104,14 +104,14 @@ std::vector<Config> wide_products(const ProductKind& kind, const cost::Model& mo
                                       {64, 64, 0, 128},
                                       {32, 64, 0, 128},
                                       {32, 32, 0, 128}}) {
-    c.k = kLineBytes / type.bytes();
-    const int64_t parts = by_parts ? 6 * c.n * c.k * kind.weights() : 0;
     // A step's sums of parts take as many registers as the others, and so does a float64.
     if (!has_room(c, kind.weights() * (by_parts || type.bits > 32 ? 2 : 1), false)) continue;
-    for (const int64_t room :
-         {machine.shared_bytes_per_block, machine.shared_bytes_per_block / 2}) {
-      c.stages = std::min(stages_in(room - parts, c, type, kind.weights()), 4);
-      if (c.stages >= 2 && (list.empty() || list.back() != c)) list.push_back(c);
+    for (const int64_t depth : by_parts ? Shape{32, cost::kLongestPartsSum} : Shape{32}) {
+      c.k = depth;
+      const int64_t parts = by_parts ? 6 * c.n * c.k * kind.weights() : 0;
+      c.stages =
+          std::min(stages_in(machine.shared_bytes_per_block - parts, c, type, kind.weights()), 4);
+      if (c.stages >= 2) list.push_back(c);
     }
   }
   return list;
@@ -285,7 +285,16 @@ ProductTiles ProductChooser::best(const ProductSizes& problem, const cost::Model
   constexpr double kUnusual = 1.02;
   ProductTiles best;
   double least = 0;
+  // Float32's error comes from within a step where the sum is short, and from adding the steps
+  // where it is long.
+  const bool has_long_steps = kind_.type == v1::float32 && problem.k >= 1024 &&
+                              std::ranges::any_of(candidates_, [](const Candidate& each) {
+                                return each.config.k == cost::kLongestPartsSum;
+                              });
   for (const Candidate& candidate : candidates_) {
+    if (kind_.type == v1::float32 && !kind_.form.is_scaled() &&
+        (candidate.config.k == cost::kLongestPartsSum) != has_long_steps)
+      continue;
     const plan::Choice choice = plan::choose(work_of(candidate, problem), model);
     const double time = choice.cost * (&candidate == candidates_.data() ? 1 : kUnusual);
     if (!choice.estimate.obstacle.empty() || (least > 0 && time >= least)) continue;

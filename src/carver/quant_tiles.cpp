@@ -26,7 +26,8 @@ class Candidates {
         for (const auto& [parts, depth] : {std::pair{4, 2}, {2, 2}, {1, 2}, {1, 1}}) {
           QuantTiles t{units, slices, parts, depth, tokens};
           t.scales_sums = slices * tokens <= 32 && kind_.group >= 128 && !kind_.has_minimums;
-          if (fits_registers(t)) add_splits(t);
+          // The shortest step is only for tiles that have no room for another.
+          if (fits_registers(t) && (depth > 1 || tokens > 64)) add_splits(t);
         }
       }
     }
@@ -59,50 +60,31 @@ class Candidates {
     return units <= (is_plain ? 8 : (sums <= 64 ? 4 : (sums <= 192 ? 2 : 1)));
   }
 
-  /// Blocks share the columns only where cores would be idle, or a last wave short.
+  /// Blocks share the columns only where cores would be idle.
   void add_splits(QuantTiles t) {
     const int64_t blocks = ceil_div(p_.n, t.units * kGpuUnitRows) * ceil_div(p_.m, t.tokens);
     const int64_t steps = ceil_div(p_.k, t.step_columns());
     for (const int64_t splits : {1, 2, 3, 4, 8}) {
-      const int64_t most = machine_.cores * (splits == 2 ? 8 : 2);
-      if (splits > 1 && (blocks * splits > most || steps < 2 * splits)) continue;
+      if (splits > 1 && (blocks * splits > 2 * machine_.cores || steps < 2 * splits)) continue;
       t.splits = splits;
-      t.merges_in_cluster = false;
-      add_stages(t);
-      t.merges_in_cluster = true;
-      if (splits > 1 && sent_bytes(t) <= 32 << 10 && machine_.offers(Meaning::MoveRemote))
-        add_stages(t);
+      t.stages = stages_for(t);
+      if (t.stages >= 2) list_.push_back(t);
     }
   }
 
-  static int64_t sent_bytes(const QuantTiles& t) {
-    const int64_t sums = t.units * t.slices * kGpuUnitRows * t.slices * t.tokens;
-    return t.merges_in_cluster ? (t.splits - 1) * sums * 4 : 0;
-  }
-
-  /// A block takes over half of the shared memory, since one with a core to itself may start early.
-  /// Or two share a core, and one works while the other starts or ends.
-  void add_stages(QuantTiles t) {
+  /// Takes over half of the shared memory, since a block with a core to itself may start early.
+  int64_t stages_for(const QuantTiles& t) const {
     const int64_t channels = t.units * kGpuUnitRows;
-    const bool is_final = t.slices == 1 && (t.splits == 1 || t.merges_in_cluster);
-    const int64_t beside =
-        4096 + t.slices * t.tokens * channels * (is_final ? 2 : 4) + sent_bytes(t);
+    const int64_t staged = t.slices * t.tokens * channels * (t.slices * t.splits > 1 ? 4 : 2);
     // With its share of the scale and the zero point.
     const double bits = kind_.is_sparse ? (kind_.type.bits() + 2) / 2.0 : kind_.type.bits();
     const double bytes_per_weight = bits / 8 + 4.0 / real(kind_.group);
     const int64_t stage =
         static_cast<int64_t>(bytes_per_weight * real(channels * t.step_columns())) +
         t.tokens * t.step_columns() * kind_.operand.bytes() + 768;
-    const int64_t room = machine_.shared_bytes_per_block - beside;
+    const int64_t room = machine_.shared_bytes_per_block - 4096 - staged;
     const int64_t wanted = std::max<int64_t>(t.tokens > 16 ? 4 : 3, room * 3 / 5 / stage + 1);
-    t.stages = std::min({room / stage, wanted, int64_t{16}});
-    if (t.stages >= 2) list_.push_back(t);
-    const int64_t blocks = ceil_div(p_.n, channels) * ceil_div(p_.m, t.tokens) * t.splits;
-    const int64_t in_half = (machine_.shared_bytes_per_block / 2 - beside) / stage;
-    if (blocks <= machine_.cores || t.units * t.slices > 8 || in_half < 3 || in_half >= t.stages)
-      return;
-    t.stages = std::min<int64_t>(in_half, 8);
-    list_.push_back(t);
+    return std::min({room / stage, wanted, int64_t{16}});
   }
 
   const Machine& machine_;
@@ -114,24 +96,16 @@ class Candidates {
 }  // namespace
 
 Shape numbers_of(const QuantTiles& t) {
-  return {t.units,
-          t.slices,
-          t.parts,
-          t.depth,
-          t.tokens,
-          t.stages,
-          t.splits,
-          code_of(t.merges_in_cluster),
-          code_of(t.scales_sums)};
+  return {t.units,  t.slices, t.parts,  t.depth,
+          t.tokens, t.stages, t.splits, code_of(t.scales_sums)};
 }
 
 QuantTiles quant_tiles_from(const Shape& n) {
-  return {n.at(0), n.at(1), n.at(2),      n.at(3),     n.at(4),
-          n.at(5), n.at(6), n.at(7) != 0, n.at(8) != 0};
+  return {n.at(0), n.at(1), n.at(2), n.at(3), n.at(4), n.at(5), n.at(6), n.at(7) != 0};
 }
 
 Shape code_of(QuantTiles tiles) {
-  if (!tiles.merges_in_cluster) tiles.splits = std::min<int64_t>(tiles.splits, 2);
+  tiles.splits = std::min<int64_t>(tiles.splits, 2);
   Shape code = numbers_of(tiles);
   code.push_back(code_of(tiles.reads_table));
   return code;

@@ -27,7 +27,8 @@
   X(kept_cost) X(store_slowdown) X(straddling_store_slowdown) X(unstaged_store_cost) \
   X(store_latency_cycles) X(swapped_store_slowdown) X(stored_byte_cycles) \
   X(merge_bytes_per_cycle) X(realign_share) X(cluster_merge_cycles) X(remote_bytes_per_cycle) \
-  X(widening_slots) X(packed_slots)
+  X(widening_slots) X(packed_slots) X(crowded_left_share) X(late_launch_cycles) \
+  X(register_product_slots)
 
 #define SMALTI_CPU_CONSTANTS(X) \
   X(launch_cycles) X(block_start_cycles) X(stream_power) X(memory_power) X(wave_blur_share) \

@@ -218,7 +218,10 @@ class GpuKernel {
       outside += transfer.overhang[axis] / std::min(real(work_.grid[axis]), turns);
     }
     const double whole = transfer.points * transfer.tensor->type.bytes();
-    return c_.box_cycles * requests_for(transfer, whole / real(transfer.rows)) +
+    // Only a tile of matrices is swizzled, and so cut into narrow boxes.
+    const Shape tile = static_shape(transfer.tile);
+    const bool is_swizzled = tile.size() > 1 && tile.rbegin()[1] % 8 == 0;
+    return c_.box_cycles * (is_swizzled ? requests_for(transfer, whole / real(transfer.rows)) : 1) +
            c_.outside_line_cycles * std::min(outside, 1.0) * whole / kLine / receivers(transfer);
   }
 
@@ -330,6 +333,10 @@ class GpuKernel {
       return before + matrix * std::max(1.0, kSchedulers / warps()) + shared / groups +
              product.count * c_.warp_product_cycles;
     }
+    // Each instruction with an operand in registers holds up its warps, however few its columns.
+    const double instructions = depth / real(unit->space[2]) * rows / real(unit->space[0]);
+    if (from_a == 0)
+      demand.issue += std::max(instructions * groups * c_.register_product_slots - matrix / 2, 0.0);
     return before + matrix * (groups == 1 ? c_.lone_group_slowdown : 1) +
            product.count *
                (c_.async_product_cycles + (from_a == 0 ? c_.register_operand_cycles : 0));
@@ -386,6 +393,7 @@ class GpuKernel {
     double products = 0;
     for (const Product& product : section.products) products += multiply(product, demand);
     double left = threads_ > kWarpgroup ? c_.paired_left_share : 1;
+    if (threads_ > 2 * kWarpgroup) left *= c_.crowded_left_share;
     if (overlaps_) left *= c_.rotated_left_share;
     scalar += waits;
     return std::max(products, scalar) + left * std::min(products, scalar);
@@ -547,7 +555,8 @@ class GpuKernel {
     }
     cycles *= 1 + heat(cycles);
     const double meeting = cluster_size_ > 2 ? c_.cluster_start_cycles : c_.pair_start_cycles;
-    const double start = c_.launch_cycles + (cluster_size_ > 1 ? meeting : 0) +
+    const double start = c_.launch_cycles + (*plan_.early_launch ? 0 : c_.late_launch_cycles) +
+                         (cluster_size_ > 1 ? meeting : 0) +
                          c_.full_launch_cycles * std::min(blocks / machine_.cores, 1.0) +
                          (is_persistent_ ? c_.producer_start_cycles + once_ : 0);
     const double seconds = 1 / model_.hertz();

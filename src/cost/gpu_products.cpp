@@ -15,7 +15,7 @@ bool splits_factors(const Machine& machine, const CompileOptions& options) {
 
 bool goes_by_parts(const Gemm& gemm, std::string_view pinned, const Machine& machine,
                    const CompileOptions& options) {
-  constexpr int64_t kDeepestFragment = 128;
+  constexpr int64_t kDeepestFragment = 256;
   const bool is_legal = gemm.a.type() == kFloat32 && gemm.b.type() == kFloat32 &&
                         gemm.c.type() == kFloat32 && gemm.k() % 16 == 0 &&
                         gemm.b.scope() == Scope::Shared && !gemm.self_timed &&
@@ -29,7 +29,7 @@ bool goes_by_parts(const Gemm& gemm, std::string_view pinned, const Machine& mac
 
 int64_t depth_of_parts(const Gemm& gemm) {
   if (gemm.a.scope() != Scope::Shared) return gemm.k();
-  return std::gcd<int64_t>(gemm.k(), gemm.m() * gemm.n() > 64 * 64 ? 32 : 64);
+  return std::gcd(gemm.k(), kLongestPartsSum);
 }
 
 bool GpuProducts::goes_by_parts(const Product& product) const {

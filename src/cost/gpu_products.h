@@ -9,6 +9,8 @@ namespace smalti::cost {
 /// many products of parts it takes.
 inline constexpr std::string_view kByParts = "bf16x6 ";
 inline constexpr int kProductsOfParts = 6;
+/// The most steps of k that the tensor cores sum before the scalar units take over.
+inline constexpr int64_t kLongestPartsSum = 64;
 
 /// Whether that is the default for large enough products.
 bool splits_factors(const Machine& machine, const CompileOptions& options);

@@ -34,15 +34,6 @@ int blocks_to_declare(const Lowering& state) {
   const int limit = register_limit(state);
   const int blocks = most_resident_blocks(state);
   if (limit == cost::kMostRegisters || blocks == 1) return 1;
-  // Where shared memory is what keeps blocks away, the assembler judges best without a limit,
-  // unless blocks are so large that a few more registers would leave one alone, with no other to
-  // work while it waits.
-  if (blocks < blocks_without_memory(state)) return limit * blocks > 2 * kUsualRegisters ? 1 : 0;
-  if (contains(state.kernel.body, [](const Stmt& stmt) {
-        return stmt.kind() == StmtKind::Extern || as_issue(stmt, Meaning::RegistersGrow) != nullptr;
-      })) {
-    return 1;  // Its needs are not known.
-  }
   int64_t needed = state.footprint.fragment_registers + kWorkingRegisters;
   for (const Kernel& written : state.function.kernels) {
     for (const Buffer& array : written.buffers) {
@@ -50,7 +41,22 @@ int blocks_to_declare(const Lowering& state) {
         needed += ceil_div(product(static_shape(array)) * array->type.bits, int64_t{32});
     }
   }
-  return limit >= std::max<int64_t>(kUsualRegisters, needed) ? blocks : 0;
+  const bool is_known = !contains(state.kernel.body, [](const Stmt& stmt) {
+    return stmt.kind() == StmtKind::Extern || as_issue(stmt, Meaning::RegistersGrow) != nullptr;
+  });
+  // Where shared memory is what keeps blocks away, the assembler judges best without a limit,
+  // unless blocks are so large that a few more registers would leave one alone, with no other to
+  // work while it waits. A kernel that holds little must not spend all on loading ahead.
+  if (blocks < blocks_without_memory(state)) {
+    if (limit * blocks <= 2 * kUsualRegisters) return 0;
+    const bool holds_little = is_known && needed <= kUsualRegisters / 2 + kWorkingRegisters / 2;
+    return holds_little ? std::clamp(limit * blocks / (kUsualRegisters + 16), 1, blocks) : 1;
+  }
+  if (!is_known) return 1;
+  // Left alone, the assembler would keep none for loads beside large fragments.
+  return limit >= std::max<int64_t>(kUsualRegisters, needed) ? blocks
+         : needed > kUsualRegisters                          ? 1
+                                                             : 0;
 }
 
 bool is_underfilled(const Lowering& state) {

@@ -77,9 +77,10 @@ std::string initialiser(const CudaCode& code) {
                                  map.element_type, map.element_bytes, fmt::join(map.box, ", "),
                                  map.swizzle_bytes, map.is_stored));
     }
-    kernels.push_back(fmt::format("{{{}, {}, {}, {}, {}, {{{}}}}}", bytes(kernel.name),
+    kernels.push_back(fmt::format("{{{}, {}, {}, {}, {}, {{{}}}, {}}}", bytes(kernel.name),
                                   kernel.threads, kernel.shared_bytes, kernel.cluster,
-                                  kernel.starts_early, fmt::join(maps, ", ")));
+                                  kernel.starts_early, fmt::join(maps, ", "),
+                                  kernel.is_cooperative));
   }
   return fmt::format("CudaCode{{{}, {}, {}, {}, {{{}}}}}", bytes(code.name),
                      bytes(code.architecture), bytes(code.cubin), bytes(code.ptx),

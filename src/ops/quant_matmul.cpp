@@ -114,7 +114,7 @@ TensorView Operators::quant_matmul(const Context& context, const TensorView& x,
   const CompiledFunction* compiled = nullptr;
   std::vector<Scalar> scalars;
   if (has_gpu_programs()) {
-    if (t.has_partials()) tensors.push_back(context.allocate({t.splits, m, weight.rows}, kFloat32));
+    if (t.splits > 1) tensors.push_back(context.allocate({t.splits, m, weight.rows}, kFloat32));
     const Key key{"quant_matmul", key_of(kind, carver::code_of(t))};
     compiled = &kernel(key, [&] { return gpu_quant_matmul(kind, t); });
   } else if (carver::takes_panels(machine_, kind, each)) {

@@ -81,14 +81,12 @@ class GpuQuantProduct {
         T::Tensor("Scales", {all_units_, T::dynamic("groups") * kGpuUnitRows * fields_}, T::uint16);
     factors_ = T::Tensor("Factors", {all_units_ * kGpuUnitRows}, T::float32);
     if (kind_.has_table) table_ = T::Tensor("Table", {1 << kind_.type.bits()}, kind_.scale);
-    const Value splits = t_.has_partials() ? T::dynamic("splits") : 1;
-    if (t_.has_partials()) partials_ = T::Tensor("Partials", {splits, p_.m, p_.n}, T::float32);
+    const Value splits = t_.splits > 1 ? T::dynamic("splits") : 1;
+    if (t_.splits > 1) partials_ = T::Tensor("Partials", {splits, p_.m, p_.n}, T::float32);
     for (auto [bx, by, split] :
          T::Kernel(ceil_div(p_.n, t_.units * kGpuUnitRows), p_.row_blocks(t_.tokens), splits,
                    {.threads = static_cast<int>(warps_ * kWarp)})) {
-      T::annotate_plan({.cluster = {{1, 1}},
-                        .split = t_.merges_in_cluster ? static_cast<int>(t_.splits) : 1,
-                        .cluster_merge = t_.merges_in_cluster});
+      T::annotate_plan({.cluster = {{1, 1}}, .split = 1});
       multiply(bx * t_.units, p_.rows_of(by, t_.tokens), split, splits);
     }
     if (partials_) add_up(splits);

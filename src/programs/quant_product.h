@@ -98,14 +98,12 @@ struct QuantTiles {
   int64_t depth = 1;
   int64_t tokens = 16;
   int64_t stages = 4;
-  int64_t splits = 1;              ///< Blocks that share the columns.
-  bool merges_in_cluster = false;  ///< Else a second kernel adds up their sums.
+  int64_t splits = 1;  ///< Blocks that share the columns. A second kernel adds up their sums.
   /// Scales each group's sums instead of its weights, which is cheaper where the sums are fewer.
   bool scales_sums = false;
   bool reads_table =
       false;  ///< The experts are too many for each block to go through their counts.
 
-  bool has_partials() const { return splits > 1 && !merges_in_cluster; }
   int64_t step_columns() const { return slices * parts * depth * kGpuUnitColumns; }
 };
 

@@ -217,6 +217,9 @@ CudaCode cuda_code(const Function& lowered, const CudaBinary& binary,
     code.kernels.push_back({kernel.name, static_cast<uint32_t>(kernel.threads),
                             static_cast<uint32_t>(launch.shared_bytes),
                             static_cast<uint32_t>(launch.cluster), launch.starts_early});
+    code.kernels.back().is_cooperative = contains(kernel.body, [](const Stmt& stmt) {
+      return stmt.kind() == StmtKind::Extern && stmt.as<Extern>()->function == kMeetGrid;
+    });
     for (const TensorMap& map : launch.tensor_maps)
       code.kernels.back().maps.push_back(format_of(map, kernel));
   }

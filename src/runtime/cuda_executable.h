@@ -10,6 +10,9 @@
 
 namespace smalti {
 
+/// A kernel that calls this function is launched cooperatively.
+inline constexpr const char* kMeetGrid = "smalti_meet_grid";
+
 /// Compiles `source`, which defines each kernel of `lowered` under its name, for an architecture
 /// such as "sm_90a". That needs no GPU.
 CudaBinary compile_kernels(const Function& lowered, std::string source,

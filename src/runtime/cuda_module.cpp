@@ -87,8 +87,10 @@ void CudaModule::encode(const Loaded& loaded, const MapFormat& format, TensorMap
 void CudaModule::launch(const Loaded& loaded, size_t index, const std::array<uint32_t, 3>& grid,
                         const void** arguments, void* stream) const {
   const CudaKernel& kernel = code_.kernels[index];
-  std::array<CudaDriver::LaunchAttribute, 2> attributes;
+  std::array<CudaDriver::LaunchAttribute, 3> attributes;
   uint32_t count = 0;
+  constexpr int kCooperative = 2;
+  if (kernel.is_cooperative) attributes[count++] = {kCooperative, {1}};
   if (kernel.starts_early && captures_dependent_launches())
     attributes[count++] = {CudaDriver::kProgrammaticSerialisation, {1}};
   if (kernel.cluster > 1)

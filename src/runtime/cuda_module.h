@@ -39,6 +39,7 @@ struct CudaKernel {
   uint32_t cluster = 1;
   bool starts_early = false;  ///< By programmatic dependent launch.
   std::vector<MapFormat> maps;
+  bool is_cooperative = false;
 };
 
 struct CudaCode {

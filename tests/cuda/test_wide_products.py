@@ -1,5 +1,6 @@
 """Products of float32 and float64 on the tensor cores."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -75,6 +76,30 @@ def test_a_deep_tile_is_split_a_piece_at_a_time(gpu):
     a, b = factors(32, 32, 400)
     c, cover = multiplied(gpu, a, b, (32, 32, 192), clears=True)
     assert cover.startswith("bf16x6") and error_of(c, a, b) < 2**-23
+
+
+@pytest.mark.parametrize("narrow", ["float16", "bfloat16"])
+def test_a_deep_fragment_of_widened_values_keeps_its_accuracy(gpu, narrow):
+    @T.prim_func
+    def main(
+        A: T.Tensor((32, 512), narrow),
+        B: T.Tensor((32, 512), "float32"),
+        C: T.Tensor((32, 32), "float32"),
+    ):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_fragment((32, 256), "float32"), T.alloc_shared((32, 256), "float32")
+            c = T.alloc_fragment((32, 32), "float32")
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(A[0, k * 256], a)
+                T.copy(B[0, k * 256], b)
+                T.gemm(a, b, c, transpose_B=True, clear_accum=k == 0)
+            T.copy(c, C)
+
+    a, b = factors(32, 32, 512)
+    a, c = a.astype(getattr(ml_dtypes, narrow, narrow)), np.zeros((32, 32), np.float32)
+    kernel = gpu.run(main, a, b.T.copy(), c)
+    assert "bfloat16 parts" in kernel.explain() and "converted" not in kernel.explain()
+    assert error_of(c, a.astype(np.float32), b) < 2**-23
 
 
 def test_the_identity_changes_no_bit(gpu):

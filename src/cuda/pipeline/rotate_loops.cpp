@@ -55,6 +55,10 @@ std::optional<Parts> split(const Lowering& state, const Block& body, std::string
 /// Empty if the loop can be rotated.
 std::string obstacle_to(const Lowering& state, const For& loop, const Parts& parts) {
   if (leaves_early(loop.body)) return "the loop may end early";
+  if (contains(loop.body, [](const Stmt& stmt) {
+        return stmt.kind() == StmtKind::Extern || as_issue(stmt, Meaning::MatrixWait) != nullptr;
+      }))
+    return "the program calls imported code, or waits for its products itself";
   if (effects_of(parts.head).conflicts_with(effects_of(parts.tail)))
     return "the loop's start depends on it";
   ExprSet earlier = variables_defined_in(parts.head);

@@ -23,6 +23,7 @@
 #include "passes/liveness.h"
 #include "passes/variance.h"
 #include "plan/rules.h"
+#include "runtime/cuda_headers.h"
 
 namespace smalti::cuda {
 namespace {
@@ -78,6 +79,31 @@ bool loads_after_meeting(const Block& block, bool& has_met) {
                   [&](const Block& body) { loads = loads || loads_after_meeting(body, has_met); });
     return loads;
   });
+}
+
+/// Whether imported code would neither wait for a producer's threads, nor notice them or another
+/// order of the blocks. It may use no tile that the producer could load.
+bool is_plain_call(const Lowering& state, const Extern& call) {
+  const auto is_nosy = [](const std::string& text) {
+    for (size_t at = 0; (at = text.find("#include", at)) != std::string::npos; ++at) {
+      const std::string_view name =
+          std::string_view(text).substr(std::min(text.find_first_of("<\"", at) + 1, text.size()));
+      const auto is_it = [&](const CudaHeader& header) { return name.starts_with(header.name); };
+      if (!name.starts_with("cuda_") && std::ranges::none_of(built_in_headers(), is_it))
+        return true;
+    }
+    return std::ranges::any_of(
+        std::array{"sync", "bar.", "barrier", "blockDim", "blockIdx", "gridDim", "%ntid", "%cta",
+                   "%ncta", "cluster", "setmaxnreg", "griddep", "__shared__"},
+        [&](const char* word) { return text.find(word) != std::string::npos; });
+  };
+  return !is_nosy(call.function) &&
+         std::ranges::none_of(state.function.kernels,
+                              [&](const Kernel& each) { return is_nosy(each.imported_source); }) &&
+         std::ranges::none_of(call.arguments, [](const Expr& each) {
+           return each.op() == Op::Address && each->buffer->scope != Scope::Local &&
+                  each->buffer->scope != Scope::Fragment;
+         });
 }
 
 class Specialiser {
@@ -223,10 +249,17 @@ class Specialiser {
   bool find_uses(const Block& block, size_t position, Channel& channel) const {
     const Stmt* last = nullptr;
     bool may_leave = false;
+    bool is_in_flight = false;  // A product that the program waits for itself still reads the tile.
+    const auto starts_product = [](const Stmt& inner) {
+      return inner.kind() == StmtKind::Gemm && inner.as<Gemm>()->self_timed;
+    };
     for (size_t i = position + 1; i < block.size(); ++i) {
       may_leave = may_leave || leaves_early({block[i]});
       const Effects effects = effects_of(block[i]);
-      if (!effects.touches(channel.tile())) continue;
+      const Issue* wait = as_issue(block[i], Meaning::MatrixWait);
+      const bool ends_product = is_in_flight && wait != nullptr && wait->operands[0].is_int(0);
+      if (!effects.touches(channel.tile()) && !ends_product) continue;
+      is_in_flight = !ends_product && (is_in_flight || contains({block[i]}, starts_product));
       if (last != nullptr && effects.writes.contains(channel.tile()) &&
           !is_live_after(kernel_.body, *last, channel.tile())) {
         break;
@@ -241,7 +274,7 @@ class Specialiser {
       if (channel.first_use == nullptr) channel.first_use = last->identity();
       channel.last_use = last->identity();
     }
-    return last != nullptr && !is_live_after(kernel_.body, *last, channel.tile());
+    return last != nullptr && !is_in_flight && !is_live_after(kernel_.body, *last, channel.tile());
   }
 
   /// The variables whose values may differ between neighbours along a grid axis.
@@ -430,11 +463,12 @@ class Specialiser {
 }  // namespace
 
 void specialise_warps(Lowering& state) {
-  const auto schedules_itself = [](const Stmt& stmt) {
+  const auto schedules_itself = [&](const Stmt& stmt) {
+    if (const auto* call = stmt.as<Extern>()) return !is_plain_call(state, *call);
+    if (stmt.kind() == StmtKind::Issue)
+      return !meets_cluster(stmt) && as_issue(stmt, Meaning::MatrixWait) == nullptr;
     const auto* copy = stmt.as<Copy>();
-    return stmt.kind() == StmtKind::Threads ||
-           (stmt.kind() == StmtKind::Issue && !meets_cluster(stmt)) ||
-           stmt.kind() == StmtKind::Extern || (copy != nullptr && copy->barrier.defined());
+    return stmt.kind() == StmtKind::Threads || (copy != nullptr && copy->barrier.defined());
   };
   bool has_met = false;
   if (state.kernel.plan.producer != false && plan::allows_producer(state.machine, state.options) &&

@@ -261,6 +261,10 @@ std::string ExprSource::integer_operation(const Expr& expr) {
     case Op::Mod: {
       if (!type.is_signed()) return infix(expr);
       const int64_t step = expr.arg(1).as_int().value_or(0);
+      if (const Expr& b = expr.arg(1);
+          type == kInt64 && b.op() == Op::Cast && b.arg(0).type() == kInt32)
+        return call("divide_by_word",
+                    fmt::format("{}, {}, {}", text(a), text(b.arg(0)), op == Op::Div));
       if (!is_power_of_two(step)) {
         return call(
             op == Op::Div ? "floor_div" : "floor_mod",

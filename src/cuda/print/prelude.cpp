@@ -23,6 +23,23 @@ constexpr std::array kDefinitions{
     Definition{"floor_div", R"(template <typename T> __device__ inline T floor_div(T a, T b) {
   return a / b - (a % b != 0 && (a < 0) != (b < 0));
 })"},
+    Definition{
+        "divide_by_word",
+        R"(// Rounds down. Two estimates in float64 leave the quotient at most one off, with no branch.
+__device__ inline long long divide_by_word(long long a, int b, bool gives_quotient) {
+  const double d = b;
+  double r;
+  asm("rcp.approx.ftz.f64 %0, %1;" : "=d"(r) : "d"(d));
+  r = fma(fma(-d, r, 1.0), r, r);
+  r = fma(fma(-d, r, 1.0), r, r);
+  unsigned long long quotient = __double2ll_rd((double)a * r);
+  long long rest = a - quotient * b;
+  const long long more = __double2ll_rd((double)rest * r);
+  rest -= more * b;
+  const long long along = b < 0 ? -rest : rest;
+  const int last = along < 0 ? -1 : along >= (b < 0 ? -(long long)b : b) ? 1 : 0;
+  return gives_quotient ? (long long)(quotient + more + last) : rest - (long long)last * b;
+})"},
     Definition{"float_mod", R"(template <typename T> __device__ inline T float_mod(T a, T b) {
   const T rest = fmod(a, b);
   return rest == 0 ? copysign(rest, b) : (rest < 0) != (b < 0) ? rest + b : rest;

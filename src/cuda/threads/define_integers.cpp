@@ -71,6 +71,13 @@ class Definer {
     const Interval divisor = analyzer_.bounds(given.arg(1));
     const Expr zero = int_constant(type, 0);
     const bool is_quotient = op == Op::Div || op == Op::TruncDiv;
+    // The printer has a short form for a divisor that is widened, and it takes the least integer.
+    if (type == kInt64 && op <= Op::Mod && b.op() == Op::Cast && b.arg(0).type() == kInt32 &&
+        dividend.low < 0) {
+      const Expr& narrow = b.arg(0);
+      return with_args(expr, {is_quotient ? a * cast(type, ne(narrow, 0)) : a,
+                              cast(type, narrow + cast(kInt32, eq(narrow, 0)))});
+    }
     if (divisor.low <= 0 && divisor.high >= 0 && !is_positive(given.arg(1))) {
       // No branch may stand around the division, or NVRTC leaves it inside loops.
       if (is_quotient) a = a * cast(type, ne(b, zero));

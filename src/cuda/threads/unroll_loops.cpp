@@ -28,6 +28,7 @@ struct Step {
   bool has_barrier = false;
   bool is_heavy = false;
   bool has_inner_loop = false;
+  bool calls_out = false;  ///< Only the native compiler knows what imported code weighs.
 };
 
 class StepCounter {
@@ -52,7 +53,8 @@ class StepCounter {
       step.has_inner_loop |= (loop != nullptr && !is_unrolled) || stmt.kind() == StmtKind::While;
       step.weight += stmt.kind() == StmtKind::For ? 0 : times;
       if (const auto* op = stmt.as<Issue>()) count(*op, times);
-      step.is_heavy |= stmt.kind() == StmtKind::Extern || stmt.kind() == StmtKind::Print;
+      step.is_heavy |= stmt.kind() == StmtKind::Print;
+      step.calls_out |= stmt.kind() == StmtKind::Extern;
       for_each_expr(stmt, [&](const Expr& expr) {
         visit(expr, [&](const Expr& node) { count(node, times); });
       });
@@ -144,6 +146,7 @@ void unroll_loops(Lowering& state) {
     const int64_t trips = loop->extent.as_int().value_or(kMostWeight + 1);
     if (step.indexes_registers && trips <= kLongestUnrolled) return as(LoopKind::Unrolled);
     if (step.is_heavy) return as(LoopKind::Rolled);
+    if (step.calls_out) return out.push_back(stmt);
     const bool is_plain = !step.has_inner_loop && !leaves_early(loop->body);
     const bool gains = step.divides_by_variable ||
                        (!step.has_barrier && (step.loaded_registers > 0 ||

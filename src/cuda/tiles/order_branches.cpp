@@ -85,6 +85,7 @@ class Hazards {
     // One store has no order among its threads, nor has a scatter among its iterations.
     const bool repeats = !a.counters.empty() || a.is_in_while;
     if (is_self && (!repeats || is_collective(a.stmt) || scatters(a))) return false;
+    if (is_self && !a.is_in_while && meet_only_within(a, a, a.counters, moving)) return false;
     if (a.buffer() != b.buffer()) {
       const BufferSet& aliased = state_.function.may_alias;
       return storage_of(a.buffer()) == storage_of(b.buffer()) ||

@@ -15,7 +15,6 @@
 #include "cuda/tiles/shared_tiles.h"
 #include "cuda/tiles/split_factors.h"
 #include "ir/printer.h"
-#include "ir/walk.h"
 #include "passes/tile_loops.h"
 
 namespace smalti::cuda {
@@ -355,19 +354,15 @@ void select_matrix_instructions(Lowering& state) {
     pinned.remove_prefix(std::min(pinned.size(), cost::kByParts.size()));
     const size_t notes = state.notes.size();
     std::string name;
-    append(out,
-           rewrite_in_context(
-               splitter.split(stmt), site.analyzer, [&](const Stmt& each, Block& inner) {
-                 const auto* gemm = each.as<Gemm>();
-                 if (gemm == nullptr) return inner.push_back(each);
-                 const bool is_part = gemm->a.type() == kBFloat16;
-                 const std::string found =
-                     Selector(state, exposed, each, site, inner, is_part ? pinned : "scalar").run();
-                 if (is_part) name = found;
-               }));
+    append(out, splitter.split(stmt, site.in_loop, [&](const Stmt& each, Block& inner) {
+      const bool is_part = each.as<Gemm>()->a.type() == kBFloat16;
+      const std::string found =
+          Selector(state, exposed, each, site, inner, is_part ? pinned : "scalar").run();
+      if (is_part) name = found;
+    }));
     state.notes.resize(notes);
     state.note(stmt.location(),
-               fmt::format("the float32 product runs as six of bfloat16 parts, by {}; a block that "
+               fmt::format("the float32 product runs in bfloat16 parts, by {}; a block that "
                            "meets a value beyond 1e18, or with bits below 1e-40, goes on with "
                            "scalar units",
                            name));

@@ -1,9 +1,26 @@
 #include "cuda/tiles/split_factors.h"
 
+#include <numeric>
+
 #include "cost/gpu_products.h"
+#include "ir/walk.h"
+#include "passes/access.h"
 #include "passes/tile_loops.h"
 
 namespace smalti::cuda {
+namespace {
+
+/// With only so many steps of k, from `first` on.
+Gemm sliced(Gemm gemm, const Expr& first, int64_t depth) {
+  const auto slice = [&](const Region& region, bool k_is_last) {
+    return region.slice(region.buffer()->rank() - (k_is_last ? 1 : 2), first, depth);
+  };
+  gemm.a = slice(gemm.a, !gemm.transpose_a);
+  gemm.b = slice(gemm.b, gemm.transpose_b);
+  return gemm;
+}
+
+}  // namespace
 
 Block FactorSplitter::start() const {
   if (!is_unfit_.defined()) return {};
@@ -13,8 +30,22 @@ Block FactorSplitter::start() const {
           Stmt(at, Fill{Region::whole(is_unfit_->buffer), int_constant(kInt32, 0)})};
 }
 
-FactorSplitter::Parts FactorSplitter::parts_of(const Stmt& stmt, const Region& factor, Scope scope,
-                                               Block& out) {
+int FactorSplitter::parts_needed(const Buffer& factor) const {
+  int parts = factor->scope == Scope::Fragment ? 1 : 3;
+  visit(state_.kernel.body, [&](const Stmt& stmt) {
+    if (!effects_of(map_bodies(stmt, [](const Block&) { return Block{}; })).writes.contains(factor))
+      return;
+    const auto* copy = stmt.as<Copy>();
+    const auto* store = stmt.as<Store>();
+    DataType from = copy != nullptr ? copy->source.type() : kFloat32;
+    if (store != nullptr && store->value.op() == Op::Cast) from = store->value.arg(0).type();
+    parts = std::max(parts, from == kBFloat16 ? 1 : from == kFloat16 ? 2 : 3);
+  });
+  return parts;
+}
+
+std::vector<Region> FactorSplitter::parts_of(const Stmt& stmt, const Region& factor, Scope scope,
+                                             Block& out) {
   const Shape shape(factor.extents.end() - 2, factor.extents.end());
   const auto tile = [&](DataType type, Scope where) {
     return Region::whole(state_.kernel.allocate(factor.buffer()->name + "_part", type, where, shape,
@@ -30,7 +61,7 @@ FactorSplitter::Parts FactorSplitter::parts_of(const Stmt& stmt, const Region& f
   each([&](const auto& at) {
     return Store{largest_, maximum(load(largest_), apply(Op::Abs, {load(rest.at(at))}))};
   });
-  Parts parts;
+  std::vector<Region> parts(parts_needed(factor.buffer()));
   for (Region& part : parts) {
     const Region held = part = tile(kBFloat16, Scope::Fragment);
     each([&](const auto& at) { return Store{held.at(at), cast(kBFloat16, load(rest.at(at)))}; });
@@ -47,10 +78,11 @@ FactorSplitter::Parts FactorSplitter::parts_of(const Stmt& stmt, const Region& f
   return parts;
 }
 
-Block FactorSplitter::add_chunk(const Stmt& stmt, const Gemm& chunk) {
+Block FactorSplitter::add_chunk(const Stmt& stmt, const Gemm& chunk, int64_t depth,
+                                const Select& select) {
   Block out;
-  const Parts a = parts_of(stmt, chunk.a, Scope::Fragment, out);
-  const Parts b = parts_of(stmt, chunk.b, Scope::Shared, out);
+  const std::vector<Region> a = parts_of(stmt, chunk.a, Scope::Fragment, out);
+  const std::vector<Region> b = parts_of(stmt, chunk.b, Scope::Shared, out);
   const Expr is_odd = ne(load(left_over_), 0) || load(largest_) > float_constant(kFloat32, 0x1p60);
   out.push_back(stmt.with(If{is_odd, {stmt.with(Atomic{AtomicOp::Or, is_unfit_, 1})}}));
   const Expr is_unfit = variable("is_unfit", kBool);
@@ -61,23 +93,36 @@ Block FactorSplitter::add_chunk(const Stmt& stmt, const Gemm& chunk) {
   exact.c = Region::whole(state_.kernel.allocate(chunk.c.buffer()->name + "_step", kFloat32,
                                                  Scope::Fragment, shape, stmt.location()));
   exact.clear = bool_constant(true);
+  const auto add_step = [&](const Expr& clears) {
+    return parallel_loop(stmt.location(), shape, [&](const std::vector<Expr>& point) {
+      const Expr sum = chunk.c.at(point[0], point[1], false);
+      const Expr term = load(exact.c.at(point));
+      return Block{stmt.with(Store{sum, smalti::select(clears, term, load(sum) + term)})};
+    });
+  };
   Block products;
-  for (const auto& [of_a, of_b] : {std::pair{2, 0}, {0, 2}, {1, 1}, {1, 0}, {0, 1}, {0, 0}}) {
+  for (int64_t first = 0; first < chunk.k(); first += depth) {
+    if (first > 0)
+      products.push_back(add_step(first == depth ? chunk.clear : bool_constant(false)));
     Gemm product = exact;
-    std::tie(product.a, product.b) = std::pair(a[of_a], b[of_b]);
-    product.clear = bool_constant(products.empty());
-    products.push_back(stmt.with(product));
+    for (const auto& [of_a, of_b] : {std::pair{2, 0}, {0, 2}, {1, 1}, {1, 0}, {0, 1}, {0, 0}}) {
+      if (of_a >= std::ssize(a)) continue;
+      std::tie(product.a, product.b) = std::pair(a[of_a], b[of_b]);
+      // The whole parts get their layouts from a product of the whole, which is not kept.
+      Block unused;
+      if (first == 0 && depth < chunk.k()) select(stmt.with(product), unused);
+      select(stmt.with(sliced(product, first, depth)), products);
+      product.clear = bool_constant(false);
+    }
   }
-  out.push_back(stmt.with(If{!is_unfit, products, {stmt.with(exact)}}));
-  out.push_back(parallel_loop(stmt.location(), shape, [&](const std::vector<Expr>& point) {
-    const Expr sum = chunk.c.at(point[0], point[1], false);
-    const Expr term = load(exact.c.at(point));
-    return Block{stmt.with(Store{sum, select(chunk.clear, term, load(sum) + term)})};
-  }));
+  Block scalars;
+  select(stmt.with(exact), scalars);
+  out.push_back(stmt.with(If{!is_unfit, products, scalars}));
+  out.push_back(add_step(depth < chunk.k() ? chunk.clear && is_unfit : chunk.clear));
   return out;
 }
 
-Block FactorSplitter::split(const Stmt& stmt) {
+Block FactorSplitter::split(const Stmt& stmt, bool in_loop, const Select& select) {
   const auto one = [&](const char* name, DataType type, Scope scope) {
     return address(state_.kernel.allocate(name, type, scope, {1}, stmt.location()), {0});
   };
@@ -87,17 +132,16 @@ Block FactorSplitter::split(const Stmt& stmt) {
     is_unfit_ = one("is_unfit", kInt32, Scope::Shared);
   }
   const Gemm& gemm = *stmt.as<Gemm>();
+  // A long sum has its error from adding the steps, and a short one from within them.
+  const bool is_long = in_loop && !gemm.clear.is_int(1);
+  const int64_t summed = std::gcd(gemm.k(), cost::kLongestPartsSum / (is_long ? 1 : 2));
   const int64_t depth = cost::depth_of_parts(gemm);
-  if (depth == gemm.k()) return add_chunk(stmt, gemm);
+  if (depth == gemm.k()) return add_chunk(stmt, gemm, summed, select);
   const Expr step = variable("step");
-  const auto slice = [&](const Region& region, bool k_is_last) {
-    return region.slice(region.buffer()->rank() - (k_is_last ? 1 : 2), step * depth, depth);
-  };
-  Gemm chunk = gemm;
-  chunk.a = slice(gemm.a, !gemm.transpose_a);
-  chunk.b = slice(gemm.b, gemm.transpose_b);
+  Gemm chunk = sliced(gemm, step * depth, depth);
   chunk.clear = gemm.clear && eq(step, 0);
-  return {stmt.with(For{step, gemm.k() / depth, add_chunk(stmt, chunk), LoopKind::Rolled})};
+  return {stmt.with(
+      For{step, gemm.k() / depth, add_chunk(stmt, chunk, summed, select), LoopKind::Rolled})};
 }
 
 }  // namespace smalti::cuda

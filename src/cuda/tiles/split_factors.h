@@ -15,18 +15,22 @@ namespace smalti::cuda {
 
 class FactorSplitter {
  public:
+  /// Appends what runs a Gemm to the block.
+  using Select = std::function<void(const Stmt&, Block&)>;
+
   explicit FactorSplitter(Lowering& state) : state_(state) {}
 
-  /// What replaces the Gemm. It has Gemms of bfloat16, and one of float32.
-  Block split(const Stmt& stmt);
+  /// What replaces the Gemm. `select` gets Gemms of bfloat16, and one of float32.
+  Block split(const Stmt& stmt, bool in_loop, const Select& select);
   /// What must run before all that `split` has given.
   Block start() const;
 
  private:
-  using Parts = std::array<Region, 3>;
-
-  Parts parts_of(const Stmt& stmt, const Region& factor, Scope scope, Block& out);
-  Block add_chunk(const Stmt& stmt, const Gemm& chunk);
+  /// A fragment that only takes 16-bit floats needs fewer than three.
+  int parts_needed(const Buffer& factor) const;
+  std::vector<Region> parts_of(const Stmt& stmt, const Region& factor, Scope scope, Block& out);
+  /// The tensor cores sum `depth` steps of k at a time.
+  Block add_chunk(const Stmt& stmt, const Gemm& chunk, int64_t depth, const Select& select);
 
   Lowering& state_;
   // Each thread's: the bits that its parts have left over, and the largest size among its values.

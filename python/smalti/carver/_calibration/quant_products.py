@@ -19,10 +19,7 @@ from smalti.carver._calibration.timing import Contest, Supply, in_parallel
 from smalti.language._functions import PrimFunc
 from smalti.quant._parts import Parts
 
-_FIELDS = (
-    *("units", "slices", "parts", "depth", "tokens", "stages"),
-    *("splits", "cluster_merge", "scales_sums"),
-)
+_FIELDS = "units", "slices", "parts", "depth", "tokens", "stages", "splits", "scales_sums"
 #: The weight's type, its group, and what x is rounded to.
 _FORMATS = [
     *[("int4", 128, "none")] * 3,

@@ -1,0 +1,138 @@
+"""Forms that libraries' kernels take, and that must stay on the fast path."""
+
+import numpy as np
+import pytest
+
+import smalti
+import smalti.language as T
+from targets import Target, gpu_targets
+
+on_a_gpu = pytest.mark.skipif(not gpu_targets(), reason="it needs a GPU")
+
+
+def source_of(program):
+    return smalti.compile(program, target="cuda:sm_90a").get_kernel_source()
+
+
+def test_a_vector_store_in_a_branch_needs_no_barrier_among_its_lanes(target):
+    @T.prim_func
+    def main(Live: T.Tensor(64, T.int32), Y: T.Tensor(800, T.int32)):
+        with T.Kernel(1, threads=64):
+            t = T.get_thread_binding()
+            if Live[t] > 0 and t % 13 < 12:
+                for e in T.vectorized(4):
+                    Y[t // 13 * 48 + t % 13 * 4 + e] = t + e
+
+    live, y = np.arange(64, dtype=np.int32) % 3, np.zeros(800, np.int32)
+    target.run(main, live, y)
+    expected = np.zeros_like(y)
+    for t in range(64):
+        if live[t] and t % 13 < 12:
+            expected[t // 13 * 48 + t % 13 * 4 :][:4] = t + np.arange(4)
+    np.testing.assert_array_equal(y, expected)
+    assert "bar.sync" not in source_of(main)
+
+
+def test_a_branch_that_fixes_an_index_leaves_the_fragment_in_registers(target):
+    @T.prim_func
+    def main(X: T.Tensor((8, 24), T.float32), Y: T.Tensor(25, T.float32)):
+        with T.Kernel(1, threads=32):
+            sums = T.alloc_fragment(25, T.float32)
+            for j in T.Parallel(25):
+                sums[j] = 0
+                for k in range(8):
+                    if j < 24:
+                        sums[j] += X[k, j]
+                    else:
+                        sums[j] += X[k, 0] * X[k, 0]
+            T.copy(sums, Y)
+
+    x, y = np.arange(192, dtype=np.float32).reshape(8, 24), np.zeros(25, np.float32)
+    assert "converted" not in target.run(main, x, y).explain()
+    np.testing.assert_array_equal(y, [*x.sum(0), x[:, 0] @ x[:, 0]])
+
+
+def test_64_bits_are_divided_by_32_as_in_python(target):
+    random = np.random.default_rng(0)
+    wide = [-(2**63), 2**63 - 1, -1, 0, 1, 2**53 + 1, -(2**62) - 1, 2**31, 3 * 2**60]
+    wide += [int(x) >> (i % 50) for i, x in enumerate(random.integers(-(2**63), 2**63 - 1, 55))]
+    narrow = [-(2**31), 2**31 - 1, -1, 1, 2, -2, 3, -3, 0]
+    narrow += [int(x) >> (i % 28) | 1 for i, x in enumerate(random.integers(-(2**31), 2**31, 23))]
+
+    @T.prim_func
+    def main(A: T.Tensor(64, T.int64), B: T.Tensor(32, T.int32), Y: T.Tensor((2, 64, 32), T.int64)):
+        with T.Kernel(1, threads=64):
+            for i, j in T.Parallel(64, 32):
+                Y[0, i, j] = A[i] // B[j]
+                Y[1, i, j] = A[i] % B[j]
+
+    y = np.zeros((2, 64, 32), np.int64)
+    target.run(main, np.array(wide), np.array(narrow, np.int32), y)
+    expected = [[divmod(a, b) if b else (0, 0) for b in narrow] for a in wide]
+    assert (y.transpose(1, 2, 0).astype(object) % 2**64 == np.array(expected, object) % 2**64).all()
+
+
+def waited_product(imported):
+    @T.prim_func
+    def main(
+        A: T.Tensor((64, 256), T.float16),
+        B: T.Tensor((32, 256), T.float16),
+        C: T.Tensor((64, 32), T.float32),
+    ):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 32), T.float16), T.alloc_shared((32, 32), T.float16)
+            c, part = (T.alloc_fragment((64, 32), T.float32) for _ in range(2))
+            if imported:
+                T.import_source(imported)
+            T.clear(c)
+            for k in T.Pipelined(8, num_stages=2):
+                T.copy(A[0, k * 32], a)
+                T.copy(B[0, k * 32], b)
+                T.wgmma_gemm(a, b, part, transpose_B=True, clear_accum=True)
+                T.wait_wgmma(0)
+                for i, j in T.Parallel(64, 32):
+                    c[i, j] += T.call_extern("float32", "f", part[i, j]) if imported else part[i, j]
+            T.copy(c, C)
+
+    return main
+
+
+@pytest.mark.parametrize("name", ["emulator:sm_90a", *gpu_targets()[:1]])
+def test_a_product_that_the_program_waits_for_gets_a_producer(name):
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-3, 4, (rows, 256)).astype(np.float16) for rows in (64, 32))
+    c = np.zeros((64, 32), np.float32)
+    assert Target(name).run(waited_product(""), a, b, c).plan["producer"]
+    np.testing.assert_array_equal(c, a.astype(np.float32) @ b.T)
+
+
+@pytest.mark.parametrize(
+    ("body", "has_producer"), [("", True), ("__syncthreads();", False), ("x += blockIdx.x;", False)]
+)
+def test_only_imported_code_that_cannot_tell_goes_with_a_producer(body, has_producer):
+    program = waited_product(f"__device__ float f(float x) {{ {body} return x; }}")
+    assert smalti.compile(program, target="cuda:sm_90a").plan["producer"] == has_producer
+
+
+@on_a_gpu
+@pytest.mark.parametrize(("blocks", "is_whole"), [(1, True), (16, True), (4000, False)])
+def test_a_grid_that_is_resident_waits_for_itself(blocks, is_whole):
+    @T.prim_func
+    def main(X: T.Tensor((blocks, 64), T.int32), Y: T.Tensor((blocks, 64), T.int32)):
+        with T.Kernel(blocks, threads=64) as b:
+            kept = T.alloc_fragment(64, T.int32)
+            T.copy(X[b, 0], kept)
+            for turn in range(3):
+                T.copy(kept, Y[b, 0])
+                T.sync_grid()
+                for i in T.Parallel(64):
+                    kept[i] += Y[(b + 1) % blocks, 63 - i] * turn
+                T.sync_grid()
+            T.copy(kept, Y[b, 0])
+
+    x = np.random.default_rng(0).integers(0, 9, (blocks, 64), np.int32)
+    y, expected = np.zeros_like(x), x.copy()
+    for turn in range(3):
+        expected += np.roll(expected, -1, 0)[:, ::-1] * turn
+    assert ("cooperative" in Target("cuda").run(main, x, y).explain()) == is_whole
+    np.testing.assert_array_equal(y, expected)
