@@ -92,6 +92,18 @@ def test_results_are_where_their_inputs_are():
         assert layer.weight.is_cuda and layer(x).dtype == torch.float16
 
 
+@pytest.mark.parametrize("keys", [("CPU", "CUDA"), ("CUDA", "CPU")])
+def test_an_operator_has_a_function_for_each_device(keys):
+    with torch.library._scoped_library("emulated_twice", "DEF") as library:
+        library.define("marked(Tensor x) -> Tensor")
+        functions = {"CPU": lambda x: x + 1, "CUDA": lambda x: x + 2}
+        for key in keys:
+            library.impl("marked", functions[key], key)
+        marked = torch.ops.emulated_twice.marked
+        assert marked(torch.zeros(1)).item() == 1
+        assert marked(torch.zeros(1, device="cuda")).item() == 2
+
+
 def test_gradients_and_operators_of_the_program_see_the_device():
     @torch.library.custom_op("emulated::tripled", mutates_args=(), device_types="cuda")
     def tripled(x: torch.Tensor) -> torch.Tensor:

@@ -148,6 +148,7 @@ def install(repeats: Repeats) -> None:
     gradient_node: Any = torch.autograd.function.BackwardCFunction
     library: Any = torch.library.Library
     run_gradient, register = gradient_node.apply, library.impl
+    by_device: dict[tuple[str, str], tuple[Any, dict[str, Any]]] = {}
 
     def apply(node: Any, *gradients: Any) -> Any:
         with torch._C.DisableTorchFunction():
@@ -160,11 +161,22 @@ def install(repeats: Repeats) -> None:
         if self.ns in ("aten", "prims") or key not in _BACKEND_KEYS:
             return register(self, op_name, fn, dispatch_key, **options)
 
+        name = self.ns, (op_name if isinstance(op_name, str) else op_name.name()).split("::")[-1]
+        functions = {key: fn}
+        if key in ("CPU", "CUDA"):
+            # The CPU's key holds both, for as long as the library that registered it lives.
+            owner, earlier = by_device.get(name, (None, {}))
+            if owner is not None and owner.m is not None and key not in earlier:
+                earlier[key] = fn
+                return None
+            by_device[name], key = (self, functions), "CPU"
+
         @functools.wraps(fn)
         def in_mode(*args: Any, **kwargs: Any) -> Any:
+            device = "CUDA" if is_labelled((args, kwargs)) else "CPU"
             with mode:
-                return fn(*args, **kwargs)
+                return functions.get(device, fn)(*args, **kwargs)
 
-        return register(self, op_name, in_mode, "CPU" if key == "CUDA" else key, **options)
+        return register(self, op_name, in_mode, key, **options)
 
     gradient_node.apply, library.impl = apply, impl
