@@ -226,6 +226,8 @@ void add_tensor_copies(Table& table) {
           {destination, tensor_map(), mbarrier(), input("blocks", OperandKind::Value, kUInt16)},
           hinted("cluster", ".multicast::cluster", ", $blocks"), "multicast");
     }
+    add("prefetch", Meaning::Prefetch, {tensor_map()},
+        fmt::format("cp.async.bulk.prefetch.tensor.{}d.L2.global {};", rank, box));
     add("store", Meaning::TensorStore, {source, tensor_map()},
         fmt::format("cp.async.bulk.tensor.{}d.global.shared::cta.bulk_group {}, [$source];", rank,
                     box));

@@ -158,7 +158,8 @@ std::vector<std::pair<QuantTiles, double>> QuantChooser::ranked(const QuantSizes
           cost::work_of(function, function.kernels[i], program->freedoms[i], sizes).value());
     }
     const cost::Estimate estimate = plan::predict(workload, model);
-    if (estimate.obstacle.empty()) all.emplace_back(tiles, estimate.seconds);
+    const double extra = tiles.splits > 1 ? plan::kHostSeconds : 0;
+    if (estimate.obstacle.empty()) all.emplace_back(tiles, estimate.seconds + extra);
   }
   if (all.empty()) throw CompileError({}, "none of the operator's tiles fits this machine");
   std::ranges::stable_sort(all, {}, &std::pair<QuantTiles, double>::second);

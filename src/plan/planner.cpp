@@ -185,7 +185,6 @@ class Proposer {
 /// A plan's seconds, and the margin by which it must win. More kernels also cost the host a launch
 /// and a workspace, and the model is closest on products.
 double cost_of(const Choice& choice, const Plan& plain) {
-  constexpr double kHostSeconds = 0.7e-6;
   const Plan& wish = choice.wish;
   if (!choice.estimate.obstacle.empty()) return std::numeric_limits<double>::infinity();
   const double seconds = choice.estimate.seconds * (wish.cover != plain.cover ? 1.02 : 1);

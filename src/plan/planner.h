@@ -6,6 +6,9 @@
 
 namespace smalti::plan {
 
+/// What a further kernel in a call costs beside the GPU's own time: a launch and a workspace.
+inline constexpr double kHostSeconds = 0.7e-6;
+
 struct Choice {
   /// The pins, and the fields that were chosen by price. `rules.h` settles those that are open.
   Plan wish;

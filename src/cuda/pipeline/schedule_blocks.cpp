@@ -7,6 +7,7 @@
 
 #include "cuda/occupancy.h"
 #include "cuda/passes.h"
+#include "cuda/pipeline/early_prefetch.h"
 #include "cuda/pipeline/rings.h"
 #include "cuda/pipeline/unevenness.h"
 #include "ir/walk.h"
@@ -35,6 +36,7 @@ class BlockScheduler {
         kernel_(state.kernel),
         at_(kernel_.location),
         places_(kernel_.block),
+        grid_(kernel_.grid),
         uneven_(find_unevenness(kernel_)),
         cluster_(state.cluster_size()) {
     const Analyzer analyzer(state.function, kernel_);
@@ -72,11 +74,12 @@ class BlockScheduler {
   }
 
   /// `work`, for each place in the grid that this block serves.
-  Block serve(const Block& work) const {
-    const Block body = after_previous_kernel(work);
+  Block serve(const Block& work, bool is_producer = false) const {
+    const Expr turn = variable("turn");
+    Block body = is_producer ? while_waiting(work, turn) : Block{};
+    append(body, after_previous_kernel(work));
     if (!is_flat_) return body;
     const Expr first = cast(kUInt32, kernel_.block[0] / cluster_);
-    const Expr turn = variable("turn");
     if (folds_.defined()) return serve_in_folds(body, first, turn);
     Block block = decode(state_.persistent ? first + cast(kUInt32, turn * wave_) : first);
     append(block, body);
@@ -87,6 +90,15 @@ class BlockScheduler {
   }
 
  private:
+  /// What a producer does until the stream's previous kernel ends.
+  Block while_waiting(const Block& work, const Expr& turn) const {
+    if (!kernel_.launch.starts_early) return {};
+    const Block prefetches = prefetch_first_steps(state_, work, places_, grid_);
+    if (prefetches.empty()) return {};
+    state_.note(at_, "tiles that one block alone reads are prefetched while the previous kernel ends");
+    return state_.persistent ? Block{Stmt(at_, If{eq(turn, 0), prefetches})} : prefetches;
+  }
+
   /// `body`, once the block knows its place and the stream's previous kernel has ended.
   Block after_previous_kernel(const Block& body) const {
     if (!kernel_.launch.starts_early) return body;
@@ -185,7 +197,8 @@ class BlockScheduler {
   Kernel& kernel_;
   SourceLocation at_;
   std::array<Expr, 3> places_;   ///< The program's block indices.
-  std::array<Expr, 3> extents_;  ///< Of the program's grid, in clusters.
+  std::array<Expr, 3> grid_;     ///< The program's.
+  std::array<Expr, 3> extents_;  ///< The same, in clusters.
   Unevenness uneven_;
   BlockOrder order_ = *kernel_.plan.order;
   int cluster_;
@@ -234,7 +247,7 @@ Block as_roles(Lowering& state, const BlockScheduler& scheduler) {
     } else {
       // Only after `elect` does the assembler know that one lane issues each TMA instruction.
       const Expr chosen = address(kernel.allocate("chosen", kUInt32, Scope::Local, {1}), {0});
-      Block work = scheduler.serve(role->body);
+      Block work = scheduler.serve(role->body, true);
       // A block must not end while its neighbour can still signal it.
       for (const Ring& ring : state.rings) {
         if (ring.multicast) work.push_back(drain_ring(ring, at));
