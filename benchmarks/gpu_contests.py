@@ -25,6 +25,7 @@ GEMM_SHAPES = [
     (3000, 5000, 2000),
     (4097,) * 3,
 ]
+WIDE_SHAPES = [(2048,) * 3, (4096,) * 3, (512, 4096, 4096), (3000, 5000, 2000)]
 # Few rows, few columns, long sums, and sizes that leave the usual tiles a partial wave.
 OTHER_GEMM_SHAPES = [
     (1, 4096, 4096),
@@ -99,6 +100,24 @@ def gemm(dtype: str, shape: Shape, order: str) -> Contest:
     return Contest(
         partial(ops.matmul, a, b), {"cuBLAS": vendor}, expected, tolerance, 2 * m * n * k
     )
+
+
+def wide_gemm(kind: str, shape: Shape, order: str) -> Contest:
+    """`kind` is float64, float32, or tf32, in which both sides may round float32 factors."""
+    m, n, k = shape
+    dtype, rounds = "float32" if kind == "tf32" else kind, kind == "tf32"
+    a, b = random(dtype, m, k), random(dtype, n, k).T if order[1] == "T" else random(dtype, k, n)
+    expected = a.double() @ b.double()
+
+    def vendor() -> torch.Tensor:
+        torch.backends.cuda.matmul.allow_tf32 = rounds
+        result = a @ b
+        torch.backends.cuda.matmul.allow_tf32 = False
+        return result
+
+    ours = partial(ops.matmul, a, b, fast_math=rounds)
+    tolerance = {"float64": 1e-13, "float32": 1e-5, "tf32": 3e-3}[kind]
+    return Contest(ours, {"cuBLAS": vendor}, expected, tolerance, 2 * m * n * k)
 
 
 def float8_gemm(shape: Shape, fast: bool) -> Contest:
@@ -224,6 +243,10 @@ def contests() -> dict[str, Callable[[], Contest]]:
         add("GEMM float8", shape, "", float8_gemm, shape, False)
         add("GEMM float8, fast sums", shape, "", float8_gemm, shape, True)
         add("GEMM int8", shape, "", gemm, "int8", shape, "NT")
+    for kind, order, shape in itertools.product(
+        ["float32", "tf32", "float64"], ["NN", "NT"], WIDE_SHAPES
+    ):
+        add(f"GEMM {kind}", shape, order, wide_gemm, kind, shape, order)
     for shape, activation in [((4096,) * 3, "gelu_tanh"), ((8192, 4096, 1024), "relu")]:
         add("GEMM with bias and activation", shape, activation, fused, shape, activation)
     add("gated MLP", GEMM_SHAPES[4], "", gated_mlp, GEMM_SHAPES[4])

@@ -86,7 +86,8 @@ def test_each_kind_of_work_is_bound_by_its_own_ceiling():
         )
         assert 1 < vector.predicted_seconds / (vector.dram_traffic / rate) < 1.35
     assert best(carver.ElementwiseTemplate([256])).bound == "launch"
-    assert best(carver.MatmulTemplate(4096, 4096, 4096, in_dtype="float32")).bound == "arithmetic"
+    single = carver.MatmulTemplate(4096, 4096, 4096, in_dtype="float32")
+    assert best(single).bound == "tensor cores" and best(single, "V100").bound == "arithmetic"
 
 
 def test_one_block_more_than_a_wave_costs_a_second_wave_unless_it_is_split():

@@ -61,7 +61,7 @@ def test_float32_is_rounded_to_tf32_only_on_request():
     program = gemm.gemm(128, 128, 128, 64, 64, 32, dtype="float32")
     source, notes = compiled(program, "sm_80")
     assert "tf32" not in source
-    assert "needs fast_math" in notes
+    assert "bfloat16 parts" in notes
     assert "tf32" in compiled(program, "sm_80", fast_math=True)[0]
 
 

@@ -15,7 +15,8 @@ from smalti.layout import Layout, from_digits, local, spatial
 
 @pytest.mark.parametrize(
     ("dtype", "into"),
-    [("uint1", None), ("uint3", None), ("int4", None), ("uint6", None), ("int4", "int8")],
+    [(dtype, None) for dtype in ("uint1", "uint3", "int4", "uint6")]
+    + [("int4", "int8"), ("int3", "int8"), ("int4", "float8_e4m3fn"), ("int2", "float8_e4m3fn")],
 )
 def test_the_operand_layout_is_the_one_that_the_library_uses(dtype, into):
     w = quant.quantize(np.ones((64, 128), np.float32), dtype)

@@ -29,9 +29,12 @@ def operand_layout(dtype: Any, into: Any = "float16") -> Layout:
     tile = (local(1, _COLUMNS // a.shape[1]) * a)._handle
     # A row's codes share their scale, so they come together.
     slots = sorted(tile.slot_digits, key=lambda digit: digit[1] == 0)
-    if _core.type_bits(wide) == _HALFWORD:
-        # The two halves of a register lie whole halfwords apart, so that one mask takes out both.
-        slots.insert(int(math.log2(_HALFWORD // math.gcd(_HALFWORD, bits))), slots.pop(0))
+    # The elements of a register lie whole elements apart, so that one mask takes out all. Bytes
+    # that are looked up have a hex digit each.
+    is_masked = wide == "int8" and "int" in small_type(dtype)[0]
+    width, within = (_HALFWORD, 1) if _core.type_bits(wide) > 8 else (8 if is_masked else 4, 2)
+    end = within + int(math.log2(width // math.gcd(width, bits)))
+    slots[:end] = slots[within:end] + slots[:within]
     handle = _core.Layout.of_digits(tile.shape, tile.thread_digits, slots)
     assert handle is not None
     return Layout(handle)

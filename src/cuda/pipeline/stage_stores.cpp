@@ -282,7 +282,8 @@ class StoreStager {
       const std::vector<Expr> block = outer_->index(point[0], chunk);
       const Expr row = top + point[1];
       const Expr staged = address(staging_, store_.in_order({point[0], slot}, row, point[2]));
-      return Block{stmt_.with(body(staged, {block[0], row, block[1] * columns_ + point[2]}))};
+      const Store store = body(staged, {block[0], row, block[1] * columns_ + point[2]});
+      return Block{loop_.body[0].with(store)};
     };
     Parallel loop = *parallel_loop(stmt_.location(), layout.shape(), at_point).as<Parallel>();
     loop.layout = layout.handle();
