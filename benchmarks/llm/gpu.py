@@ -16,6 +16,7 @@ from benchmarks.llm.random_model import model_of, random_network
 from benchmarks.llm.shapes import SHAPES
 from benchmarks.quant.gpu import bandwidth
 from smalti.llm import Model
+from smalti.llm._network import Network
 
 CONTEXT = 512
 PROMPT = 2048
@@ -64,10 +65,19 @@ def check(model: Model, peer: Any) -> float:
     return error
 
 
+def unread_bytes(network: Network, batch: int) -> float:
+    """Of the embeddings, and of the experts that no token of a step is expected to choose."""
+    unread = float(network.embedding.tensors[0].nbytes)
+    for number, layer in enumerate(network.layers):
+        if mixture := network.architecture.mixture_of(number):
+            held = sum(each.nbytes for product in layer.mlp.products() for each in product.tensors)
+            unread += held * (1 - mixture.chosen / mixture.experts) ** batch
+    return unread
+
+
 def measure(name: str, rate: float, peers: list[str]) -> None:
     config = SHAPES[name]
     network, checkpoint = random_network(config, "cuda")
-    table = network.embedding.tensors[0].nbytes
     model = model_of(network)
     model._engine.warm_up(iter)
     torch.cuda.empty_cache()
@@ -84,7 +94,7 @@ def measure(name: str, rate: float, peers: list[str]) -> None:
     print(f"  prefill of {PROMPT}: {seconds * 1e3:.1f} ms, {PROMPT / seconds:.0f} tokens/s")
     for batch in BATCHES:
         seconds = median_seconds({"Smalti": decoder(model, batch)}, STEPS)["Smalti"]
-        bound = (model.nbytes - table + batch * CONTEXT * token_bytes) / rate
+        bound = (model.nbytes - unread_bytes(network, batch) + batch * CONTEXT * token_bytes) / rate
         print(
             f"  batch {batch}: {seconds * 1e3:.2f} ms a step, {batch / seconds:.0f} tokens/s, "
             f"{bound / seconds:.0%} of the bandwidth bound"
@@ -107,7 +117,7 @@ def measure(name: str, rate: float, peers: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.llm.gpu", description=__doc__)
-    parser.add_argument("--models", nargs="*", choices=SHAPES, default=list(SHAPES)[:3])
+    parser.add_argument("--models", nargs="*", choices=SHAPES, default=list(SHAPES)[:4])
     parser.add_argument(
         "--peers",
         nargs="*",

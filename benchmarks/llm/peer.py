@@ -50,16 +50,25 @@ class FixedCache:
 
 
 def peer_of(config: dict[str, Any], checkpoint: RandomCheckpoint, device: str) -> Any:
-    """With two layers, and the attention that applies Gemma's cap."""
+    """With two layers, and the attention that applies Gemma's cap.
+
+    The experts of a random mixture are all equal, so one plain network stands for them.
+    """
     options = {**config, "num_hidden_layers": 2, "tie_word_embeddings": False}
+    has_experts = "moe_intermediate_size" in config
+    if has_experts:
+        options |= {"mlp_only_layers": [0, 1], "intermediate_size": config["moe_intermediate_size"]}
     settings = transformers.AutoConfig.for_model(**options)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(settings, attn_implementation="eager")
     decoder, is_gemma = model.model, checkpoint.architecture.is_gemma
     for role, pattern in names_of(checkpoint.architecture.family).items():
-        weight = checkpoint.weight(role)
+        owner = model if role == "head" else decoder
+        if pattern.format(0) not in dict(owner.named_modules()):
+            continue
+        is_expert = has_experts and role in ("gate", "up", "down")
+        weight = checkpoint.weight(f"expert_{role}" if is_expert else role)
         for name in {pattern.format(layer) for layer in range(2)}:
-            owner = model if role == "head" else decoder
             if isinstance(weight, Parts):
                 owner.set_submodule(name, Int4Linear(weight, checkpoint.bias(role), device))
                 continue

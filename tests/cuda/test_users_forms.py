@@ -1,10 +1,14 @@
 """Forms that libraries' kernels take, and that must stay on the fast path."""
 
+import re
+
+import ml_dtypes
 import numpy as np
 import pytest
 
 import smalti
 import smalti.language as T
+from examples.gemm import gemm
 from targets import Target, gpu_targets
 
 on_a_gpu = pytest.mark.skipif(not gpu_targets(), reason="it needs a GPU")
@@ -136,3 +140,35 @@ def test_a_grid_that_is_resident_waits_for_itself(blocks, is_whole):
         expected += np.roll(expected, -1, 0)[:, ::-1] * turn
     assert ("cooperative" in Target("cuda").run(main, x, y).explain()) == is_whole
     np.testing.assert_array_equal(y, expected)
+
+
+@on_a_gpu
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_imported_code_takes_and_gives_16_bit_floats(dtype):
+    @T.prim_func
+    def main(X: T.Tensor(64, dtype), Y: T.Tensor((2, 64), dtype)):
+        with T.Kernel(1, threads=64):
+            T.import_source("template <typename V> __device__ V negated(V x) { return -x; }")
+            tx = T.get_thread_binding()
+            Y[0, tx] = T.call_extern(dtype, "negated", X[tx] * X[tx])
+            Y[1, tx] = T.call_extern(dtype, "negated", T.float32(X[tx]) / 3)
+
+    x = np.random.default_rng(0).standard_normal(64).astype(getattr(ml_dtypes, dtype, dtype))
+    y = np.zeros((2, 64), x.dtype)
+    Target("cuda").run(main, x, y)
+    np.testing.assert_array_equal(y, [-(x * x), (-x.astype(np.float32) / 3).astype(x.dtype)])
+
+
+@pytest.mark.parametrize("name", ["emulator:sm_90a", *gpu_targets()[:1]])
+@pytest.mark.parametrize(("rows", "prefetches"), [(64, True), (128, False)])
+def test_tiles_that_one_block_reads_are_prefetched_before_the_wait(name, rows, prefetches):
+    program = gemm(rows, 256, 512, block_M=64, block_N=128, block_K=64, stages=8, threads=128)
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-3, 4, shape).astype(np.float16) for shape in [(rows, 512), (512, 256)])
+    c, plan = np.zeros((rows, 256), np.float16), {"early_launch": True, "split": 1}
+    Target(name).run(program, a, b, c, plan=plan)
+    np.testing.assert_array_equal(c, a.astype(np.float32) @ b)
+    source = smalti.compile(program, target="cuda:sm_90a", plan=plan).get_kernel_source()
+    before_producers_wait = source.partition("griddepcontrol.wait")[0]
+    found = re.findall(r"bulk\.prefetch.*&(\w)_map", before_producers_wait)
+    assert found == ["B"] * prefetches and source.count("bulk.prefetch") == len(found)

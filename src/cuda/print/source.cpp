@@ -26,6 +26,9 @@ std::string header_type(DataType type) {
   return type == kFloat8E5M2 ? "__nv_fp8_e5m2" : c_type(type);
 }
 
+/// Of a 16-bit float, in the names of CUDA's functions.
+const char* header_name(DataType type) { return type == kFloat16 ? "half" : "bfloat16"; }
+
 Expr merged(AtomicOp op, const Expr& before, const Expr& value) {
   constexpr std::array kOps{Op::Add, Op::Min, Op::Max, Op::BitAnd, Op::BitOr, Op::BitXor};
   if (op == AtomicOp::Exchange) return value;
@@ -322,6 +325,9 @@ class KernelPrinter {
       } else if (argument.op() == Op::Address) {
         arguments.push_back(fmt::format("({}*)&{}", header_type(argument->buffer->type),
                                         source_.element(argument)));
+      } else if (argument.type() == kFloat16 || argument.type() == kBFloat16) {
+        arguments.push_back(fmt::format("__ushort_as_{}({})", header_name(argument.type()),
+                                        source_.text(argument)));
       } else if (argument.type().is_narrow_float()) {
         arguments.push_back(fmt::format("({})({})", header_type(argument.type()),
                                         source_.text(cast(kFloat32, argument))));
@@ -332,8 +338,11 @@ class KernelPrinter {
     std::string text = fmt::format("{}({})", call.function, fmt::join(arguments, ", "));
     if (call.variable.defined()) {
       const DataType type = call.variable.type();
-      text = declare(call.variable) + " = " +
-             (type.is_narrow_float() ? source_.call("to_" + type.name(), "(float)" + text) : text);
+      if (type == kFloat16 || type == kBFloat16)
+        text = fmt::format("__{}_as_ushort(({}){})", header_name(type), header_type(type), text);
+      else if (type.is_narrow_float())
+        text = source_.call("to_" + type.name(), "(float)" + text);
+      text = declare(call.variable) + " = " + text;
     }
     line(text + ";");
   }
