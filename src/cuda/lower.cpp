@@ -206,6 +206,18 @@ Lowering fit_with_any_layouts(const Lowering& start, const std::vector<Step>& fi
   }
 }
 
+/// The stages that the planner added are the first thing to give up.
+Lowering fit_with_any_stages(Lowering start, const std::vector<Step>& finish) {
+  if (start.kernel.fewest_stages > 0) {
+    try {
+      return run_steps(fit_with_enough_threads(start), finish);
+    } catch (const CompileError&) {
+      start.kernel.plan.stages = start.kernel.fewest_stages;
+    }
+  }
+  return fit_with_any_layouts(start, finish);
+}
+
 Function lower_and(const Function& function, const Machine& machine, const CompileOptions& options,
                    const std::vector<Step>& finish) {
   const Function versions = run_passes(
@@ -216,7 +228,7 @@ Function lower_and(const Function& function, const Machine& machine, const Compi
   Function result = versions;
   NameTable symbols("_kernel");
   for (Kernel& kernel : result.kernels) {
-    const Lowering state = fit_with_any_layouts({versions, machine, options, kernel}, finish);
+    const Lowering state = fit_with_any_stages({versions, machine, options, kernel}, finish);
     kernel = state.kernel;
     kernel.name = symbols.fresh(kernel.name);
     result.notes.insert(result.notes.end(), state.notes.begin(), state.notes.end());

@@ -59,6 +59,7 @@ struct Kernel {
   BufferMap<Expr> safe_values;  ///< What a load outside a tensor gives, where that is not zero.
   BlockOrder order;             ///< What T.use_swizzle asks for.
   Plan plan;
+  int fewest_stages = 0;  ///< If not 0, what it gets where the plan's stages do not fit.
   /// Which of the program's kernels this one is, or is a version or a part of.
   int origin = 0;
   bool is_auxiliary = false;  ///< A pass added it, to prepare or finish that kernel's work.

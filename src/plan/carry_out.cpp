@@ -19,20 +19,24 @@
 namespace smalti::plan {
 namespace {
 
-Plan wish_for(const Function& function, const Kernel& kernel, const Machine& machine,
-              const CompileOptions& options) {
-  Plan pins = applicable(kernel.plan, machine, options);
+void make_wish(const Function& function, Kernel& kernel, const Machine& machine,
+               const CompileOptions& options) {
   const auto loops_over_tiles = [](const Stmt& stmt) {
     return (stmt.kind() == StmtKind::For && contains({stmt}, is_collective)) ||
            stmt.kind() == StmtKind::Gemm;
   };
-  if (machine.kind != MachineKind::Gpu) return pins;
-  if (contains(kernel.body, loops_over_tiles)) {
-    if (const auto work = work_of(function, kernel, cost::freedom_of(function, kernel), {}))
-      return choose(*work, cost::Model(machine, options)).wish;
+  const bool on_gpu = machine.kind == MachineKind::Gpu;
+  if (on_gpu && contains(kernel.body, loops_over_tiles)) {
+    if (const auto work = work_of(function, kernel, cost::freedom_of(function, kernel), {})) {
+      const cost::Model model(machine, options);
+      const Choice chosen = choose(*work, model);
+      kernel.plan = with_more_stages(*work, chosen, model);
+      if (kernel.plan.stages != chosen.wish.stages) kernel.fewest_stages = *chosen.wish.stages;
+      return;
+    }
   }
-  if (!pins.order && kernel.order.panel > 0) pins.order = kernel.order;
-  return pins;
+  kernel.plan = applicable(kernel.plan, machine, options);
+  if (on_gpu && !kernel.plan.order && kernel.order.panel > 0) kernel.plan.order = kernel.order;
 }
 
 /// Each step leaves in the plan what it has done.
@@ -155,7 +159,7 @@ Function carry_out_plans(const Function& function, const Machine& machine,
   Function result = function;
   result.kernels.clear();
   for (Kernel kernel : function.kernels) {
-    kernel.plan = wish_for(function, kernel, machine, options);
+    make_wish(function, kernel, machine, options);
     Carrier(result, kernel, machine, options).run();
   }
   return is_as_written(result) ? result : simplify(result);

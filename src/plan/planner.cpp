@@ -230,6 +230,36 @@ Choice choose(const cost::KernelWork& work, const cost::Model& model) {
   return *best;
 }
 
+Plan with_more_stages(const cost::KernelWork& work, const Choice& chosen, const cost::Model& model) {
+  constexpr int kMostStages = 8;
+  constexpr double kLeastGain = 1.03;
+  constexpr int64_t kUnforeseenBytes = 8 << 10;
+  Plan best = chosen.wish;
+  const Machine& machine = model.machine();
+  const int own = best.stages.value_or(0);
+  if (std::getenv("SMALTI_X2")) return best;
+  if (work.pins.stages || own == 0 || work.schedules_itself || !chosen.estimate.obstacle.empty() ||
+      !machine.offers(Meaning::AsyncCopy))
+    return best;
+  int64_t resident = chosen.estimate.blocks_per_core;
+  if (!work.is_guess)
+    resident = std::min(resident, ceil_div(chosen.estimate.blocks, int64_t{machine.cores}));
+  double trips = 0;
+  for (const cost::Section& section : work.sections) {
+    if (section.stages > 0) trips = std::max(trips, section.trips / *best.split);
+  }
+  double seconds = chosen.estimate.seconds;
+  for (Plan wish = best; ++*wish.stages <= std::min<double>(kMostStages, trips);) {
+    const Choice deeper = price(work, wish, model);
+    const int64_t bytes = deeper.outcome.footprint.shared_bytes + kUnforeseenBytes;
+    if (bytes > machine.shared_bytes_per_block || cost::blocks_by_memory(machine, bytes) < resident)
+      break;
+    if (deeper.estimate.seconds * kLeastGain < seconds)
+      std::tie(best, seconds) = std::pair(wish, deeper.estimate.seconds);
+  }
+  return best;
+}
+
 cost::Estimate predict(const cost::Workload& workload, const cost::Model& model) {
   cost::Estimate total;
   for (const cost::KernelWork& work : workload.kernels) total.add(choose(work, model).estimate);

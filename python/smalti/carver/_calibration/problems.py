@@ -7,7 +7,7 @@ from typing import Any
 import smalti.language as T
 from smalti import _core, carver
 from smalti._frameworks import require
-from smalti._kernel import compile
+from smalti._kernel import Kernel, compile
 from smalti._plans import fields_of
 from smalti.carver._calibration.low_bit import low_bit_matmul
 from smalti.carver._calibration.timing import Contest, Supply, in_parallel
@@ -129,9 +129,16 @@ class Problem:
 
     def contest(self, arch: carver.TileDevice, configs: list[Config], supply: Supply) -> Contest:
         """Compiles each configuration."""
-        kernels = in_parallel(
-            lambda config: compile(self.program(arch, config), target=self.device), configs
-        )
+
+        def as_priced(config: Config) -> Kernel:
+            program, own = self.program(arch, config), config.get("stages", 0)
+            kernel = compile(program, target=self.device)
+            if not 0 < own < kernel.plan.get("stages", 0):
+                return kernel
+            plans = [{"stages": own}, *({} for _ in kernel.plans[1:])]
+            return compile(program, target=self.device, plan=plans)
+
+        kernels = in_parallel(as_priced, configs)
         arguments = supply.sets(self.inputs(kernels[0].prim_func))
         given = arguments()
         return Contest(kernels, arguments, given, self.reference(*given))
