@@ -150,7 +150,7 @@ Config OperatorTiles::convolution(const ConvolutionKind& kind, const Shape& shap
       return function_of([&] { return programs::convolution(kind, tiles_of(c)); });
     };
     const std::vector<Config> list = common_products(machine, inner_type(kind.type), depth);
-    return best_of(rank(Listed(list, sizes, make), model_), list.at(0));
+    return best_of(largest_first(rank(Listed(list, sizes, make), model_)), list.at(0));
   });
 }
 
@@ -174,7 +174,7 @@ Config OperatorTiles::attention_gradients(AttentionKind kind) {
     const auto make = [&](const Config& c) {
       return function_of([&] { return programs::attention_gradients(kind, tiles_of(c)); });
     };
-    return best_of(rank(Listed(list, sizes, make), model_));
+    return best_of(largest_first(rank(Listed(list, sizes, make), model_)));
   });
 }
 
@@ -273,7 +273,7 @@ RowTiles OperatorTiles::rows(DataType type, int64_t length, bool may_shift) {
     const auto make = [&](const Config& c) {
       return function_of([&] { return programs::softmax_by_tiles(outer_type(type), tiles(c)); });
     };
-    return best_of(rank(Listed(list, sizes, make), model_));
+    return best_of(largest_first(rank(Listed(list, sizes, make), model_)));
   }));
 }
 

@@ -21,7 +21,7 @@ class Candidates {
   std::vector<QuantTiles> list() {
     for (const int64_t tokens : token_counts()) {
       for (const auto& [units, slices] :
-           {std::pair{8, 1}, {4, 1}, {4, 2}, {2, 2}, {1, 4}, {12, 1}, {16, 1}}) {
+           {std::pair{8, 1}, {4, 1}, {2, 2}, {1, 4}, {12, 1}, {16, 1}}) {
         if (slices > 1 && slices * tokens > 64) continue;
         for (const auto& [parts, depth] : {std::pair{4, 2}, {2, 2}, {1, 2}, {1, 1}}) {
           QuantTiles t{units, slices, parts, depth, tokens};

@@ -37,6 +37,18 @@ class Listed : public Schedule {
   Make make_;
 };
 
+/// The model cannot tell tiles apart that it prices within a twentieth. Of those the largest leads,
+/// since it asks least of memory.
+inline std::vector<Hint> largest_first(std::vector<Hint> hints) {
+  const auto is_close = [&](const Hint& each) {
+    return each.estimate.seconds <= 1.05 * hints[0].estimate.seconds;
+  };
+  const auto area = [](const Hint& each) { return each.config.m * each.config.n; };
+  std::ranges::stable_sort(hints.begin(), std::ranges::find_if_not(hints, is_close),
+                           std::greater(), area);
+  return hints;
+}
+
 /// Another kernel is compiled only where it is predicted to beat the `usual` one by a tenth.
 inline Config best_of(const std::vector<Hint>& hints, const std::optional<Config>& usual = {}) {
   constexpr double kWorthwhile = 1.1;

@@ -28,7 +28,7 @@
   X(store_latency_cycles) X(swapped_store_slowdown) X(stored_byte_cycles) \
   X(merge_bytes_per_cycle) X(realign_share) X(cluster_merge_cycles) X(remote_bytes_per_cycle) \
   X(widening_slots) X(packed_slots) X(crowded_left_share) X(late_launch_cycles) \
-  X(register_product_slots)
+  X(register_product_slots) X(register_trip_slots) X(own_left_share)
 
 #define SMALTI_CPU_CONSTANTS(X) \
   X(launch_cycles) X(block_start_cycles) X(stream_power) X(memory_power) X(wave_blur_share) \

@@ -389,10 +389,20 @@ class GpuKernel {
     demand.shared += spills;
     demand.issue += spills / 2;
     waits += spills;
+    const auto widens = [](const Sweep& sweep) { return sweep.widenings > 0; };
+    const double from_registers = real(std::ranges::count_if(section.products, [&](const auto& each) {
+      const Multiplier* unit = products_.multiplier_for(each);
+      return unit != nullptr && unit->is_async && each.gemm.a.scope() != Scope::Shared;
+    }));
+    if (from_registers > 0 && std::ranges::any_of(section.sweeps, widens))
+      demand.issue += section.trips * warps() / kSchedulers * c_.register_trip_slots;
     double scalar = demand.issue * std::max(1.0, c_.dependent_issue_warps * kSchedulers / warps());
     double products = 0;
     for (const Product& product : section.products) products += multiply(product, demand);
     double left = threads_ > kWarpgroup ? c_.paired_left_share : 1;
+    // Narrow products leave registers for the next one's operand, which is made while they run.
+    if (threads_ <= kWarpgroup && from_registers > 1 && section.products[0].gemm.n() <= 32)
+      left = std::pow(c_.own_left_share, 1 - 1 / from_registers);
     if (threads_ > 2 * kWarpgroup) left *= c_.crowded_left_share;
     if (overlaps_) left *= c_.rotated_left_share;
     scalar += waits;

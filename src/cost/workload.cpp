@@ -436,6 +436,15 @@ class Counter {
     });
   }
 
+  /// Of `float(int(code) - zero)`, the code. Its widening subtracts a bias, and the zero with it.
+  static Expr offset_code(const Expr& expr) {
+    if (expr.op() != Op::Cast || !expr.type().is_float() || expr.arg(0).op() != Op::Sub) return {};
+    const Expr& wide = expr.arg(0).arg(0);
+    const bool is_code = wide.op() == Op::Cast && wide.type().is_integer() &&
+                         wide.arg(0).type().bits <= 8 && wide.arg(0)->reads_memory;
+    return is_code ? wide.arg(0) : Expr();
+  }
+
   /// Returns whether the value changes along the row. What does not is worked out once for many.
   bool count_expr(const Expr& expr, bool is_atomic, Nest& nest) {
     const Op op = expr.op();
@@ -447,6 +456,8 @@ class Counter {
       if (std::any_of(row, nest.axes.end(), is_axis)) return true;
       return expr.type().is_float() || uses(probe_.expand(expr), row->variable);
     }
+    if (const Expr code = offset_code(expr); code.defined())
+      return count_expr(cast(expr.type(), code), false, nest);
     bool varies = nest.sweep.per_thread;
     for (const Expr& argument : expr->args) varies = count_expr(argument, false, nest) || varies;
     const double share = nest.repeats * (varies ? 1 : 1 / std::min(nest.sweep.row, 16.0));

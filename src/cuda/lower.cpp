@@ -97,6 +97,7 @@ const std::vector<Step>& finishing_steps() {
       {"select_scalar_forms", select_scalar_forms},
       {"unroll_loops", unroll_loops},
       {"select_registers", select_registers},
+      {"isolate_counters", isolate_counters},
       {"cover_functions", cover_functions},
       // Last, so that the passes above know the ranges of the program's own block indices.
       {"schedule_blocks", schedule_blocks},

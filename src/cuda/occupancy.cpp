@@ -46,9 +46,10 @@ int blocks_to_declare(const Lowering& state) {
   });
   // Where shared memory is what keeps blocks away, the assembler judges best without a limit,
   // unless blocks are so large that a few more registers would leave one alone, with no other to
-  // work while it waits. A kernel that holds little must not spend all on loading ahead.
+  // work while it waits. Those of a cluster wait longest. A kernel that holds little must not spend all on loading ahead.
   if (blocks < blocks_without_memory(state)) {
-    if (limit * blocks <= 2 * kUsualRegisters) return 0;
+    if (limit * blocks <= 2 * kUsualRegisters || (is_known && state.kernel.launch.cluster > 1))
+      return 0;
     const bool holds_little = is_known && needed <= kUsualRegisters / 2 + kWorkingRegisters / 2;
     return holds_little ? std::clamp(limit * blocks / (kUsualRegisters + 16), 1, blocks) : 1;
   }

@@ -45,6 +45,7 @@ void widen_in_words(Lowering& state);
 void select_scalar_forms(Lowering& state);
 void unroll_loops(Lowering& state);
 void select_registers(Lowering& state);
+void isolate_counters(Lowering& state);
 void cover_functions(Lowering& state);
 void schedule_blocks(Lowering& state);
 void prepare_launch(Lowering& state);

@@ -1,5 +1,7 @@
 #include "programs/rows.h"
 
+#include <limits>
+
 namespace smalti::programs {
 namespace {
 
@@ -56,11 +58,6 @@ struct Rows {
   Value length_of(const Value& which) const {
     return is_shared() ? end_in(which) - start_in(which) : length;
   }
-  /// Shifted, its test shares nothing with the accesses' guards, or registers would hold them all.
-  Value is_in_row(const Point& point) const {
-    if (!tiles.is_shifted) return point.column < length;
-    return point.j >= start_in(part) && point.j < end_in(part);
-  }
 
   /// A block has one tile of rows, in which `filler` stands for what is past their ends.
   void launch_tiles(const Value& filler, const std::function<void()>& body) {
@@ -86,6 +83,17 @@ struct Rows {
         tiles.is_shifted ? T::alloc_fragment("first", kept.shape(), x.dtype()) : kept;
     T::copy(x(row, part * tiles.columns - shift), first);
     if (tiles.is_shifted) T::copy(first, kept);
+  }
+
+  /// Fills the places of a shifted tile that lie outside its row. That spares a sweep its mask,
+  /// whose answers registers would hold.
+  void pad_with(const std::function<Value(const Value&)>& filler) const {
+    T::If(end_in(part) - start_in(part) < tiles.columns, [&] {
+      for (auto at : T::Parallel(tiles.rows, tiles.columns)) {
+        T::If(at[1] < start_in(part) || at[1] >= end_in(part),
+              [&] { kept(at[0], at[1]) = filler(at[0]); });
+      }
+    });
   }
 
   /// Moves a tile along the rows. On a GPU, each sweep starts where the last one ended, which L2
@@ -190,8 +198,10 @@ Buffer row_means(Rows& p) {
   // Counting from a row's first element keeps the mean of a constant row exact.
   const Buffer firsts = p.per_row("first");
   for (auto i : T::Parallel(p.tiles.rows)) firsts(i) = p.x(p.row + i, 0);
+  if (p.tiles.is_shifted) p.pad_with([&](const Value& i) { return firsts(i); });
   Buffer means = p.fold("mean", Merge::Sum, [&](const Point& at) {
-    return T::if_then_else(p.is_in_row(at), T::let("value", at.value - firsts(at.i)), 0);
+    const Value value = T::let("value", at.value - firsts(at.i));
+    return p.tiles.is_shifted ? value : T::if_then_else(at.column < p.length, value, 0);
   });
   for (auto i : T::Parallel(p.tiles.rows))
     means(i) = firsts(i) + means(i) / T::max(p.length_of(p.part), 1);
@@ -218,9 +228,12 @@ Value shared_squares(const Rows& p, const Buffer& means, const Value& i) {
 /// Each row's mean, if it `centres`, and the factor that gives the rest a mean square of 1.
 Figures moments(Rows& p, bool centres, const Value& epsilon) {
   const Buffer means = centres ? row_means(p) : Buffer();
+  const bool is_padded = centres && p.tiles.is_shifted;
+  if (is_padded) p.pad_with([](const Value&) { return std::numeric_limits<float>::quiet_NaN(); });
   const Buffer factors = p.fold("factor", Merge::Sum, [&](const Point& at) {
     const Value value = T::let("value", centres ? at.value - means(at.i) : at.value);
-    const Value counted = centres ? T::if_then_else(p.is_in_row(at), value, 0) : value;
+    if (is_padded) return T::max(value * value, 0);  // The row's own NaNs are in its mean.
+    const Value counted = centres ? T::if_then_else(at.column < p.length, value, 0) : value;
     return counted * counted;
   });
   if (p.is_shared()) p.share({centres ? means : factors, factors});
