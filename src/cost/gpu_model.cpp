@@ -260,7 +260,7 @@ class GpuKernel {
       if (transfer.route == Route::Direct)
         demand.issue = accesses * c_.access_slots / kSchedulers;
       else if (alignment < 16 && !transfer.writes)
-        demand.issue = accesses * c_.unaligned_load_cycles;
+        demand.issue = accesses * (1 - transfer.short_share) * c_.unaligned_load_cycles;
       else
         demand.issue = accesses * c_.gather_slots / kSchedulers;
     }

@@ -14,7 +14,7 @@ Expr in_bounds(const Expr& element, const Analyzer& analyzer);
 Block guard_accesses(const Block& block, Kernel& kernel, Analyzer& analyzer);
 
 /// The offset in elements of a Load or Address that is inside its buffer, by the buffer's strides.
-/// It is an int32 only where every such offset fits one.
+/// It is an int32 only where every such offset fits one, and no index of a tensor is an int64.
 Expr element_offset(const Expr& element);
 
 }  // namespace smalti

@@ -172,3 +172,45 @@ def test_tiles_that_one_block_reads_are_prefetched_before_the_wait(name, rows, p
     before_producers_wait = source.partition("griddepcontrol.wait")[0]
     found = re.findall(r"bulk\.prefetch.*&(\w)_map", before_producers_wait)
     assert found == ["B"] * prefetches and source.count("bulk.prefetch") == len(found)
+
+
+@pytest.mark.parametrize("index_type", ["int32", "int64"])
+def test_a_run_that_starts_where_memory_says_is_moved_wide(target, index_type):
+    @T.prim_func
+    def main(
+        X: T.Tensor(4096, T.float16), Starts: T.Tensor(4, index_type), Y: T.Tensor(4096, T.float16)
+    ):
+        with T.Kernel(4, threads=32) as b:
+            for j in T.Parallel(256):
+                Y[Starts[3 - b] * 256 + j] = X[Starts[b] * 256 + j]
+
+    x = np.random.default_rng(0).standard_normal(4096).astype(np.float16)
+    y, expected = np.zeros((2, 16, 256), np.float16)
+    target.run(main, x, np.array([15, 2, 16, -1], index_type), y.reshape(-1))
+    target.run(main, x, np.array([3, 9, 0, 7], index_type), y.reshape(-1))
+    expected[[7, 0, 9, 3]] = x.reshape(16, 256)[[3, 9, 0, 7]]
+    np.testing.assert_array_equal(y, expected)
+    assert "ld.global.nc.v4" in source_of(main) and "*(uint4*)&((uint4*)Y_)" in source_of(main)
+    assert "not contiguous" not in smalti.compile(main, target="cpu").explain()
+
+
+@pytest.mark.parametrize("first", [-(1 << 31), -70, 0, 5, (1 << 31) - 200])
+def test_a_mask_of_unrolled_lanes_holds_for_any_bound(target, first):
+    @T.prim_func
+    def main(X: T.Tensor(512, T.float32), Y: T.Tensor(512, T.float16), low: T.int32, high: T.int32):
+        with T.Kernel(1, threads=32):
+            for j in T.Parallel(512):
+                Y[j] = T.float16(X[j] * 3) if low <= j and j < high else T.float16(-2)
+
+    x, y = np.random.default_rng(0).standard_normal(512, np.float32), np.zeros(512, np.float16)
+    target.run(main, x, y, first, first + 199)
+    is_inside = (first <= np.arange(512)) & (np.arange(512) < first + 199)
+    np.testing.assert_array_equal(y, np.where(is_inside, x * 3, -2).astype(np.float16))
+
+
+@pytest.mark.parametrize(("blocks", "is_deepened"), [(16, True), (4096, False)])
+def test_a_small_grid_gets_stages_in_the_shared_memory_that_is_idle(blocks, is_deepened):
+    program = gemm(64 * blocks, 64, 4096, block_M=64, block_N=64, block_K=64, stages=2, threads=128)
+    plan = smalti.compile(program, target="cuda:sm_90a", plan={"split": 1}).plan
+    assert (plan["stages"] > 2) == is_deepened
+    assert smalti.compile(program, target="cuda:sm_90a", plan={"stages": 2}).plan["stages"] == 2

@@ -37,12 +37,18 @@ def _halves(value: Any) -> list[Value]:
     return [_named(wide, "uint32"), _named(wide >> 32, "uint32")]
 
 
+def _product(word: Value, multiplier: int) -> list[Value]:
+    """Its low and its high half, in the forms that a GPU has instructions for."""
+    low, wide = word * cast(multiplier, "uint32"), cast(word, "uint64") * multiplier
+    return [_named(low, "uint32"), _named(wide >> 32, "uint32")]
+
+
 def _philox(seed: Any, sequence: Any, count: Any) -> list[Value]:
     """The numbers at positions `4 * count` to `4 * count + 3` of a stream."""
     key, words = _halves(seed), _halves(count) + _halves(sequence)
     for _ in range(_ROUNDS):
         (low0, high0), (low1, high1) = (
-            _halves(cast(word, "uint64") * multiplier)
+            _product(word, multiplier)
             for word, multiplier in zip(words[::2], _MULTIPLIERS, strict=True)
         )
         mixed = high1 ^ words[1] ^ key[0], low1, high0 ^ words[3] ^ key[1], low0

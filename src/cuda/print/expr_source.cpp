@@ -152,6 +152,28 @@ std::string ExprSource::address(const Expr& expr) {
   return "shared_base + " + operand(cast(kInt32, offset), kProduct);
 }
 
+namespace {
+
+/// Of `uint32(uint64(a) * uint64(b) >> 32)`. Written so, ptxas adds a carry that is always zero.
+std::optional<std::pair<Expr, Expr>> factors_of_high_word(const Expr& expr) {
+  const Expr& shifted = expr.arg(0);
+  if (expr.type() != kUInt32 || shifted.type() != kUInt64 || shifted.op() != Op::ShiftRight ||
+      !shifted.arg(1).is_int(32) || shifted.arg(0).op() != Op::Mul)
+    return std::nullopt;
+  const auto is_word = [](const Expr& wide) {
+    return wide.op() == Op::Constant ? wide->bits >> 32 == 0
+                                     : wide.op() == Op::Cast && wide.arg(0).type() == kUInt32;
+  };
+  const auto word = [](const Expr& wide) {
+    return wide.op() == Op::Cast ? wide.arg(0) : cast(kUInt32, wide);
+  };
+  const Expr& product = shifted.arg(0);
+  if (!std::ranges::all_of(product->args, is_word)) return std::nullopt;
+  return std::pair(word(product.arg(0)), word(product.arg(1)));
+}
+
+}  // namespace
+
 std::string ExprSource::conversion(const Expr& expr) {
   const DataType to = expr.type();
   const DataType from = expr.arg(0).type();
@@ -174,6 +196,8 @@ std::string ExprSource::conversion(const Expr& expr) {
     return call("round_to_" + from.name(), text(narrow.arg(0)));
   if (from.is_narrow_float()) return call("from_" + from.name(), text(expr.arg(0)));
   if (to.is_narrow_float()) return call("to_" + to.name(), text(expr.arg(0)));
+  if (const auto factors = factors_of_high_word(expr))
+    return fmt::format("__umulhi({}, {})", text(factors->first), text(factors->second));
   if (!from.is_float() || !to.is_integer())
     return fmt::format("({}){}", c_type(to), operand(expr.arg(0), kTight));
   const std::string value = text(expr.arg(0));

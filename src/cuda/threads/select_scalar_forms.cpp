@@ -1,6 +1,7 @@
 // Chooses the cheap form of per-thread code. Narrow floats are computed in float32 and converted
 // two at a time, and integers get the forms of define_integers.h.
 #include <algorithm>
+#include <cmath>
 
 #include "cuda/passes.h"
 #include "cuda/threads/define_integers.h"
@@ -49,9 +50,29 @@ bool is_exact_in(DataType type, const Expr& value) {
          std::ranges::all_of(value->args, [&](const Expr& arg) { return is_exact_in(type, arg); });
 }
 
+/// A choice between float32 values that are rounded to 16 bits, with the rounding after it, where
+/// two neighbours can share it.
+Expr rounded_once(const Expr& choice) {
+  const auto is_rounded = [](const Expr& side) {
+    return side.op() == Op::Cast && side.arg(0).type() == kFloat32;
+  };
+  const auto is_plain = [](const Expr& side) {
+    return side.op() == Op::Constant && !std::isnan(side->value().as_double());
+  };
+  const auto wide = [&](const Expr& side) {
+    return is_rounded(side) ? side.arg(0) : cast(kFloat32, side);
+  };
+  const Expr &chosen = choice.arg(1), &other = choice.arg(2);
+  const bool can_move = is_rounded(chosen) ? is_rounded(other) || is_plain(other)
+                                           : is_plain(chosen) && is_rounded(other);
+  if (!can_move || (choice.type() != kFloat16 && choice.type() != kBFloat16)) return choice;
+  return cast(choice.type(), select(choice.arg(0), wide(chosen), wide(other)));
+}
+
 /// Computes narrow floats in float32, and rounds only what may need it.
 Expr promoted(const Expr& expr) {
   return rewrite(promote_narrow_types(expr), [](const Expr& node) {
+    if (node.op() == Op::Select) return rounded_once(node);
     if (node.op() != Op::Cast || node.type() != kFloat32 || node.arg(0).op() != Op::Cast)
       return node;
     const DataType narrow = node.arg(0).type();

@@ -21,7 +21,7 @@ constexpr int64_t kMostWeight = 1200;
 /// What one step of a loop does, with the unrolled loops inside it written out.
 struct Step {
   int64_t weight = 0;
-  int64_t loaded_registers = 0;  ///< From tensors that the kernel only reads, anew in each step.
+  int64_t loaded_registers = 0;  ///< From tensors that the loop only reads, anew in each step.
   bool waits_for_loads = false;  ///< Of any kind that unrolling lets overlap.
   bool indexes_registers = false;
   bool divides_by_variable = false;
@@ -33,8 +33,8 @@ struct Step {
 
 class StepCounter {
  public:
-  StepCounter(const For& loop, const BufferSet& written)
-      : counter_(loop.variable), written_(written), changing_(variables_defined_in(loop.body)) {
+  explicit StepCounter(const For& loop)
+      : counter_(loop.variable), written_(effects_of(loop.body).writes), changing_(variables_defined_in(loop.body)) {
     visit(loop.body, [&](const Stmt& stmt) {
       if (const auto* inner = stmt.as<For>()) changing_.erase(inner->variable);
     });
@@ -97,7 +97,7 @@ class StepCounter {
   }
 
   Expr counter_;
-  const BufferSet& written_;
+  BufferSet written_;
   ExprSet changing_;
 };
 
@@ -130,7 +130,6 @@ void unroll_loops(Lowering& state) {
   constexpr int64_t kLongestUnrolled = 256;
   constexpr int64_t kMostInFlight = 64;
   constexpr int64_t kUsualTrips = 8;  // Of a loop whose length is not known.
-  const BufferSet written = written_tensors(state.function, state.kernel);
   const int64_t free =
       register_limit(state) - state.footprint.fragment_registers - 2 * kWorkingRegisters;
   const int64_t spare = std::min(kMostInFlight, free + kWorkingRegisters);
@@ -142,7 +141,7 @@ void unroll_loops(Lowering& state) {
     const auto as = [&](LoopKind kind) {
       out.push_back(stmt.with(For{loop->variable, loop->extent, loop->body, kind, loop->stages}));
     };
-    const Step step = StepCounter(*loop, written).step;
+    const Step step = StepCounter(*loop).step;
     const int64_t trips = loop->extent.as_int().value_or(kMostWeight + 1);
     if (step.indexes_registers && trips <= kLongestUnrolled) return as(LoopKind::Unrolled);
     if (step.is_heavy) return as(LoopKind::Rolled);
