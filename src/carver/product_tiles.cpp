@@ -218,6 +218,19 @@ cost::Sizes sizes_of(const ProductKind& kind, const ProductSizes& problem) {
     for (const std::string tensor : {"", "a_", "b_"})
       sizes.insert({{tensor + "outer", 1}, {tensor + "inner", problem.items}});
   }
+  const auto add_scales = [&](const std::string& name, const auto& scaling, int64_t length) {
+    if (!scaling) return;
+    const int64_t depth = scaling->by_depth ? ceil_div(problem.k, programs::kScaleBlock) : 1;
+    Shape shape{ceil_div(length, int64_t{scaling->span}), depth};
+    if (kind.form.batching != Batching::None) shape.insert(shape.begin(), {1, problem.items});
+    int64_t stride = 1;
+    for (size_t axis = shape.size(); axis-- > 0; stride *= shape[axis]) {
+      sizes[name + "_size" + std::to_string(axis)] = shape[axis];
+      sizes[name + "_stride" + std::to_string(axis)] = stride;
+    }
+  };
+  add_scales("A_scales", kind.form.a_scale, problem.m);
+  add_scales("B_scales", kind.form.b_scale, problem.n);
   return sizes;
 }
 
@@ -252,6 +265,8 @@ ProductChooser::ProductChooser(const ProductKind& kind, const cost::Model& model
   for (const Config& config : tiles_for(kind, model)) {
     // Only the order of the operands follows from the tile alone. Dynamic sizes allow no tail.
     Plan pins{.tail = 0, .cover = with_tiling(kind, config, {}, machine).plan.cover};
+    // An expert's last tile is ragged, and a swapped one then stores an element at a time.
+    if (has_experts && !pins.cover.empty() && config.m > 64) continue;
     if (has_experts) std::tie(pins.split, pins.cluster) = std::pair(1, std::array{1, 1});
     Function program = product_program(kind_, {config, pins});
     cost::Freedom freedom = cost::freedom_of(program, program.kernels[0]);

@@ -84,8 +84,10 @@ class Product {
     for (auto step : T::Pipelined(steps, {.num_stages = t_.stages})) {
       const Scales own = fetches_ahead ? copied(next, false) : next;
       if (!fetches_ahead) fetch(own, rows.first, column, step);
-      add_step(rows.first, column, step, own, [&] {
-        if (fetches_ahead) fetch(next, rows.first, column, step + 1);
+      // Working out where the scales lie takes as long as a product.
+      add_step(rows.first, column, step, own, [&](bool is_first, bool is_last) {
+        if (fetches_ahead && is_first) fetch({next.rows, {}}, rows.first, column, step + 1);
+        if (fetches_ahead && is_last) fetch({{}, next.columns}, rows.first, column, step + 1);
       });
     }
     if (!fetches_ahead) fetch(last, rows.first, column, 0);
@@ -147,9 +149,9 @@ class Product {
     }
   }
 
-  /// `meanwhile` runs while the first product does.
+  /// `meanwhile` runs while each product does, and is told if that is the first, and the last.
   void add_step(const Value& row, const Value& column, const Value& step, const Scales& scales,
-                const std::function<void()>& meanwhile) const {
+                const std::function<void(bool, bool)>& meanwhile) const {
     const bool a_is_k_first = kind_.transpose_a;
     const bool b_is_k_last = kind_.transpose_b;
     const Buffer left = T::alloc_shared("a", oriented(t_.m, t_.k, a_is_k_first), kind_.type);
@@ -172,7 +174,7 @@ class Product {
             {.transpose_A = a_is_k_first,
              .transpose_B = b_is_k_last,
              .clear_accum = kind_.promotes});
-        if (each == 0 && first == 0) meanwhile();
+        meanwhile(each == 0 && first == 0, each + 1 == weights_.size() && first + width_ >= t_.n);
         if (!partial) continue;
         for (auto [i, j] : T::Parallel(t_.m, width_)) {
           const Value term = (*partial)(i, j);

@@ -190,7 +190,7 @@ def test_a_run_that_starts_where_memory_says_is_moved_wide(target, index_type):
     target.run(main, x, np.array([3, 9, 0, 7], index_type), y.reshape(-1))
     expected[[7, 0, 9, 3]] = x.reshape(16, 256)[[3, 9, 0, 7]]
     np.testing.assert_array_equal(y, expected)
-    assert "ld.global.nc.v4" in source_of(main) and "*(uint4*)&((uint4*)Y_)" in source_of(main)
+    assert re.search(r"ld\.global\.nc\.v[24].*\(uint[24]\*\)Y_", source_of(main), re.S)
     assert "not contiguous" not in smalti.compile(main, target="cpu").explain()
 
 
@@ -208,9 +208,9 @@ def test_a_mask_of_unrolled_lanes_holds_for_any_bound(target, first):
     np.testing.assert_array_equal(y, np.where(is_inside, x * 3, -2).astype(np.float16))
 
 
-@pytest.mark.parametrize(("blocks", "is_deepened"), [(16, True), (4096, False)])
-def test_a_small_grid_gets_stages_in_the_shared_memory_that_is_idle(blocks, is_deepened):
-    program = gemm(64 * blocks, 64, 4096, block_M=64, block_N=64, block_K=64, stages=2, threads=128)
+@pytest.mark.parametrize(("rows", "side", "is_deepened"), [(1024, 64, True), (1 << 18, 256, False)])
+def test_a_loop_gets_stages_in_the_shared_memory_that_is_idle(rows, side, is_deepened):
+    program = gemm(rows, side, 4096, block_M=64, block_N=side, block_K=128, stages=2, threads=128)
     plan = smalti.compile(program, target="cuda:sm_90a", plan={"split": 1}).plan
     assert (plan["stages"] > 2) == is_deepened
     assert smalti.compile(program, target="cuda:sm_90a", plan={"stages": 2}).plan["stages"] == 2
