@@ -55,6 +55,7 @@ std::vector<Pass> canonical_passes() {
       {"check_program", check_program},
       // Early, so that the others see through variables to the thread index.
       {"simplify", [](const Function& function) { return simplify(function); }},
+      {"localise_rescaling", localise_rescaling},
       {"spread_flags", spread_flags},
       {"find_thread_ranges", find_thread_ranges},
       {"separate_locals", separate_locals},

@@ -9,6 +9,7 @@ import pytest
 import smalti
 import smalti.language as T
 from examples.gemm import gemm
+from smalti.layout import spatial
 from targets import Target, gpu_targets
 
 on_a_gpu = pytest.mark.skipif(not gpu_targets(), reason="it needs a GPU")
@@ -214,3 +215,47 @@ def test_a_loop_gets_stages_in_the_shared_memory_that_is_idle(rows, side, is_dee
     plan = smalti.compile(program, target="cuda:sm_90a", plan={"split": 1}).plan
     assert (plan["stages"] > 2) == is_deepened
     assert smalti.compile(program, target="cuda:sm_90a", plan={"stages": 2}).plan["stages"] == 2
+
+
+@pytest.mark.parametrize("moved_rows", [[], [3], [0, 9, 63]])
+@pytest.mark.parametrize("factor", [1.0, 2.0])
+def test_a_search_for_factors_that_move_stays_in_registers(target, moved_rows, factor):
+    @T.prim_func
+    def main(X: T.Tensor((64, 128), T.float32), S: T.Tensor(64, T.float32)):
+        with T.Kernel(1, threads=128):
+            x, s = T.alloc_fragment((64, 128), T.float32), T.alloc_fragment(64, T.float32)
+            T.annotate_layout({x: spatial(32, 4).local(2, 32)})
+            T.copy(X, x)
+            T.copy(S, s)
+            moved = T.alloc_var(T.int32, init=0)
+            for i in T.Parallel(64):
+                if s[i] != factor:
+                    moved = 1
+            if moved == 1:
+                for i, j in T.Parallel(64, 128):
+                    x[i, j] *= s[i]
+            T.copy(x, X)
+
+    x, s = np.random.default_rng(0).standard_normal((64, 128), np.float32), np.full(64, factor, "f")
+    s[moved_rows] = 0.25
+    expected = x * s[:, None] if moved_rows else x.copy()
+    target.run(main, x, s)
+    np.testing.assert_array_equal(x, expected)
+    assert ("bar.sync" not in source_of(main)) == (factor == 1)
+
+
+def test_a_thread_goes_through_its_elements_backwards_in_registers(target):
+    @T.prim_func
+    def main(X: T.Tensor(1024, T.float16), Y: T.Tensor(1024, T.float16)):
+        with T.Kernel(1, threads=128):
+            T.annotate_plan({"threads": 128})
+            x = T.alloc_fragment(1024, T.float16)
+            T.copy(X, x)
+            for i, lane in T.Parallel(128, 8):
+                x[i * 8 + 7 - lane] += lane
+            T.copy(x, Y)
+
+    x, y = np.arange(1024).astype(np.float16), np.zeros(1024, np.float16)
+    target.run(main, x, y)
+    np.testing.assert_array_equal(y, x + 7 - x % 8)
+    assert "bar.sync" not in source_of(main)

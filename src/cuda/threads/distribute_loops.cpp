@@ -38,7 +38,9 @@ class Distributor {
 
   void add(const Stmt& stmt, const Site& site, Block& out) {
     if (const auto* parallel = stmt.as<Parallel>()) {
-      out.push_back(distribute(stmt, *parallel->layout, site, parallel->is_async));
+      const Stmt slots = distribute(stmt, *parallel->layout, site, parallel->is_async);
+      const Expr has_work = any_slot_passes(*parallel);
+      out.push_back(has_work.defined() ? stmt.with(If{has_work, {slots}}) : slots);
     } else if (const auto* copy = stmt.as<Copy>(); copy != nullptr && copy->barrier.defined()) {
       add_tensor_load(stmt, site, out);
     } else if (copy != nullptr) {
@@ -54,6 +56,29 @@ class Distributor {
   }
 
  private:
+  /// Where a long loop is all under a test of one of a thread's few registers: whether any passes.
+  Expr any_slot_passes(const Parallel& loop) const {
+    constexpr int64_t kFewSlots = 4;
+    const auto* branch = loop.body.size() == 1 ? loop.body[0].as<If>() : nullptr;
+    if (branch == nullptr || !branch->else_body.empty() || !gives_bool(branch->condition.op()) ||
+        branch->condition->args.size() != 2 || branch->condition.arg(1).op() != Op::Constant)
+      return {};
+    const Expr& tested = branch->condition.arg(0);
+    if (tested.op() != Op::Load || tested->buffer->scope != Scope::Fragment ||
+        effects_of(loop.body).writes.contains(storage_of(tested->buffer)))
+      return {};
+    const Layout& held = state_.layout(tested->buffer);
+    if (held.slot_count() > kFewSlots || loop.layout->slot_count() < 16 * held.slot_count() ||
+        held.is_ragged())
+      return {};
+    Expr passes = bool_constant(false);
+    for (int slot = 0; slot < held.slot_count(); ++slot) {
+      const Expr own = load(tested->buffer, held.index(Expr(0), Expr(slot)));
+      passes = passes || with_args(branch->condition, {own, branch->condition.arg(1)});
+    }
+    return passes;
+  }
+
   Stmt distribute(const Stmt& stmt, const Layout& layout, const Site& site, bool is_async) const {
     const Parallel& loop = *stmt.as<Parallel>();
     const Effects effects = effects_of(stmt);

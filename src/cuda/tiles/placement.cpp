@@ -264,10 +264,11 @@ std::optional<Digit> LoopPlacement::probe(const FragmentAccess& access, int axis
   for (size_t i = 0; i < access.index.size(); ++i) {
     const auto before = at(access.index[i], 0);
     const auto after = at(access.index[i], stride);
-    if (!before || !after || *after < *before) return std::nullopt;
+    if (!before || !after) return std::nullopt;
     if (*after == *before) continue;
     if (!moved.is_replicated()) return std::nullopt;
-    moved = {1, static_cast<int>(i), *after - *before};
+    // A thread may go through its own slots backwards.
+    moved = {1, static_cast<int>(i), std::abs(*after - *before)};
   }
   return moved;
 }
