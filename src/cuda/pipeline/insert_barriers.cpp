@@ -12,6 +12,7 @@
 #include "cuda/tiles/shared_tiles.h"
 #include "ir/walk.h"
 #include "passes/access.h"
+#include "passes/reach.h"
 #include "passes/variance.h"
 
 namespace smalti::cuda {
@@ -266,7 +267,17 @@ class BarrierInserter {
     if (contains({stmt}, [](const Stmt& s) { return is_collective(s) || is_ordering(s); }))
       return false;
     const Touches touches = touches_of(stmt);
-    return !conflicts(touches, touches);
+    return !conflicts(touches, touches) || is_one_store(stmt);
+  }
+
+  /// Whether a loop's steps store to different elements, and so need no more order than one store.
+  bool is_one_store(const Stmt& stmt) {
+    const auto counts = [&](const Buffer& buffer) { return matters(buffer); };
+    const std::vector<Reach> reaches = reaches_of({stmt}, analyzer_, counts);
+    if (reaches.size() != 1 || reaches[0].is_in_while || !reaches[0].stmt.as<Store>()) return false;
+    ExprSet moving = variance_.variables();
+    moving.merge(variables_defined_in({stmt}));
+    return meet_only_within(reaches[0], reaches[0], reaches[0].counters, moving);
   }
 
   /// Without automatic barriers, a store still waits for the tile operation that filled its tile,

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "cuda/kernel_state.h"
+#include "cuda/print/native_halves.h"
 #include "ir/walk.h"
 
 namespace smalti::cuda {
@@ -174,6 +175,17 @@ std::optional<std::pair<Expr, Expr>> factors_of_high_word(const Expr& expr) {
 
 }  // namespace
 
+std::string ExprSource::in_halves(DataType type, const Expr& value) {
+  if (value.op() == Op::Cast) return text(value.arg(0));
+  if (value.op() == Op::Constant) return text(cast(type, value));
+  const std::string first = in_halves(type, value.arg(0));
+  constexpr std::array kOps{Op::Add, Op::Sub, Op::Mul, Op::Min, Op::Max, Op::Abs, Op::Neg};
+  const char symbol = "+-*<>|~"[std::ranges::find(kOps, value.op()) - kOps.begin()];
+  const std::string second = value->args.size() > 1 ? in_halves(type, value.arg(1)) : "0";
+  return call(type == kFloat16 ? "half_math" : "brain_math",
+              fmt::format("{}, '{}', {}", first, symbol, second));
+}
+
 std::string ExprSource::conversion(const Expr& expr) {
   const DataType to = expr.type();
   const DataType from = expr.arg(0).type();
@@ -192,7 +204,9 @@ std::string ExprSource::conversion(const Expr& expr) {
     return call(from == kBFloat16 ? "widen_paired" : "widen_float8",
                 names_.of(narrow->buffer) + ", " + text(narrow.arg(0)));
   }
-  if ((from == kBFloat16 || from == kFloat16) && narrow.op() == Op::Cast)
+  if (is_native_in(to, expr.arg(0))) return in_halves(to, expr.arg(0));
+  if ((from == kBFloat16 || from == kFloat16) && narrow.op() == Op::Cast &&
+      !is_native_in(from, narrow.arg(0)))
     return call("round_to_" + from.name(), text(narrow.arg(0)));
   if (from.is_narrow_float()) return call("from_" + from.name(), text(expr.arg(0)));
   if (to.is_narrow_float()) return call("to_" + to.name(), text(expr.arg(0)));

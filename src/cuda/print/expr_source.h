@@ -32,6 +32,8 @@ class ExprSource {
   std::string operand(const Expr& expr, int level);
   std::string arguments(const Expr& expr);
   std::string address(const Expr& expr);
+  /// A float32 value that `is_native_in` the type, as that type's bits.
+  std::string in_halves(DataType type, const Expr& value);
   std::string conversion(const Expr& expr);
   std::string reinterpretation(const Expr& expr);
   std::string float_operation(const Expr& expr);

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cuda/passes.h"
+#include "cuda/print/native_halves.h"
 #include "cuda/threads/define_integers.h"
 #include "ir/walk.h"
 #include "passes/promote_narrow_types.h"
@@ -26,7 +27,7 @@ std::optional<For> paired(const Lowering& state, const For& loop, const Analyzer
   if (registers->scope != Scope::Local || store->value.op() != Op::Cast ||
       store->value.arg(0).type() != kFloat32 || slope(index, loop.variable) != 1 ||
       analyzer.divisor(substitute(index, {{loop.variable, 0}})) % 2 != 0 ||
-      contains(store->value, reads_target)) {
+      contains(store->value, reads_target) || is_native_in(registers->type, store->value.arg(0))) {
     return std::nullopt;
   }
   for (const Handle<Instruction>& entry : state.machine.instructions(Meaning::ConvertPair)) {
@@ -39,15 +40,6 @@ std::optional<For> paired(const Lowering& state, const For& loop, const Analyzer
     return For{loop.variable, loop.extent / 2, {loop.body[0].with(pair)}, LoopKind::Unrolled};
   }
   return std::nullopt;
-}
-
-/// Whether a float32 value is always one that `type` can hold.
-bool is_exact_in(DataType type, const Expr& value) {
-  const Op op = value.op();
-  if (op == Op::Cast) return value.arg(0).type() == type;
-  if (op == Op::Constant) return same(cast(kFloat32, cast(type, value)), value);
-  return (op == Op::Abs || op == Op::Neg || op == Op::Min || op == Op::Max) &&
-         std::ranges::all_of(value->args, [&](const Expr& arg) { return is_exact_in(type, arg); });
 }
 
 /// A choice between float32 values that are rounded to 16 bits, with the rounding after it, where
