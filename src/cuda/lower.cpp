@@ -60,6 +60,7 @@ const std::vector<Step>& fitting_steps() {
       // Matrix instructions fix layouts, and everything else adapts to them.
       {"select_matrix_instructions", select_matrix_instructions},
       {"forward_stores", forward_stores},
+      {"branch_on_alignment", branch_on_alignment},
       {"choose_shared_layouts", choose_shared_layouts},
       {"check_described_loads", check_described_loads},
       {"set_stages", set_stages},

@@ -19,6 +19,7 @@ void confine_fragments(Lowering& state);
 void cover_products(Lowering& state);
 void select_matrix_instructions(Lowering& state);
 void forward_stores(Lowering& state);
+void branch_on_alignment(Lowering& state);
 void choose_shared_layouts(Lowering& state);
 void check_described_loads(Lowering& state);
 void set_stages(Lowering& state);

@@ -237,7 +237,6 @@ Plan with_more_stages(const cost::KernelWork& work, const Choice& chosen, const 
   Plan best = chosen.wish;
   const Machine& machine = model.machine();
   const int own = best.stages.value_or(0);
-  if (std::getenv("SMALTI_X2")) return best;
   if (work.pins.stages || own == 0 || work.schedules_itself || !chosen.estimate.obstacle.empty() ||
       !machine.offers(Meaning::AsyncCopy))
     return best;

@@ -259,3 +259,49 @@ def test_a_thread_goes_through_its_elements_backwards_in_registers(target):
     target.run(main, x, y)
     np.testing.assert_array_equal(y, x + 7 - x % 8)
     assert "bar.sync" not in source_of(main)
+
+
+@pytest.mark.parametrize("column", [0, 64, 3, 200, -8])
+def test_a_tile_is_stored_wide_where_its_column_turns_out_aligned(target, column):
+    @T.prim_func
+    def main(X: T.Tensor((16, 64), "float16"), At: T.Tensor(1, "int32"), Y: T.Tensor((16, 256), "float16")):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_shared((16, 64), T.float16)
+            for i, j in T.Parallel(64, 16):
+                tile[j, i] = X[15 - j, 63 - i]
+            first = At[0]
+            T.copy(tile, Y[0, first])
+
+    x = np.random.default_rng(0).standard_normal((16, 64)).astype(np.float16)
+    y, expected = np.zeros((16, 256), np.float16), np.zeros((16, 384), np.float16)
+    target.run(main, x, np.array([column], np.int32), y)
+    expected[:, 64 + column : 128 + column] = x[::-1, ::-1]
+    np.testing.assert_array_equal(y, expected[:, 64:320])
+    assert re.search(r"\(uint[24]\*\)Y_", source_of(main))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_arithmetic_on_16_bit_floats_rounds_at_each_step(target, dtype):
+    @T.prim_func
+    def main(X: T.Tensor((2, 1 << 14), dtype), Y: T.Tensor((5, 1 << 14), dtype)):
+        with T.Kernel(16) as b:
+            for i in T.Parallel(1024):
+                j = b * 1024 + i
+                x, y = X[0, j], X[1, j]
+                Y[0, j], Y[1, j], Y[2, j] = x + y, x - y, x * y
+                Y[3, j] = T.max(T.abs(x), T.min(-y, x))
+                Y[4, j] = x * y - x * 3
+
+    kind = getattr(ml_dtypes, dtype, dtype)
+    inputs = np.random.default_rng(0).integers(0, 1 << 16, (2, 1 << 14), np.uint16)
+    inputs[1, ::2] = inputs[0, ::2] ^ (inputs[1, ::2] & 0x81FF)  # So that sums round.
+    (x, y), found = inputs.view(kind), np.zeros((5, 1 << 14), kind)
+    target.run(main, inputs.view(kind), found)
+    with np.errstate(all="ignore"):
+        wide = x.astype(np.float32) + 0, y.astype(np.float32) + 0
+        extreme = np.fmax(np.abs(wide[0]), np.fmin(-wide[1], wide[0]))
+        expected = [x + y, x - y, x * y, extreme, x * y - x * np.array(3, kind)]
+        is_quiet = ~np.isnan(wide[0]) & ~np.isnan(wide[1])
+        for got, wanted in zip(found.astype(np.float32), expected, strict=True):
+            np.testing.assert_array_equal(got[is_quiet], wanted.astype(np.float32)[is_quiet])
+    assert "_math(" in source_of(main)

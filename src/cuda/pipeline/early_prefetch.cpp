@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "ir/walk.h"
 
@@ -11,7 +10,7 @@ namespace smalti::cuda {
 namespace {
 
 /// For each multiprocessor: what memory delivers while a small kernel runs.
-const int64_t kEarlyBytes = std::getenv("SMALTI_X1") ? std::atoi(std::getenv("SMALTI_X1")) << 10 : 48 << 10;
+constexpr int64_t kEarlyBytes = 48 << 10;
 /// The operands of a TMA load are the destination, the map, the barrier and the coordinates.
 constexpr int kMap = 1;
 constexpr int kCoordinates = 3;
@@ -113,7 +112,6 @@ class Prefetcher {
 
 Block prefetch_first_steps(const Lowering& state, const Block& work,
                            const std::array<Expr, 3>& places, const std::array<Expr, 3>& extents) {
-  if (kEarlyBytes == 0) return {};
   return duplicate(Prefetcher(state, places, extents).slice(work, false));
 }
 
