@@ -44,8 +44,8 @@ inline std::vector<Hint> largest_first(std::vector<Hint> hints) {
     return each.estimate.seconds <= 1.05 * hints[0].estimate.seconds;
   };
   const auto area = [](const Hint& each) { return each.config.m * each.config.n; };
-  std::ranges::stable_sort(hints.begin(), std::ranges::find_if_not(hints, is_close),
-                           std::greater(), area);
+  std::ranges::stable_sort(hints.begin(), std::ranges::find_if_not(hints, is_close), std::greater(),
+                           area);
   return hints;
 }
 

@@ -390,10 +390,11 @@ class GpuKernel {
     demand.issue += spills / 2;
     waits += spills;
     const auto widens = [](const Sweep& sweep) { return sweep.widenings > 0; };
-    const double from_registers = real(std::ranges::count_if(section.products, [&](const auto& each) {
-      const Multiplier* unit = products_.multiplier_for(each);
-      return unit != nullptr && unit->is_async && each.gemm.a.scope() != Scope::Shared;
-    }));
+    const double from_registers =
+        real(std::ranges::count_if(section.products, [&](const auto& each) {
+          const Multiplier* unit = products_.multiplier_for(each);
+          return unit != nullptr && unit->is_async && each.gemm.a.scope() != Scope::Shared;
+        }));
     if (from_registers > 0 && std::ranges::any_of(section.sweeps, widens))
       demand.issue += section.trips * warps() / kSchedulers * c_.register_trip_slots;
     double scalar = demand.issue * std::max(1.0, c_.dependent_issue_warps * kSchedulers / warps());

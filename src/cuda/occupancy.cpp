@@ -46,7 +46,8 @@ int blocks_to_declare(const Lowering& state) {
   });
   // Where shared memory is what keeps blocks away, the assembler judges best without a limit,
   // unless blocks are so large that a few more registers would leave one alone, with no other to
-  // work while it waits. Those of a cluster wait longest. A kernel that holds little must not spend all on loading ahead.
+  // work while it waits. Those of a cluster wait longest. A kernel that holds little must not spend
+  // all on loading ahead.
   if (blocks < blocks_without_memory(state)) {
     if (limit * blocks <= 2 * kUsualRegisters || (is_known && state.kernel.launch.cluster > 1))
       return 0;

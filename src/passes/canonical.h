@@ -21,8 +21,8 @@ Function wrap_integers(const Function& function);
 ///   parallel (i, j) in 64×128: f[i, j] *= s[i]   ->   parallel (i, j) in 64×32: f[i, j] *= s[i]
 Function clip_parallel_loops(const Function& function);
 
-/// Drops the search for a factor other than 1 that comes before a scaling by those factors. It would
-/// have every thread read them all, and each product can test its own.
+/// Drops the search for a factor other than 1 that comes before a scaling by those factors. It
+/// would have every thread read them all, and each product can test its own.
 ///
 ///   parallel i: if s[i] != 1: any = 1;  if any == 1: parallel (i, j): x[i, j] *= s[i]
 ///     ->   parallel (i, j): if s[i] != 1: x[i, j] *= s[i]

@@ -73,8 +73,9 @@ Expr element_offset(const Expr& element) {
   }
   // A cast around an index would hide how it steps.
   const auto is_wide = [](const Expr& index) { return index.type() == kInt64; };
-  const bool is_narrow = reach.as_int().value_or(Interval::kInfinity) < (1 << 30) &&
-                         (buffer->scope != Scope::Global || std::ranges::none_of(element->args, is_wide));
+  const bool is_narrow =
+      reach.as_int().value_or(Interval::kInfinity) < (1 << 30) &&
+      (buffer->scope != Scope::Global || std::ranges::none_of(element->args, is_wide));
   const DataType type = is_narrow ? kInt32 : kInt64;
   Expr offset = int_constant(type, 0);
   for (int axis = 0; axis < buffer->rank(); ++axis) {

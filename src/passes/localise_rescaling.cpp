@@ -95,7 +95,8 @@ Block localise(const Block& block, const Block& kernel) {
       append(out, *loops);
       ++i;
     } else {
-      out.push_back(map_bodies(block[i], [&](const Block& body) { return localise(body, kernel); }));
+      out.push_back(
+          map_bodies(block[i], [&](const Block& body) { return localise(body, kernel); }));
     }
   }
   return out;

@@ -230,7 +230,8 @@ Choice choose(const cost::KernelWork& work, const cost::Model& model) {
   return *best;
 }
 
-Plan with_more_stages(const cost::KernelWork& work, const Choice& chosen, const cost::Model& model) {
+Plan with_more_stages(const cost::KernelWork& work, const Choice& chosen,
+                      const cost::Model& model) {
   constexpr int kMostStages = 8;
   constexpr double kLeastGain = 1.03;
   constexpr int64_t kUnforeseenBytes = 8 << 10;

@@ -21,8 +21,8 @@ struct Choice {
 std::vector<Plan> propose(const cost::KernelWork& work, const cost::Model& model);
 Choice price(const cost::KernelWork& work, const Plan& wish, const cost::Model& model);
 Choice choose(const cost::KernelWork& work, const cost::Model& model);
-/// The chosen plan with a deeper pipeline, if that is priced lower and takes only shared memory that
-/// would be idle. Carver does without this, since it tries each number of stages as a program.
+/// The chosen plan with a deeper pipeline, if that is priced lower and takes only shared memory
+/// that would be idle. Carver does without this, since it tries each number of stages as a program.
 Plan with_more_stages(const cost::KernelWork& work, const Choice& chosen, const cost::Model& model);
 
 /// The time of a function's kernels, each under the plan that would be chosen.

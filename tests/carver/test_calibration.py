@@ -53,7 +53,9 @@ def test_a_sweep_times_the_chosen_tiling_among_several():
         configs = product.configs(arch, 12)
         assert len({tuple(each.values()) for each in configs}) == len(configs) > 8
         plan = smalti.compile(product.program(arch, configs[-1]), target="emulator").plan
-        assert (plan["split"], *plan["cluster"], plan["cluster_merge"]) == tuple(configs[-1].values())[5:]
+        assert (plan["split"], *plan["cluster"], plan["cluster_merge"]) == tuple(
+            configs[-1].values()
+        )[5:]
 
 
 def test_a_file_gives_its_constants_to_its_machine_or_to_the_whole_process(tmp_path, monkeypatch):

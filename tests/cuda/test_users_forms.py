@@ -264,7 +264,11 @@ def test_a_thread_goes_through_its_elements_backwards_in_registers(target):
 @pytest.mark.parametrize("column", [0, 64, 3, 200, -8])
 def test_a_tile_is_stored_wide_where_its_column_turns_out_aligned(target, column):
     @T.prim_func
-    def main(X: T.Tensor((16, 64), "float16"), At: T.Tensor(1, "int32"), Y: T.Tensor((16, 256), "float16")):
+    def main(
+        X: T.Tensor((16, 64), "float16"),
+        At: T.Tensor(1, "int32"),
+        Y: T.Tensor((16, 256), "float16"),
+    ):
         with T.Kernel(1, threads=64):
             tile = T.alloc_shared((16, 64), T.float16)
             for i, j in T.Parallel(64, 16):

@@ -1,5 +1,6 @@
 // While a kernel waits for the stream's previous one, memory is idle. So its producer first asks L2
-// for the tiles that it will load next. L2 is coherent, so this is right whatever that kernel writes.
+// for the tiles that it will load next. L2 is coherent, so this is right whatever that kernel
+// writes.
 #pragma once
 
 #include "cuda/kernel_state.h"

@@ -95,7 +95,8 @@ class BlockScheduler {
     if (!kernel_.launch.starts_early) return {};
     const Block prefetches = prefetch_first_steps(state_, work, places_, grid_);
     if (prefetches.empty()) return {};
-    state_.note(at_, "tiles that one block alone reads are prefetched while the previous kernel ends");
+    state_.note(at_,
+                "tiles that one block alone reads are prefetched while the previous kernel ends");
     return state_.persistent ? Block{Stmt(at_, If{eq(turn, 0), prefetches})} : prefetches;
   }
 

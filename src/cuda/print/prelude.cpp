@@ -127,7 +127,9 @@ template <typename T, typename U> __device__ inline T load_if(bool wanted, const
   const unsigned bits = __float_as_uint(x);
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 })"},
-    Definition{"half_math", R"(__device__ inline unsigned short half_math(unsigned short a, char op, unsigned short b) {
+    Definition{
+        "half_math",
+        R"(__device__ inline unsigned short half_math(unsigned short a, char op, unsigned short b) {
   const unsigned short one = op == '+' ? 0x3c00 : 0x3c00 | 0x8000, zero = 0x8000;
   if (op == '+' || op == '-') asm("fma.rn.f16 %0, %1, %2, %0;" : "+h"(a) : "h"(b), "h"(one));
   if (op == '*') asm("fma.rn.f16 %0, %0, %1, %2;" : "+h"(a) : "h"(b), "h"(zero));
@@ -137,12 +139,15 @@ template <typename T, typename U> __device__ inline T load_if(bool wanted, const
   if (op == '~') asm("neg.f16 %0, %0;" : "+h"(a));
   return a;
 })",
-"convert_pair.float16", R"(__device__ inline unsigned short half_math(unsigned short a, char op, unsigned short b) {
+        "convert_pair.float16",
+        R"(__device__ inline unsigned short half_math(unsigned short a, char op, unsigned short b) {
   const float x = from_float16(a), y = from_float16(b);
   return to_float16(op == '+' ? x + y : op == '-' ? x - y : op == '*' ? x * y : op == '<' ? fminf(x, y) :
                 op == '>' ? fmaxf(x, y) : op == '|' ? fabsf(x) : -x);
 })"},
-    Definition{"brain_math", R"(__device__ inline unsigned short brain_math(unsigned short a, char op, unsigned short b) {
+    Definition{
+        "brain_math",
+        R"(__device__ inline unsigned short brain_math(unsigned short a, char op, unsigned short b) {
   const unsigned short one = op == '+' ? 0x3f80 : 0x3f80 | 0x8000, zero = 0x8000;
   if (op == '+' || op == '-') asm("fma.rn.bf16 %0, %1, %2, %0;" : "+h"(a) : "h"(b), "h"(one));
   if (op == '*') asm("fma.rn.bf16 %0, %0, %1, %2;" : "+h"(a) : "h"(b), "h"(zero));
@@ -152,7 +157,8 @@ template <typename T, typename U> __device__ inline T load_if(bool wanted, const
   if (op == '~') asm("neg.bf16 %0, %0;" : "+h"(a));
   return a;
 })",
-"convert_pair.bfloat16", R"(__device__ inline unsigned short brain_math(unsigned short a, char op, unsigned short b) {
+        "convert_pair.bfloat16",
+        R"(__device__ inline unsigned short brain_math(unsigned short a, char op, unsigned short b) {
   const float x = from_bfloat16(a), y = from_bfloat16(b);
   return to_bfloat16(op == '+' ? x + y : op == '-' ? x - y : op == '*' ? x * y : op == '<' ? fminf(x, y) :
                 op == '>' ? fmaxf(x, y) : op == '|' ? fabsf(x) : -x);

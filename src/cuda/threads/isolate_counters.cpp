@@ -66,9 +66,9 @@ void isolate_counters(Lowering& state) {
   const auto isolate = [&](const Expr& expr) {
     return rewrite(expr, [&](const Expr& node) { return isolated(node, counters, analyzer); });
   };
-  state.kernel.body =
-      rewrite_in_context(state.kernel.body, analyzer,
-                         [&](const Stmt& stmt, Block& out) { out.push_back(map_exprs(stmt, isolate)); });
+  state.kernel.body = rewrite_in_context(
+      state.kernel.body, analyzer,
+      [&](const Stmt& stmt, Block& out) { out.push_back(map_exprs(stmt, isolate)); });
 }
 
 }  // namespace smalti::cuda

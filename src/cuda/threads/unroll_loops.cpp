@@ -34,7 +34,9 @@ struct Step {
 class StepCounter {
  public:
   explicit StepCounter(const For& loop)
-      : counter_(loop.variable), written_(effects_of(loop.body).writes), changing_(variables_defined_in(loop.body)) {
+      : counter_(loop.variable),
+        written_(effects_of(loop.body).writes),
+        changing_(variables_defined_in(loop.body)) {
     visit(loop.body, [&](const Stmt& stmt) {
       if (const auto* inner = stmt.as<For>()) changing_.erase(inner->variable);
     });

@@ -39,7 +39,8 @@ Expr alignment_test(const Stmt& stmt, const Variance& variance, const Analyzer& 
   const Linear column = Linear::of(element->args.back());
   std::vector<Expr> unknown;
   for (const auto& [atom, coefficient] : column.terms()) {
-    if (!same(atom, loop.variables.back()) && !is_whole(atom * coefficient)) unknown.push_back(atom);
+    if (!same(atom, loop.variables.back()) && !is_whole(atom * coefficient))
+      unknown.push_back(atom);
   }
   if (column.constant() % lanes != 0 || unknown.size() != 1 || unknown[0].op() != Op::Variable ||
       variance.varies(unknown[0]) || variables_defined_in({stmt}).contains(unknown[0]))
