@@ -16,8 +16,11 @@ SHAPES = {
     "llama-3.3-70b": _config("llama", 80, 8192, 28672, 128256, 64, 8),
     "qwen3-30b-a3b": _config(
         *("qwen3_moe", 48, 2048, 6144, 151936, 32, 4),
-        **{"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8},
-        **{"moe_intermediate_size": 768, "norm_topk_prob": True},
+        head_dim=128,
+        num_experts=128,
+        num_experts_per_tok=8,
+        moe_intermediate_size=768,
+        norm_topk_prob=True,
     ),
     "llama-3.2-1b": _config("llama", 16, 2048, 8192, 128256, 32, 8, tie_word_embeddings=True),
 }
