@@ -18,7 +18,6 @@ Plan priced_fields(const Plan& plan) {
               .order = plan.order,
               .realign = plan.realign,
               .shift = plan.shift};
-  if (plan.stages > 0) fields.stages = plan.stages;
   if (cost::swaps_operands(plan)) fields.cover = {"swapped"};
   return fields;
 }

@@ -1,6 +1,7 @@
 // Ranking a short list of an operator's tiles, once for each class of sizes.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <functional>
 #include <mutex>

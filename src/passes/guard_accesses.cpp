@@ -1,5 +1,7 @@
 #include "passes/guard_accesses.h"
 
+#include <algorithm>
+
 #include "ir/walk.h"
 
 namespace smalti {

@@ -106,7 +106,8 @@ def test_few_deep_results_are_split_and_many_are_not():
 
 def test_spills_and_shallow_pipelines_cost_time():
     def seconds(*tiles):
-        return carver.predict(gemm(4096, 4096, 4096, *tiles), H100).predicted_seconds
+        program = gemm(4096, 4096, 4096, *tiles)._pinned({"stages": tiles[3]})
+        return carver.predict(program, H100).predicted_seconds
 
     assert 1.5 * seconds(128, 256, 64, 3, 256) < min(
         seconds(256, 256, 64, 3, 256), seconds(128, 256, 64, 1, 256)

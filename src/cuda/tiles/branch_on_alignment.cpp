@@ -2,6 +2,8 @@
 // mostly choose whole tiles. This pass tests for that at run time.
 //
 //   copy(s, C[row, column])   ->   if column % 8 == 0: copy(...) else: copy(...)
+#include <algorithm>
+
 #include "arith/linear.h"
 #include "cuda/passes.h"
 #include "ir/walk.h"
