@@ -273,7 +273,7 @@ RowTiles OperatorTiles::rows(DataType type, int64_t length, bool may_shift) {
     const auto make = [&](const Config& c) {
       return function_of([&] { return programs::softmax_by_tiles(outer_type(type), tiles(c)); });
     };
-    return best_of(largest_first(rank(Listed(list, sizes, make), model_)));
+    return best_of(rank(Listed(list, sizes, make), model_));
   }));
 }
 

@@ -38,11 +38,13 @@ class Listed : public Schedule {
   Make make_;
 };
 
-/// The model cannot tell tiles apart that it prices within a twentieth. Of those the largest leads,
-/// since it asks least of memory.
+/// The model cannot tell tiles apart that it prices within this factor.
+constexpr double kIndistinct = 1.05;
+
+/// Of the tiles that are indistinct from the best, the largest leads: it asks least of memory.
 inline std::vector<Hint> largest_first(std::vector<Hint> hints) {
   const auto is_close = [&](const Hint& each) {
-    return each.estimate.seconds <= 1.05 * hints[0].estimate.seconds;
+    return each.estimate.seconds <= kIndistinct * hints[0].estimate.seconds;
   };
   const auto area = [](const Hint& each) { return each.config.m * each.config.n; };
   std::ranges::stable_sort(hints.begin(), std::ranges::find_if_not(hints, is_close), std::greater(),

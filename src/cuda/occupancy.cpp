@@ -55,10 +55,11 @@ int blocks_to_declare(const Lowering& state) {
     return holds_little ? std::clamp(limit * blocks / (kUsualRegisters + 16), 1, blocks) : 1;
   }
   if (!is_known) return 1;
-  // Left alone, the assembler would keep none for loads beside large fragments.
-  return limit >= std::max<int64_t>(kUsualRegisters, needed) ? blocks
-         : needed > kUsualRegisters                          ? 1
-                                                             : 0;
+  if (limit >= std::max<int64_t>(kUsualRegisters, needed)) return blocks;
+  // Left alone, the assembler would keep none for loads beside large fragments. Told of one block,
+  // it spends so many that a large block stays alone.
+  const bool is_large = limit * blocks <= 2 * kUsualRegisters;
+  return needed > kUsualRegisters + (is_large ? kWorkingRegisters / 2 : 0) ? 1 : 0;
 }
 
 bool is_underfilled(const Lowering& state) {

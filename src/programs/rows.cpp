@@ -87,13 +87,16 @@ struct Rows {
 
   /// Fills the places of a shifted tile that lie outside its row. That spares a sweep its mask,
   /// whose answers registers would hold.
-  void pad_with(const std::function<Value(const Value&)>& filler) const {
-    T::If(end_in(part) - start_in(part) < tiles.columns, [&] {
-      for (auto at : T::Parallel(tiles.rows, tiles.columns)) {
-        T::If(at[1] < start_in(part) || at[1] >= end_in(part),
-              [&] { kept(at[0], at[1]) = filler(at[0]); });
+  void pad_with(const Value& filler) const {
+    const Value start = T::let("start", start_in(part));
+    const Value inside = T::let("inside", T::max(end_in(part) - start, 0));
+    for (auto step : T::serial(ceil_div(tiles.columns - inside, tiles.threads))) {
+      for (auto j : T::Parallel(tiles.threads)) {
+        const Value outside = step * tiles.threads + j;
+        const Value place = T::let("place", outside + T::if_then_else(outside < start, 0, inside));
+        T::If(place < tiles.columns, [&] { kept(0, place) = filler; });
       }
-    });
+    }
   }
 
   /// Moves a tile along the rows. On a GPU, each sweep starts where the last one ended, which L2
@@ -198,7 +201,7 @@ Buffer row_means(Rows& p) {
   // Counting from a row's first element keeps the mean of a constant row exact.
   const Buffer firsts = p.per_row("first");
   for (auto i : T::Parallel(p.tiles.rows)) firsts(i) = p.x(p.row + i, 0);
-  if (p.tiles.is_shifted) p.pad_with([&](const Value& i) { return firsts(i); });
+  if (p.tiles.is_shifted) p.pad_with(T::let("first", firsts(0)));
   Buffer means = p.fold("mean", Merge::Sum, [&](const Point& at) {
     const Value value = T::let("value", at.value - firsts(at.i));
     return p.tiles.is_shifted ? value : T::if_then_else(at.column < p.length, value, 0);
@@ -229,7 +232,7 @@ Value shared_squares(const Rows& p, const Buffer& means, const Value& i) {
 Figures moments(Rows& p, bool centres, const Value& epsilon) {
   const Buffer means = centres ? row_means(p) : Buffer();
   const bool is_padded = centres && p.tiles.is_shifted;
-  if (is_padded) p.pad_with([](const Value&) { return std::numeric_limits<float>::quiet_NaN(); });
+  if (is_padded) p.pad_with(std::numeric_limits<float>::quiet_NaN());
   const Buffer factors = p.fold("factor", Merge::Sum, [&](const Point& at) {
     const Value value = T::let("value", centres ? at.value - means(at.i) : at.value);
     if (is_padded) return T::max(value * value, 0);  // The row's own NaNs are in its mean.

@@ -334,7 +334,7 @@ class KernelPrinter {
     const std::string first = fmt::format("i64 {} = 0", name);
     line(fmt::format("const i64 {} = {};", end, extent));
     if (work.free_trips > 0) {
-      open(fmt::format("if ({} <= {})", end, work.free_trips));
+      open(fmt::format("if (__builtin_expect({} <= {}, 1))", end, work.free_trips));
       print_trips(first, end);
       close();
     }
