@@ -42,6 +42,13 @@ void use_swizzle(int panel_size, detail::Line line) {
   });
 }
 
+void annotate_min_blocks_per_sm(int blocks, detail::Line line) {
+  detail::record(line, [&](Builder& builder) {
+    if (blocks < 1) throw smalti::CompileError({}, "at least one block must fit");
+    builder.kernel().launch.resident_blocks = blocks;
+  });
+}
+
 void annotate_safe_value(const Buffer& tensor, const Operand& value) {
   detail::record(value.line, [&](Builder& builder) {
     builder.safe_value(detail::Access::of(tensor), detail::unwrap(value.value, true));

@@ -231,6 +231,12 @@ Value shared_squares(const Rows& p, const Buffer& means, const Value& i) {
 /// Each row's mean, if it `centres`, and the factor that gives the rest a mean square of 1.
 Figures moments(Rows& p, bool centres, const Value& epsilon) {
   const Buffer means = centres ? row_means(p) : Buffer();
+  // Given room, the assembler loads all weights ahead, and one block is left to wait alone.
+  constexpr int64_t kQuarterOfRegisters = 16384;
+  if (centres && p.is_in_registers() && p.sum == T::float32 && p.tiles.threads <= 256 &&
+      p.tiles.rows * p.tiles.columns <= kQuarterOfRegisters &&
+      p.tiles.columns > kQuarterOfRegisters / 2)
+    T::annotate_min_blocks_per_sm(2);
   const bool is_padded = centres && p.tiles.is_shifted;
   if (is_padded) p.pad_with(std::numeric_limits<float>::quiet_NaN());
   const Buffer factors = p.fold("factor", Merge::Sum, [&](const Point& at) {

@@ -287,7 +287,10 @@ std::unique_ptr<Case> tensor_copy(const Instruction& entry, DataType type, int s
       k->when(elected, {k->issue("mbarrier.init", {signal, 1}), k->issue("mbarrier.init_fence")}));
   k->add(multicast ? k->issue("cluster.meet") : meet);
   const int64_t bytes = smalti::product(box) * type.bytes();
-  k->add(k->when(elected, {k->issue("mbarrier.expect", {signal, 16}),
+  std::vector<Expr> place{at(handle)};
+  place.insert(place.end(), origin.begin(), origin.end());
+  k->add(k->when(elected, {k->issue(fmt::format("tma.prefetch.{}d", rank), place),
+                           k->issue("mbarrier.expect", {signal, 16}),
                            k->issue("mbarrier.arrive_expect", {signal, bytes - 16}),
                            k->when(eq(k->block, 0), {transfer})}));
   k->add("mbarrier.wait", {signal, 0});

@@ -44,6 +44,14 @@ def many_short_loops(X: T.Tensor((2,), T.float32), n: T.int32):
 
 
 @T.prim_func
+def many_passes_over_memory(X: T.Tensor((2,), T.float32), n: T.int32):
+    with T.Kernel(1):
+        for _ in T.serial(n):
+            for i in T.serial(n >> 12):
+                X[0] += X[i]
+
+
+@T.prim_func
 def a_while_loop(X: T.Tensor((2,), T.float32), n: T.int32):
     with T.Kernel(1, threads=1):
         while X[1] < n:
@@ -58,7 +66,9 @@ def many_blocks(X: T.Tensor((2,), T.float32), n: T.int32):
 
 @pytest.mark.parametrize("host", ["cpu", "emulator", "reference"])
 @pytest.mark.parametrize(
-    "func", [one_long_loop, many_short_loops, a_while_loop, many_blocks], ids=lambda f: f.__name__
+    "func",
+    [one_long_loop, many_short_loops, many_passes_over_memory, a_while_loop, many_blocks],
+    ids=lambda f: f.__name__,
 )
 def test_ctrl_c_stops_a_kernel_that_would_take_days(host, func):
     kernel, x = smalti.compile(func, target=host), np.ones(2, np.float32)

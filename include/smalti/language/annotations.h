@@ -36,6 +36,8 @@ struct Plan {
 /// Pins the fields that are set, for the open kernel.
 void annotate_plan(const Plan& pins, detail::Line line = detail::Line::here());
 void use_swizzle(int panel_size, detail::Line line = detail::Line::here());
+/// Limits the kernel's registers so that this many blocks fit on a multiprocessor.
+void annotate_min_blocks_per_sm(int blocks, detail::Line line = detail::Line::here());
 /// Sets what a load outside the tensor gives.
 void annotate_safe_value(const Buffer& tensor, const Operand& value);
 /// Gives a fragment a layout, which is then never changed.

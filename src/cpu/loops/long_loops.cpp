@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "arith/analyzer.h"
+#include "arith/linear.h"
 #include "ir/walk.h"
 
 namespace smalti::cpu {
@@ -12,8 +13,19 @@ constexpr int64_t kMostUncountedWork = 4 * kWorkBetweenPolls;
 /// The work of a trip is an upper bound, and often a loose one: it must not poll at every trip.
 constexpr int64_t kMostCharged = kWorkBetweenPolls / 16;
 constexpr int64_t kLightTrip = 1 << 10;
-constexpr int64_t kFreeWork = 1 << 14;
+constexpr int64_t kUsualLoopWork = 1 << 14;
 constexpr int64_t kMicrokernelWork = 1 << 16;
+
+bool steps_through_memory(const For& loop) {
+  const auto steps = [&](const Expr& index) {
+    return slope(index, loop.variable).value_or(0) != 0;
+  };
+  bool found = false;
+  visit_exprs(loop.body, [&](const Expr& node) {
+    found = found || (node->buffer != nullptr && std::ranges::any_of(node->args, steps));
+  });
+  return found;
+}
 
 int64_t work_of(const Block& block, Analyzer& analyzer, LongLoops& found) {
   int64_t total = 0;
@@ -32,9 +44,9 @@ int64_t work_of(const Block& block, Analyzer& analyzer, LongLoops& found) {
       const int64_t trip = work_of(body, analyzer, found) + 1;
       if (trips > 1 && trips > kMostUncountedWork / trip) {
         const bool is_light = loop != nullptr && trip < kLightTrip && !leaves_early(body);
-        const int64_t free_trips = is_light && !loop->extent.as_int() ? kFreeWork / trip : 0;
-        found.loops[stmt.identity()] = {std::min(trip, kMostCharged), is_light, free_trips};
-        total += free_trips * trip;
+        found.loops[stmt.identity()] = {std::min(trip, kMostCharged), is_light,
+                                        is_light && steps_through_memory(*loop)};
+        total += kUsualLoopWork;
       } else {
         total += trips * trip;
       }

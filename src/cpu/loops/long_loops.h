@@ -14,9 +14,9 @@ struct LongLoop {
   int64_t trip = 0;  ///< The work of one.
   /// Its trips are so light that counting each would slow it, so it counts strips of them.
   bool is_light = false;
-  /// If it is light and has at most this many trips, it counts nothing: the work around it has
-  /// them.
-  int64_t free_trips = 0;
+  /// It is light, and ends with the memory that it steps through. So it only counts its work, and
+  /// leaves asking to the loops around it: a call would cost it its registers.
+  bool is_one_pass = false;
 };
 
 /// What a long loop counts itself is left out of the work around it.

@@ -313,36 +313,31 @@ class KernelPrinter {
     const std::string extent = text_.value(loop.extent);
     const std::optional<int64_t> size = loop.extent.as_int();
     text_.counters.insert(loop.variable);
-    if (work.is_light) return print_in_strips(loop, name, extent, work);
+    if (work.is_one_pass) {
+      line(fmt::format("fuel -= sm::max(i64({}), i64(0)) * {};", extent, work.trip));
+    } else if (work.is_light) {
+      return print_in_strips(loop, name, extent, work);
+    }
     if (loop.kind == LoopKind::Rolled) line("#pragma GCC unroll 1");
     if (loop.kind == LoopKind::Unrolled && size && *size <= kMostUnrolled) line("SM_UNROLL");
     const std::string end = size ? extent : text_.names.fresh("end");
     nest_loop(fmt::format("for (i64 {0} = 0{1}; {0} < {2}; ++{0})", name,
                           size ? "" : fmt::format(", {} = {}", end, extent), end),
-              loop.body, work.trip);
+              loop.body, work.is_one_pass ? 0 : work.trip);
   }
 
-  /// Keeps the counting of work out of a hot loop, and out of its way where it has few trips.
+  /// Keeps the counting of work out of a hot loop.
   void print_in_strips(const For& loop, const std::string& name, const std::string& extent,
                        const LongLoop& work) {
     const std::string end = text_.names.fresh("end");
     const std::string stop = text_.names.fresh("stop");
-    const auto print_trips = [&](const std::string& start, const std::string& limit) {
-      if (loop.kind == LoopKind::Rolled) line("#pragma GCC unroll 1");
-      nest(fmt::format("for ({0}; {1} < {2}; ++{1})", start, name, limit), loop.body);
-    };
-    const std::string first = fmt::format("i64 {} = 0", name);
     line(fmt::format("const i64 {} = {};", end, extent));
-    if (work.free_trips > 0) {
-      open(fmt::format("if (__builtin_expect({} <= {}, 1))", end, work.free_trips));
-      print_trips(first, end);
-      close();
-    }
-    open(fmt::format("{}for ({}; {} < {};)", work.free_trips > 0 ? "else " : "", first, name, end));
+    open(fmt::format("for (i64 {0} = 0; {0} < {1};)", name, end));
     line(fmt::format("const i64 {0} = {1} - {2} > {3} ? {2} + {3} : {1};", stop, end, name,
                      kWorkBetweenPolls / work.trip));
     spend_fuel(fmt::format("({} - {}) * {}", stop, name, work.trip));
-    print_trips("", stop);
+    if (loop.kind == LoopKind::Rolled) line("#pragma GCC unroll 1");
+    nest(fmt::format("for (; {0} < {1}; ++{0})", name, stop), loop.body);
     close();
   }
 
