@@ -103,3 +103,28 @@ def test_the_machine_code_has_no_fused_clamp(form):
     code = machine_code(branching(form, "int32"))
     assert "MNMX" in code
     assert not re.search(r"MNMX.*\.RELU", code)
+
+
+@T.prim_func
+def previous_slots(Out: T.Tensor((128, 64), T.int32), n: T.int32):
+    with T.Kernel(1, threads=128):
+        thread = T.get_thread_binding()
+        last = T.alloc_local((1,), T.int32)
+        fresh = T.alloc_local((1,), T.int32)
+        for i in T.serial(n):
+            fresh[0] = (thread + i) % 3
+            if i > 0:
+                Out[thread, i] = last[0] * 3 + fresh[0]
+            last[0] = fresh[0]
+
+
+def test_a_register_carries_a_value_to_the_next_trip(target):
+    out = np.zeros((128, 64), np.int32)
+    slots = np.add.outer(np.arange(128), np.arange(64)) % 3
+    target.run(previous_slots, out, 64)
+    assert (out[:, 1:] == slots[:, :-1] * 3 + slots[:, 1:]).all()
+
+
+def test_only_the_carried_register_is_declared_with_a_value():
+    source = smalti.compile(previous_slots, target="cuda:sm_90a").get_kernel_source()
+    assert re.findall(r"(\w+)_\[1\] = \{\};", source) == ["last"]

@@ -10,6 +10,7 @@
 #include "cuda/print/instruction_source.h"
 #include "cuda/print/parked_sums.h"
 #include "cuda/print/prelude.h"
+#include "cuda/print/unset_registers.h"
 #include "ir/line_map.h"
 #include "ir/walk.h"
 #include "passes/access.h"
@@ -124,6 +125,7 @@ class KernelPrinter {
       line("extern __shared__ __align__(1024) unsigned char shared[];");
       line("const unsigned shared_base = (unsigned)__cvta_generic_to_shared(shared);");
     }
+    const BufferSet unset = unset_registers(kernel_.body);
     for (const Buffer& buffer : kernel_.buffers) {
       const std::string type = c_type(buffer->type);
       if (buffer->scope == Scope::Shared) {
@@ -131,7 +133,8 @@ class KernelPrinter {
                          kernel_.launch.shared_offsets.at(buffer)));
       } else {
         const int64_t size = static_shape(buffer)[0];
-        line(fmt::format("{}{} {}[{}];", size > 1 ? "alignas(16) " : "", type, name(buffer), size));
+        line(fmt::format("{}{} {}[{}]{};", size > 1 ? "alignas(16) " : "", type, name(buffer), size,
+                         unset.contains(buffer) ? " = {}" : ""));
       }
     }
   }
