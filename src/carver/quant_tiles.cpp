@@ -165,11 +165,10 @@ std::vector<std::pair<QuantTiles, double>> QuantChooser::ranked(const QuantSizes
   if (all.empty()) throw CompileError({}, "none of the operator's tiles fits this machine");
   std::ranges::stable_sort(all, {}, &std::pair<QuantTiles, double>::second);
   // Of tall tiles that the model cannot tell apart, the taller widens each weight less often.
-  const double close = kIndistinct * all[0].second;
-  const auto is_close = [&](const auto& each) { return each.second <= close; };
   if (problem.m > 512) {
-    std::ranges::stable_sort(all.begin(), std::ranges::find_if_not(all, is_close), std::greater(),
-                             [](const auto& each) { return each.first.tokens / 128; });
+    break_near_ties(
+        all, [](const auto& each) { return each.second; },
+        [](const auto& each) { return each.first.tokens / 128; });
   }
   return all;
 }

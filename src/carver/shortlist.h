@@ -38,17 +38,22 @@ class Listed : public Schedule {
   Make make_;
 };
 
-/// The model cannot tell tiles apart that it prices within this factor.
-constexpr double kIndistinct = 1.05;
-
-/// Of the tiles that are indistinct from the best, the largest leads: it asks least of memory.
-inline std::vector<Hint> largest_first(std::vector<Hint> hints) {
-  const auto is_close = [&](const Hint& each) {
-    return each.estimate.seconds <= kIndistinct * hints[0].estimate.seconds;
+/// The model cannot tell tiles apart that it prices within a twentieth of the best. This orders
+/// those, which lead `ranked`, by falling `merit`.
+template <typename Tile, typename Seconds, typename Merit>
+void break_near_ties(std::vector<Tile>& ranked, Seconds seconds, Merit merit) {
+  const auto is_close = [&](const Tile& each) {
+    return seconds(each) <= 1.05 * seconds(ranked[0]);
   };
-  const auto area = [](const Hint& each) { return each.config.m * each.config.n; };
-  std::ranges::stable_sort(hints.begin(), std::ranges::find_if_not(hints, is_close), std::greater(),
-                           area);
+  std::ranges::stable_sort(ranked.begin(), std::ranges::find_if_not(ranked, is_close),
+                           std::greater(), merit);
+}
+
+/// Among near ties the largest tile leads: it asks least of memory.
+inline std::vector<Hint> largest_first(std::vector<Hint> hints) {
+  break_near_ties(
+      hints, [](const Hint& each) { return each.estimate.seconds; },
+      [](const Hint& each) { return each.config.m * each.config.n; });
   return hints;
 }
 

@@ -44,13 +44,13 @@ int blocks_to_declare(const Lowering& state) {
   const bool is_known = !contains(state.kernel.body, [](const Stmt& stmt) {
     return stmt.kind() == StmtKind::Extern || as_issue(stmt, Meaning::RegistersGrow) != nullptr;
   });
+  const bool is_large = limit * blocks <= 2 * kUsualRegisters;
   // Where shared memory is what keeps blocks away, the assembler judges best without a limit,
   // unless blocks are so large that a few more registers would leave one alone, with no other to
   // work while it waits. Those of a cluster wait longest. A kernel that holds little must not spend
   // all on loading ahead.
   if (blocks < blocks_without_memory(state)) {
-    if (limit * blocks <= 2 * kUsualRegisters || (is_known && state.kernel.launch.cluster > 1))
-      return 0;
+    if (is_large || (is_known && state.kernel.launch.cluster > 1)) return 0;
     const bool holds_little = is_known && needed <= kUsualRegisters / 2 + kWorkingRegisters / 2;
     return holds_little ? std::clamp(limit * blocks / (kUsualRegisters + 16), 1, blocks) : 1;
   }
@@ -58,7 +58,6 @@ int blocks_to_declare(const Lowering& state) {
   if (limit >= std::max<int64_t>(kUsualRegisters, needed)) return blocks;
   // Left alone, the assembler would keep none for loads beside large fragments. Told of one block,
   // it spends so many that a large block stays alone.
-  const bool is_large = limit * blocks <= 2 * kUsualRegisters;
   return needed > kUsualRegisters + (is_large ? kWorkingRegisters / 2 : 0) ? 1 : 0;
 }
 

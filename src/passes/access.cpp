@@ -203,6 +203,10 @@ Effects effects_of(const Stmt& stmt) {
   return effects;
 }
 
+Effects own_effects(const Stmt& stmt) {
+  return effects_of(map_bodies(stmt, [](const Block&) { return Block{}; }));
+}
+
 Effects effects_of(const Block& block) {
   Effects effects;
   for (const Stmt& stmt : block) add_effects(stmt, effects);

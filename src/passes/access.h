@@ -36,6 +36,8 @@ struct Effects {
 
 Effects effects_of(const Stmt& stmt);
 Effects effects_of(const Block& block);
+/// Without those of the statements inside it.
+Effects own_effects(const Stmt& stmt);
 /// The tensors that may change while the kernel runs, counting those that may alias them.
 BufferSet written_tensors(const Function& function, const Kernel& kernel);
 

@@ -46,7 +46,7 @@ bool Variance::diverges(const Stmt& stmt) const {
 }
 
 void Variance::scan_locals(const Stmt& stmt, bool varying, ThreadRange range) {
-  const Effects effects = effects_of(map_bodies(stmt, [](const Block&) { return Block{}; }));
+  const Effects effects = own_effects(stmt);
   for (const Buffer& buffer : effects.reads) {
     if (buffer->scope != Scope::Local) continue;
     varying = varying || varies(buffer);

@@ -38,8 +38,7 @@ class WaitPlacer {
         rewritten_.merge(effects_of(stmt).writes);
       }
       if (as_async_gemm(stmt) == nullptr) {
-        read_by_threads_.merge(
-            effects_of(map_bodies(stmt, [](const Block&) { return Block{}; })).reads);
+        read_by_threads_.merge(own_effects(stmt).reads);
       }
     });
     refills_by_hand_ = !state.has_producer && contains(state.kernel.body, [&](const Stmt& stmt) {

@@ -49,7 +49,7 @@ bool gains(const Block& block, const Buffer& tile) {
       };
       return is_plain(gemm->a) && is_plain(gemm->b) && storage_of(gemm->c.buffer()) != tile;
     }
-    bool all = !effects_of(map_bodies(stmt, [](const Block&) { return Block{}; })).touches(tile);
+    bool all = !own_effects(stmt).touches(tile);
     for_each_body(stmt, [&](const Block& body) { all = all && gains(body, tile); });
     return all;
   });

@@ -33,8 +33,7 @@ Block FactorSplitter::start() const {
 int FactorSplitter::parts_needed(const Buffer& factor) const {
   int parts = factor->scope == Scope::Fragment ? 1 : 3;
   visit(state_.kernel.body, [&](const Stmt& stmt) {
-    if (!effects_of(map_bodies(stmt, [](const Block&) { return Block{}; })).writes.contains(factor))
-      return;
+    if (!own_effects(stmt).writes.contains(factor)) return;
     const auto* copy = stmt.as<Copy>();
     const auto* store = stmt.as<Store>();
     DataType from = copy != nullptr ? copy->source.type() : kFloat32;
