@@ -1,6 +1,7 @@
 #include "carver/product_tiles.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "carver/operator_tiles.h"
 #include "cost/gpu_products.h"
@@ -311,7 +312,9 @@ ProductTiles ProductChooser::best(const ProductSizes& problem, const cost::Model
         (candidate.config.k == cost::kLongestPartsSum) != has_long_steps)
       continue;
     const plan::Choice choice = plan::choose(work_of(candidate, problem), model);
-    const double time = choice.cost * (&candidate == candidates_.data() ? 1 : kUnusual);
+    // Among near ties, the tile that needs fewer waves leads.
+    const double tie = std::pow(std::max(std::ceil(choice.estimate.waves), 1.0), 0.005);
+    const double time = choice.cost * tie * (&candidate == candidates_.data() ? 1 : kUnusual);
     if (!choice.estimate.obstacle.empty() || (least > 0 && time >= least)) continue;
     least = time;
     best = with_choice(candidate.config, choice);

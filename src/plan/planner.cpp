@@ -111,8 +111,14 @@ class Proposer {
         outcome.footprint.product_registers == 0)
       return;
     for (const Cluster& cluster : kClusters) {
-      if (can_fill(cluster, 0) && can_fill(cluster, 1)) add(cluster);
+      if (can_fill(cluster, 0) && can_fill(cluster, 1) && !idles_cores(cluster)) add(cluster);
     }
+  }
+
+  /// Clusters of eight leave a tenth of the cores out, which every wave after the first pays for.
+  bool idles_cores(const Cluster& cluster) const {
+    return cluster[0] * cluster[1] > 4 &&
+           work_.grid[0] * work_.grid[1] * work_.grid[2] > machine_.cores;
   }
 
   /// Whether most blocks of the cluster have work of their own. Of unknown sizes, only a grid that
