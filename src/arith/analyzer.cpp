@@ -13,6 +13,17 @@ namespace {
 /// Only the innermost facts are tried, which keeps proofs cheap in deeply nested code.
 constexpr size_t kFactsTried = 24;
 
+/// If `term` of `sum` is a quotient by a constant: a sum without it that is >= 0 just when `sum` is.
+std::optional<Linear> without_division(const Linear& sum, const Term& term) {
+  const auto& [atom, sign] = term;
+  const int64_t step = atom.op() == Op::Div ? atom.arg(1).as_int().value_or(0) : 0;
+  if (step <= 0 || step > INT32_MAX || std::abs(sum.constant()) > INT32_MAX ||
+      std::abs(sign) != 1 || !atom.type().is_index())
+    return std::nullopt;
+  const Linear rest = sum - Linear::term(atom, sign);
+  return rest * step + Linear::of(atom.arg(0)) * sign + Linear(sign > 0 ? 0 : step - 1);
+}
+
 }  // namespace
 
 Analyzer::Analyzer(const Function& function, const Kernel& kernel) : thread_(kernel.thread) {
@@ -77,10 +88,8 @@ void Analyzer::assume_non_negative(const Linear& sum) {
       for (const Expr& arg : atom->args) assume_non_negative(rest + Linear::of(arg) * coefficient);
       break;
     }
-    const int64_t step = atom.op() == Op::Div ? atom.arg(1).as_int().value_or(0) : 0;
-    if (step > 0 && (coefficient == 1 || coefficient == -1)) {
-      const Linear numerator = Linear::of(atom.arg(0)) * coefficient;
-      assume_non_negative(rest * step + numerator + Linear(coefficient > 0 ? 0 : step - 1));
+    if (const auto plain = without_division(sum, {atom, coefficient})) {
+      assume_non_negative(*plain);
       break;
     }
   }
@@ -143,6 +152,11 @@ void Analyzer::enter(const Stmt& stmt) {
 
 bool Analyzer::is_non_negative(const Linear& sum) const {
   if (bounds(sum).low >= 0) return true;
+  if (facts_.empty()) return false;
+  if (sum.terms().size() == 1) {
+    const auto plain = without_division(sum, sum.terms()[0]);
+    if (plain && is_non_negative(*plain)) return true;
+  }
   const auto tried = static_cast<ptrdiff_t>(std::min(facts_.size(), kFactsTried));
   return std::any_of(facts_.rbegin(), facts_.rbegin() + tried, [&](const Linear& fact) {
     // Scale the fact so that it cancels one of the sum's terms.

@@ -233,7 +233,7 @@ class Blocking {
 
     // Other rounds too hold whole copies of a if they can.
     int64_t most = room / panels;
-    if (streams_b) most = std::min(most, std::max<int64_t>(terms / 4, 256 / bytes_));
+    if (streams_b) most = std::min(most, std::max<int64_t>(terms / 8, 256 / bytes_));
     const int64_t unit = t_.copies_a && most >= t_.depth ? t_.depth : least;
     const int64_t rounds = terms <= most ? 1 : ceil_div(terms, std::max(most / unit * unit, unit));
     const int64_t held = rounds == 1 ? terms : round_up(ceil_div(terms, rounds), unit);

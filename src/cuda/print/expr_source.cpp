@@ -6,6 +6,7 @@
 #include <bit>
 #include <cmath>
 
+#include "arith/linear.h"
 #include "cuda/kernel_state.h"
 #include "cuda/print/native_halves.h"
 #include "ir/walk.h"
@@ -98,7 +99,22 @@ std::string literal(const Scalar& value) {
 ExprSource::ExprSource(const Kernel& kernel, const BufferSet& constants, bool approximate,
                        std::set<std::string>& called)
     : kernel_(kernel), constants_(constants), approximate_(approximate), called_(called) {
+  for (const Buffer& each : kernel.buffers) {
+    if (each->scope == Scope::Local && each->type.is_bool() && static_shape(each)[0] == 1)
+      flags_.insert(each);
+  }
+  visit_exprs(kernel.body, [&](const Expr& node) {
+    if (node->buffer && node->buffer->base) flags_.erase(storage_of(node->buffer));
+  });
   visit(kernel.body, [&](const Stmt& stmt) {
+    if (stmt.kind() != StmtKind::Store) {
+      for_each_expr(stmt, [&](const Expr& expr) {
+        if (expr.op() == Op::Address) flags_.erase(storage_of(expr->buffer));
+      });
+    }
+    const auto* loop = stmt.as<For>();
+    if (loop != nullptr && loop->kind == LoopKind::Unrolled && loop->extent.as_int())
+      unrolled_[loop->variable] = *loop->extent.as_int();
     const Issue* move = as_issue(stmt, Meaning::Move);
     if (move == nullptr || move->instruction->bytes < 4)
       move = as_issue(stmt, Meaning::ConvertPair);
@@ -119,6 +135,10 @@ std::string c_type(DataType type) {
   if (type.bits <= 8) return type.is_signed() ? "signed char" : "unsigned char";
   if (type.bits == 16) return sign + "short";
   return sign + (type.bits == 32 ? "int" : "long long");
+}
+
+std::string ExprSource::element_type(const Buffer& buffer) const {
+  return flags_.contains(buffer) ? "int" : c_type(buffer->type);
 }
 
 std::string ExprSource::call(const std::string& function, const std::string& arguments) {
@@ -380,7 +400,39 @@ std::string ExprSource::whole_value(const Expr& expr) {
       !constants_.contains(storage_of(value->buffer)) || contains(value.arg(0), may_fault)) {
     return text(expr);
   }
-  return call("load_if", fmt::format("{}, &{}, {}", text(wanted), element(value), text(otherwise)));
+  return call("load_if", fmt::format("{}, {}, {}", without_branches(wanted), stepped_address(value),
+                                     text(otherwise)));
+}
+
+std::string ExprSource::without_branches(const Expr& condition) {
+  const auto needs_guard = [](const Expr& node) {
+    return node->buffer && (node->buffer->scope != Scope::Local || !node.arg(0).is_int(0));
+  };
+  const auto divides = [](const Expr& node) {
+    return node.op() >= Op::Div && node.op() <= Op::TruncMod && !node.arg(1).as_int();
+  };
+  if (condition.op() != Op::And || contains(condition.arg(1), needs_guard) ||
+      contains(condition.arg(1), divides))
+    return operand(condition, kTight);
+  return without_branches(condition.arg(0)) + " & " + without_branches(condition.arg(1));
+}
+
+std::string ExprSource::stepped_address(const Expr& load) {
+  constexpr int64_t kLongestStep = 1 << 20;
+  const Expr& index = load.arg(0);
+  if (!index.type().is_index()) return "&" + element(load);
+  const Linear whole = Linear::of(index);
+  Linear steps(whole.constant());
+  int64_t reach = std::abs(whole.constant());
+  for (const auto& [atom, stride] : whole.terms()) {
+    const auto counter = unrolled_.find(atom);
+    if (counter == unrolled_.end() || std::abs(stride) > kLongestStep) continue;
+    steps = steps + Linear::term(atom, stride);
+    reach += std::abs(stride) * counter->second;
+  }
+  if (steps.is_constant() || reach > kLongestStep) return "&" + element(load);
+  const Expr start = smalti::address(load->buffer, {(whole - steps).to_expr(index.type())});
+  return fmt::format("&{} + {}", element(start), operand(steps.to_expr(), kProduct));
 }
 
 std::string ExprSource::text(const Expr& expr) {
@@ -393,7 +445,7 @@ std::string ExprSource::text(const Expr& expr) {
       // One access by elements would split the array's words, into a register for each element.
       if (expr.type().bits < 32 && !expr.type().is_bool() && loaded_wide_.contains(expr->buffer))
         return call("part_of_word", names_.of(expr->buffer) + ", " + text(expr.arg(0)));
-      return element(expr);
+      return (flags_.contains(expr->buffer) ? "(bool)" : "") + element(expr);
     case Op::Address:
       return address(expr);
     case Op::Cast:

@@ -23,6 +23,8 @@ class ExprSource {
   std::string whole_value(const Expr& expr);
   /// The element of a Load or Address, as something that can be assigned to.
   std::string element(const Expr& expr);
+  /// The type with which a tile is declared.
+  std::string element_type(const Buffer& buffer) const;
   /// A call to a function of the prelude.
   std::string call(const std::string& function, const std::string& arguments);
   NameTable& names() { return names_; }
@@ -42,12 +44,20 @@ class ExprSource {
   /// conversion that is written in assembly, and no load moves across a branch.
   bool is_better_eager(const Expr& choice) const;
   std::string infix(const Expr& expr);
+  /// A conjunction with `&`, as far as none of its parts guards the next.
+  std::string without_branches(const Expr& condition);
+  /// What unrolled loops add to the index stands apart, and so becomes the instruction's offset.
+  std::string stepped_address(const Expr& load);
 
   const Kernel& kernel_;
   const BufferSet& constants_;  ///< The tensors that nothing writes while the kernel runs.
   bool approximate_;
   std::set<std::string>& called_;
   BufferSet loaded_wide_;  ///< The Local arrays that are filled a word or more at a time.
+  /// Variables of type bool that are held in a word: a narrower register costs a second
+  /// instruction at each assignment.
+  BufferSet flags_;
+  ExprMap<int64_t> unrolled_;  ///< The counters of unrolled loops, with their extents.
   NameTable names_{"_"};
 };
 

@@ -64,15 +64,14 @@ template <typename T, typename U> __device__ inline T load_if(bool wanted, const
   unsigned long long wide = 0;
   memcpy(&wide, &start, sizeof(T));
   unsigned word = wide;
-  unsigned short half = wide;
 #define LOAD_IF(type, to) \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.nc." type " %0, [%2]; }" : to : "r"((int)wanted), "l"(from))
-  if constexpr (sizeof(T) == 1) LOAD_IF("u8", "+h"(half));
-  if constexpr (sizeof(T) == 2) LOAD_IF("b16", "+h"(half));
+  if constexpr (sizeof(T) == 1) LOAD_IF("u8", "+r"(word));
+  if constexpr (sizeof(T) == 2) LOAD_IF("u16", "+r"(word));
   if constexpr (sizeof(T) == 4) LOAD_IF("b32", "+r"(word));
   if constexpr (sizeof(T) == 8) LOAD_IF("b64", "+l"(wide));
 #undef LOAD_IF
-  wide = sizeof(T) == 8 ? wide : sizeof(T) == 4 ? word : half;
+  if (sizeof(T) < 8) wide = word;
   T value;
   memcpy(&value, &wide, sizeof(T));
   return value;

@@ -127,7 +127,7 @@ class KernelPrinter {
     }
     const BufferSet unset = unset_registers(kernel_.body);
     for (const Buffer& buffer : kernel_.buffers) {
-      const std::string type = c_type(buffer->type);
+      const std::string type = source_.element_type(buffer);
       if (buffer->scope == Scope::Shared) {
         line(fmt::format("{0}* const {1} = ({0}*)(shared + {2});", type, name(buffer),
                          kernel_.launch.shared_offsets.at(buffer)));

@@ -1,14 +1,13 @@
-// The native compiler neither merges nor moves a load that has a guard or stands in a branch. This
-// pass does both, for tensors that the kernel only reads. It needs per-thread code whose accesses
-// are not yet guarded, since those may be made anywhere.
+// The native compiler does not merge loads that have a guard or stand in a branch. This pass does,
+// for tensors that the kernel only reads. It needs per-thread code whose accesses are not yet
+// guarded, since those may be made anywhere.
 //
 // What many steps of unrolled loops load is loaded once, before them:
 //   unrolled s in 64: c[s] *= S[row(s), k]   ->   unrolled r in 2: held[r] = S[row, k]; ...
-// A load in a short branch of a loop goes before the branch, so that several can be in flight:
-//   if inside: sum += X[i]   ->   x = inside ? X[i] : 0; if inside: sum += x
 #include <algorithm>
 
 #include "cuda/passes.h"
+#include "cuda/threads/changes.h"
 #include "cuda/threads/vectorise.h"
 #include "ir/walk.h"
 #include "passes/access.h"
@@ -16,38 +15,6 @@
 
 namespace smalti::cuda {
 namespace {
-
-/// What a statement changes, and so which loads can be made before it.
-class Changes {
- public:
-  Changes(const Stmt& stmt, const BufferSet& written_tensors)
-      : tensors_(written_tensors),
-        written_(effects_of(stmt).writes),
-        defined_(variables_defined_in({stmt})) {}
-
-  /// The `counters` may differ.
-  bool spare(const Expr& expr, const ExprMap<int64_t>& counters = {}) const {
-    return !contains(expr, [&](const Expr& node) {
-      if (!node->buffer) return defined_.contains(node) && !counters.contains(node);
-      const Buffer& storage = storage_of(node->buffer);
-      // A tile may be read only where the program reads it.
-      if (storage->scope == Scope::Global) return tensors_.contains(storage);
-      return !held.contains(storage) &&
-             (written_.contains(storage) || storage->scope != Scope::Local ||
-              !std::ranges::all_of(node->args, [](const Expr& i) { return i.is_int(0); }));
-    });
-  }
-  bool allow(const Expr& node, const ExprMap<int64_t>& counters = {}) const {
-    return node.op() == Op::Load && node->buffer->scope == Scope::Global && spare(node, counters);
-  }
-
-  BufferSet held;  ///< Filled before the statement.
-
- private:
-  const BufferSet& tensors_;
-  BufferSet written_;
-  ExprSet defined_;
-};
 
 /// Shares the loads of one nest of unrolled loops.
 class Sharer {
@@ -190,70 +157,6 @@ Block share_in_nests(Lowering& state, const Block& block, const BufferSet& writt
   return out;
 }
 
-/// Adds the branch to `out`, after the loads that it is sure to make on either side.
-void lift_loads(const Stmt& stmt, const BufferSet& written, Block& out) {
-  const Changes changes(stmt, written);
-  const Expr& condition = stmt.as<If>()->condition;
-  Expr taken = condition;
-  ExprMap<Expr> lifted;
-  const std::function<Expr(const Expr&)> lift = [&](const Expr& node) {
-    if (!node->reads_memory) return node;
-    const bool is_masked = node.op() == Op::Select && node.arg(2).op() == Op::Constant &&
-                           changes.allow(node.arg(1)) && changes.spare(node.arg(0));
-    if (is_masked || changes.allow(node)) {
-      const Expr value = is_masked ? select(taken && node.arg(0), node.arg(1), node.arg(2))
-                                   : select(taken, node, constant({node.type(), 0}));
-      Expr& name = lifted[value];
-      if (!name.defined())
-        out.push_back(stmt.with(Let{name = variable("loaded", node.type()), value}));
-      return name;
-    }
-    std::vector<Expr> args = node->args;
-    std::transform(args.begin(), is_lazy(node.op()) ? args.begin() + 1 : args.end(), args.begin(),
-                   lift);
-    return with_args(node, args);
-  };
-  const Stmt rest = map_bodies(stmt, [&](const Block& side) {
-    Block result;
-    for (const Stmt& each : side) result.push_back(map_exprs(each, lift));
-    taken = !condition;
-    return result;
-  });
-  out.push_back(rest);
-}
-
-bool is_short_branch(const Stmt& stmt) {
-  constexpr int kMostStatements = 12;
-  const auto* branch = stmt.as<If>();
-  if (branch == nullptr || contains(branch->condition, [](const Expr& node) {
-        return node->buffer && node->buffer->scope <= Scope::Shared;
-      })) {
-    return false;
-  }
-  int count = 0;
-  return !contains({stmt}, [&](const Stmt& each) {
-    const auto* store = each.as<Store>();
-    return ++count > kMostStatements ||
-           (each.kind() > StmtKind::Store && each.kind() != StmtKind::If) ||
-           (store != nullptr && store->target->buffer->scope <= Scope::Shared);
-  });
-}
-
-Block lift_in_loops(const Block& block, const BufferSet& written, bool in_loop) {
-  Block out;
-  for (const Stmt& stmt : block) {
-    const Stmt inside = map_bodies(stmt, [&](const Block& body) {
-      return lift_in_loops(body, written, in_loop || stmt.kind() == StmtKind::For);
-    });
-    if (in_loop && is_short_branch(inside)) {
-      lift_loads(inside, written, out);
-    } else {
-      out.push_back(inside);
-    }
-  }
-  return out;
-}
-
 }  // namespace
 
 void share_loads(Lowering& state) {
@@ -261,8 +164,7 @@ void share_loads(Lowering& state) {
   Analyzer analyzer(state.function, state.kernel);
   const int64_t room = state.footprint.fragment_registers > 128 ? 8 : 40;
   const Block body = state.kernel.body;
-  state.kernel.body =
-      lift_in_loops(share_in_nests(state, body, written, analyzer, room), written, false);
+  state.kernel.body = share_in_nests(state, body, written, analyzer, room);
 }
 
 }  // namespace smalti::cuda
