@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import time
 import warnings
@@ -78,11 +79,14 @@ class _Gpu:
         on_device = self.torch.autograd.DeviceType.CUDA
         kernels = [event for event in profile.events() if event.device_type == on_device]
         times: list[float] = []
+        busy_until = -math.inf  # A kernel that launches early waits beside the one before it.
         for kernel in sorted(kernels, key=lambda event: event.time_range.start):
+            start, end = kernel.time_range.start, kernel.time_range.end
             if "FillFunctor<short>" in kernel.name:
                 times.append(0.0)
             elif times:
-                times[-1] += kernel.time_range.elapsed_us() / 1e3
+                times[-1] += max(end - max(start, busy_until), 0) / 1e3
+            busy_until = max(busy_until, end)
         if 0 < len(times) <= runs and any(times):
             return [each for each in times if each]
         warnings.warn("CUPTI gave no kernel times, so CUDA events are used", stacklevel=3)

@@ -61,6 +61,8 @@ struct Lowering {
   bool has_producer = false;
   std::vector<Ring> rings;
   BufferSet staged;         ///< The shared tiles whose first axis is a pipeline's stages.
+  /// The fragments whose every value goes into a reduction as it is made, and needs no register.
+  BufferSet fleeting;
   bool persistent = false;  ///< Each block runs the two roles for many points of the grid.
   std::array<int, 3> cluster{1, 1, 1};  ///< The neighbours that share loads, along each grid axis.
   int resident_blocks = 1;              ///< On one multiprocessor, as far as they can be foreseen.

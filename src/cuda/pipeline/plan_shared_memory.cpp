@@ -118,7 +118,7 @@ Arrangement place(const Lowering& state, const BufferMap<Span>& spans, bool may_
 int64_t peak_registers(const Lowering& state, const BufferMap<Span>& spans) {
   std::map<int, int64_t> changes;
   for (const auto& [buffer, span] : spans) {
-    if (buffer->scope != Scope::Fragment) continue;
+    if (buffer->scope != Scope::Fragment || state.fleeting.contains(buffer)) continue;
     const int64_t count = registers_for(state.layout(buffer), buffer->type);
     // A statement's result can take over the registers of an operand that it uses last.
     changes[span.first] += count;

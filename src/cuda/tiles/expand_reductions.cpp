@@ -7,6 +7,9 @@
 #include <cmath>
 
 #include "cuda/passes.h"
+#include "ir/walk.h"
+#include "passes/access.h"
+#include "passes/liveness.h"
 #include "passes/tile_loops.h"
 
 namespace smalti::cuda {
@@ -145,9 +148,33 @@ class ReductionExpander {
   int64_t parts_ = 1;  ///< The partial results of an element that shuffles cannot merge.
 };
 
+/// Notes how each fragment is read: by a Reduce just after the loop that fills it, or otherwise.
+void sort_reads(const Block& block, BufferSet& at_once, BufferSet& otherwise) {
+  for (size_t i = 0; i < block.size(); ++i) {
+    const Stmt& stmt = block[i];
+    const auto* reduce = stmt.as<Reduce>();
+    const bool is_fresh = reduce != nullptr && i > 0 && block[i - 1].kind() == StmtKind::Parallel &&
+                          overwrites(block[i - 1], reduce->source.buffer());
+    for (const Buffer& tile : own_effects(stmt).reads)
+      (is_fresh && tile == reduce->source.buffer() ? at_once : otherwise).insert(tile);
+    for_each_body(stmt, [&](const Block& body) { sort_reads(body, at_once, otherwise); });
+  }
+}
+
 }  // namespace
 
 void expand_reductions(Lowering& state) {
+  BufferSet held;
+  sort_reads(state.kernel.body, state.fleeting, held);
+  // What is only loaded is in flight all at once.
+  visit(state.kernel.body, [&](const Stmt& stmt) {
+    const auto* store = stmt.as<Store>();
+    if (store != nullptr && contains(store->value, [](const Expr& node) {
+          return node->buffer && node->buffer->scope == Scope::Global;
+        }))
+      held.insert(store->target->buffer);
+  });
+  for (const Buffer& tile : held) state.fleeting.erase(tile);
   state.rewrite([&](const Stmt& stmt, const Site& site, Block& out) {
     if (stmt.kind() != StmtKind::Reduce) return out.push_back(stmt);
     ReductionExpander(state, stmt, site).expand(out);
