@@ -13,7 +13,8 @@ namespace {
 /// Only the innermost facts are tried, which keeps proofs cheap in deeply nested code.
 constexpr size_t kFactsTried = 24;
 
-/// If `term` of `sum` is a quotient by a constant: a sum without it that is >= 0 just when `sum` is.
+/// If `term` of `sum` is a quotient by a constant: a sum without it that is >= 0 just when `sum`
+/// is.
 std::optional<Linear> without_division(const Linear& sum, const Term& term) {
   const auto& [atom, sign] = term;
   const int64_t step = atom.op() == Op::Div ? atom.arg(1).as_int().value_or(0) : 0;

@@ -16,9 +16,9 @@ bool splits_factors(const Machine& machine, const CompileOptions& options) {
 bool goes_by_parts(const Gemm& gemm, std::string_view pinned, const Machine& machine,
                    const CompileOptions& options) {
   constexpr int64_t kDeepestFragment = 256;
-  const bool is_legal = gemm.a.type() == kFloat32 && gemm.b.type() == kFloat32 &&
-                        gemm.c.type() == kFloat32 && gemm.k() % 16 == 0 &&
-                        gemm.b.scope() == Scope::Shared && !gemm.self_timed &&
+  const bool is_legal = (gemm.a.type() == kFloat32 || gemm.a.type() == kBFloat16) &&
+                        gemm.b.type() == kFloat32 && gemm.c.type() == kFloat32 &&
+                        gemm.k() % 16 == 0 && gemm.b.scope() == Scope::Shared && !gemm.self_timed &&
                         (gemm.a.scope() == Scope::Shared || gemm.k() <= kDeepestFragment) &&
                         machine.offers("mma.m16n8k16.f32.bf16.bf16");
   if (!pinned.empty()) return is_legal && (std::string(pinned) + " ").starts_with(kByParts);
@@ -27,7 +27,13 @@ bool goes_by_parts(const Gemm& gemm, std::string_view pinned, const Machine& mac
          gemm.m() * gemm.n() >= 12 * (gemm.m() + gemm.n());
 }
 
+bool holds_parts_of_b(const Gemm& gemm) {
+  return gemm.a.type() == kBFloat16 && gemm.m() < 64 && gemm.n() <= 64 && gemm.n() % 32 == 0;
+}
+
 int64_t depth_of_parts(const Gemm& gemm) {
+  constexpr int64_t kMostHeld = 8192;
+  if (holds_parts_of_b(gemm)) return std::gcd(gemm.k(), kMostHeld / gemm.n());
   if (gemm.a.scope() != Scope::Shared) return gemm.k();
   return std::gcd(gemm.k(), kLongestPartsSum);
 }

@@ -17,6 +17,9 @@ bool splits_factors(const Machine& machine, const CompileOptions& options);
 /// Whether the product has that cover. `pinned` is what its plan names.
 bool goes_by_parts(const Gemm& gemm, std::string_view pinned, const Machine& machine,
                    const CompileOptions& options);
+/// Whether the parts of b stay in registers, with each warp on columns of its own. That suits a
+/// product too small for wgmma whose a needs no splitting.
+bool holds_parts_of_b(const Gemm& gemm);
 /// How much of k is split at once.
 int64_t depth_of_parts(const Gemm& gemm);
 

@@ -60,7 +60,7 @@ struct Lowering {
   /// consumers'.
   bool has_producer = false;
   std::vector<Ring> rings;
-  BufferSet staged;         ///< The shared tiles whose first axis is a pipeline's stages.
+  BufferSet staged;  ///< The shared tiles whose first axis is a pipeline's stages.
   /// The fragments whose every value goes into a reduction as it is made, and needs no register.
   BufferSet fleeting;
   bool persistent = false;  ///< Each block runs the two roles for many points of the grid.

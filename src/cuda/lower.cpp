@@ -56,6 +56,7 @@ const std::vector<Step>& fitting_steps() {
       {"orient_tiles", orient_tiles},
       {"keep_in_registers", keep_in_registers},
       {"confine_fragments", confine_fragments},
+      {"forward_factors", forward_factors},
       {"cover_products", cover_products},
       // Matrix instructions fix layouts, and everything else adapts to them.
       {"select_matrix_instructions", select_matrix_instructions},

@@ -16,6 +16,7 @@ void reshape_loops(Lowering& state);
 void orient_tiles(Lowering& state);
 void keep_in_registers(Lowering& state);
 void confine_fragments(Lowering& state);
+void forward_factors(Lowering& state);
 void cover_products(Lowering& state);
 void select_matrix_instructions(Lowering& state);
 void forward_stores(Lowering& state);

@@ -115,6 +115,17 @@ TEST_F(AnalyzerTest, KnowsThatATileStartsInsideADynamicSize) {
   EXPECT_FALSE(analyzer.prove(block * 128 + 1 < n));
 }
 
+TEST_F(AnalyzerTest, BoundsAQuotientByWhatIsKnownOfItsNumerator) {
+  const Expr a = variable("a");
+  const Expr b = variable("b");
+  analyzer.assume(a * 64 + b < 90);
+  analyzer.assume(a * 64 + b >= 30);
+  EXPECT_TRUE(analyzer.prove((a * 64 + b) / 30 < 3));
+  EXPECT_TRUE(analyzer.prove((a * 64 + b) / 30 >= 1));
+  EXPECT_FALSE(analyzer.prove((a * 64 + b) / 29 < 3));
+  EXPECT_FALSE(analyzer.prove((a * 64 + b) / 31 >= 1));
+}
+
 TEST_F(AnalyzerTest, ForgetsWhatAScopeLearnt) {
   {
     const Analyzer::Scope scope(analyzer);

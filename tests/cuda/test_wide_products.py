@@ -147,3 +147,65 @@ def test_float64_runs_on_the_tensor_cores(gpu, order):
     c, cover = multiplied(gpu, a, b, (64, 32, 16), order)
     assert cover.startswith("mma.m8n8k4" if gpu.endswith("sm_80") else "mma.m16n8k8")
     assert error_of(c, a, b) < 2**-50
+
+
+def normed_product(rows, columns, dtype, overwrites_tile=False):
+    """x @ w.T beside the sums of x's squares, with x widened in registers."""
+
+    @T.prim_func
+    def main(
+        X: T.Tensor((rows, 512), dtype),
+        W: T.Tensor((columns, 512), T.float32),
+        C: T.Tensor((rows, columns), T.float32),
+        S: T.Tensor((rows, 4), T.float32),
+    ):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((rows, 128), dtype)
+            w = T.alloc_shared((columns, 128), T.float32)
+            narrow, x = T.alloc_fragment(tile.shape, dtype), T.alloc_fragment(tile.shape, T.float32)
+            c, squares = T.alloc_fragment(C.shape, T.float32), T.alloc_fragment(S.shape, T.float32)
+            T.clear(c)
+            T.clear(squares)
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(X[0, k * 128], tile)
+                T.copy(W[0, k * 128], w)
+                T.copy(tile, narrow)
+                if overwrites_tile:
+                    T.clear(tile)
+                T.copy(narrow, x)
+                for step in range(32):
+                    for i, j in T.Parallel(rows, 4):
+                        squares[i, j] += x[i, step * 4 + j] * x[i, step * 4 + j]
+                T.gemm(x, w, c, transpose_B=True)
+            T.copy(c, C)
+            T.copy(squares, S)
+
+    return main
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "dtype", "overwrites_tile"),
+    [
+        (32, 32, "bfloat16", False),
+        (16, 64, "bfloat16", False),
+        (64, 24, "bfloat16", False),
+        (32, 32, "float16", False),
+        (32, 32, "bfloat16", True),
+    ],
+)
+@pytest.mark.parametrize("odd", [1, np.inf])
+def test_a_widened_copy_of_a_tile_is_read_from_the_tile(
+    gpu, rows, columns, dtype, overwrites_tile, odd
+):
+    x, w = factors(rows, columns, 512)
+    x[3, 300], w[300] = odd, 1
+    x = x.astype(getattr(ml_dtypes, dtype, dtype))
+    c, squares = np.zeros((rows, columns), np.float32), np.zeros((rows, 4), np.float32)
+    kernel = gpu.run(
+        normed_product(rows, columns, dtype, overwrites_tile), x, w.T.copy(), c, squares
+    )
+    wide = x.astype(np.float64)
+    np.testing.assert_allclose(c[3], wide[3] @ w, atol=1e-4)
+    assert error_of(c[4:], wide[4:], w) < 2**-23
+    np.testing.assert_allclose(squares, (wide**2).reshape(rows, -1, 4).sum(1), rtol=1e-5)
+    assert ("x is converted" in kernel.explain()) == overwrites_tile

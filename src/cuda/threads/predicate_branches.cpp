@@ -60,7 +60,8 @@ bool is_short_branch(const Stmt& stmt) {
   int count = 0;
   return !contains({stmt}, [&](const Stmt& each) {
     const auto* store = each.as<Store>();
-    return ++count > kMostStatements || (each.kind() > StmtKind::Store && each.kind() != StmtKind::If) ||
+    return ++count > kMostStatements ||
+           (each.kind() > StmtKind::Store && each.kind() != StmtKind::If) ||
            (store != nullptr && store->target->buffer->scope <= Scope::Shared);
   });
 }

@@ -27,7 +27,8 @@ BufferSet walked_by_rows(const Block& body) {
     (is_walked ? walked : others).insert(node->buffer);
   });
   visit(body, [&](const Stmt& stmt) {
-    if (stmt.kind() != StmtKind::Parallel && is_collective(stmt)) others.merge(own_effects(stmt).reads);
+    if (stmt.kind() != StmtKind::Parallel && is_collective(stmt))
+      others.merge(own_effects(stmt).reads);
   });
   for (const Buffer& tile : others) walked.erase(tile);
   return walked;
@@ -49,7 +50,7 @@ void choose_shared_layouts(Lowering& state) {
     const Shape shape = static_shape(tile);
     const bool may_swizzle = shape.size() >= 2 && shape[shape.size() - 2] % 8 == 0 &&
                              !exposed.contains(tile) && !by_threads.touches(tile) &&
- !walked.contains(tile);
+                             !walked.contains(tile);
     const int width = may_swizzle ? widest_swizzle(shape.back(), tile->type) : 0;
     state.kernel.layouts[tile] =
         (width != 0 ? swizzled_layout(shape, tile->type.bits, width) : Layout::local(shape))

@@ -355,7 +355,7 @@ void select_matrix_instructions(Lowering& state) {
     const size_t notes = state.notes.size();
     std::string name;
     append(out, splitter.split(stmt, site.in_loop, [&](const Stmt& each, Block& inner) {
-      const bool is_part = each.as<Gemm>()->a.type() == kBFloat16;
+      const bool is_part = each.as<Gemm>()->b.type() == kBFloat16;
       const std::string found =
           Selector(state, exposed, each, site, inner, is_part ? pinned : "scalar").run();
       if (is_part) name = found;

@@ -55,6 +55,13 @@ std::vector<Region> FactorSplitter::parts_of(const Stmt& stmt, const Region& fac
       return Block{stmt.with(store(point))};
     }));
   };
+  if (factor.type() == kBFloat16) {
+    each([&](const auto& at) {
+      const Expr value = cast(kFloat32, load(factor.at(at[0], at[1], false)));
+      return Store{largest_, maximum(load(largest_), apply(Op::Abs, {value}))};
+    });
+    return {factor};
+  }
   const Region rest = tile(kFloat32, Scope::Fragment);
   each([&](const auto& at) { return Store{rest.at(at), load(factor.at(at[0], at[1], false))}; });
   each([&](const auto& at) {
@@ -80,8 +87,10 @@ std::vector<Region> FactorSplitter::parts_of(const Stmt& stmt, const Region& fac
 Block FactorSplitter::add_chunk(const Stmt& stmt, const Gemm& chunk, int64_t depth,
                                 const Select& select) {
   Block out;
+  const bool holds_b = cost::holds_parts_of_b(chunk);
   const std::vector<Region> a = parts_of(stmt, chunk.a, Scope::Fragment, out);
-  const std::vector<Region> b = parts_of(stmt, chunk.b, Scope::Shared, out);
+  const std::vector<Region> b =
+      parts_of(stmt, chunk.b, holds_b ? Scope::Fragment : Scope::Shared, out);
   const Expr is_odd = ne(load(left_over_), 0) || load(largest_) > float_constant(kFloat32, 0x1p60);
   out.push_back(stmt.with(If{is_odd, {stmt.with(Atomic{AtomicOp::Or, is_unfit_, 1})}}));
   const Expr is_unfit = variable("is_unfit", kBool);
@@ -92,6 +101,7 @@ Block FactorSplitter::add_chunk(const Stmt& stmt, const Gemm& chunk, int64_t dep
   exact.c = Region::whole(state_.kernel.allocate(chunk.c.buffer()->name + "_step", kFloat32,
                                                  Scope::Fragment, shape, stmt.location()));
   exact.clear = bool_constant(true);
+  if (holds_b) exact.policy = WarpPolicy::FullCol;
   const auto add_step = [&](const Expr& clears) {
     return parallel_loop(stmt.location(), shape, [&](const std::vector<Expr>& point) {
       const Expr sum = chunk.c.at(point[0], point[1], false);
