@@ -239,7 +239,9 @@ PagedTiles OperatorTiles::paged_attention(const AttentionKind& kind, const Paged
                          std::max(ceil_div(sizes.tokens, tiles.queries / group), sizes.sequences);
   if (!tiles.warps_share_keys) return {tiles, group, parts_for(machine.cores, blocks, sizes.keys)};
   // Decoding waits for memory, so a block gains from having a single tile of keys.
-  const int64_t resident = 2 * bytes <= machine.memory("shared").bytes ? 2 : 1;
+  // Where each core has one already, a second gains less from few keys than their merging takes.
+  const bool is_filled = 8 * blocks >= 7 * machine.cores && sizes.keys <= 32 * tiles.keys;
+  const int64_t resident = !is_filled && 2 * bytes <= machine.memory("shared").bytes ? 2 : 1;
   return {tiles, group, parts_for(resident * machine.cores, blocks, sizes.keys, tiles.keys)};
 }
 

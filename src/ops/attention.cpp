@@ -186,9 +186,12 @@ TensorView Operators::attend(const Context& context, AttentionLaunch call, Tenso
   if (call.parts > 1) {
     const auto [merged, merged_logs] = allocate(call.rows, type);
     const Shape flat{by_parts[0], by_parts[2]};
+    const int64_t most = call.parts <= 4 ? 4 : call.parts <= 16 ? 16 : programs::kMostParts;
     launch(context,
-           kernel({"merge_attention", {code_of(type), code_of(call.starts_early)}},
-                  [&] { return programs::merge_attention(outer_type(type), call.starts_early); }),
+           kernel({"merge_attention", {code_of(type), most, code_of(call.starts_early)}},
+                  [&] {
+                    return programs::merge_attention(outer_type(type), most, call.starts_early);
+                  }),
            {out, logs, reshaped(merged, with_size(flat)), reshaped(merged_logs, flat)});
     out = merged;
     logs = merged_logs;

@@ -107,8 +107,8 @@ PrimFunc attention(const AttentionKind& kind, const AttentionTiles& tiles,
   });
 }
 
-PrimFunc merge_attention(DataType type, bool starts_early) {
-  constexpr int64_t kWidth = 64;
+PrimFunc merge_attention(DataType type, int64_t most_parts, bool starts_early) {
+  constexpr int64_t kWidth = 128;
   const DataType sum = sum_type(type);
   return T::prim_func("merge_attention", [&] {
     const Value heads = T::dynamic("heads");
@@ -120,29 +120,37 @@ PrimFunc merge_attention(DataType type, bool starts_early) {
     const Buffer result = T::Tensor("Out", {heads, queries, size}, type);
     const Buffer logs = T::Tensor("Logs", {heads, queries}, sum);
     const Value nothing = -T::infinity(sum);
-    for (auto [bx, by] : T::Kernel(heads * queries, ceil_div(size, kWidth))) {
+    for (auto [bx, by, bz] : T::Kernel(queries, heads, ceil_div(size, kWidth))) {
+      const Value query = bx;
+      const Value head = by;
       if (starts_early) T::annotate_plan({.early_launch = true});
-      const Value head = bx / queries;
-      const Value query = bx % queries;
-      const Buffer terms = T::alloc_fragment("terms", {kMostParts, kWidth}, sum);
-      const Buffer weights = T::alloc_fragment("weights", {kMostParts}, sum);
-      const Buffer peak = T::alloc_fragment("peak", {1}, sum);
-      const Buffer total = T::alloc_fragment("total", {1}, sum);
-      const Buffer merged = T::alloc_fragment("merged", {kWidth}, sum);
       T::annotate_safe_value(partial_logs, nothing);
-      for (auto [i, j] : T::Parallel(kMostParts, kWidth))
-        terms(i, j) = partial(head, i, query, by * kWidth + j);
-      for (auto i : T::Parallel(kMostParts)) weights(i) = partial_logs(head, i, query);
-      T::reduce_max(weights, peak);
-      for (auto i : T::Parallel(kMostParts))
-        weights(i) = T::if_then_else(weights(i) == nothing, 0, T::exp(weights(i) - peak(0)));
-      T::reduce_sum(weights, total);
-      for (auto [i, j] : T::Parallel(kMostParts, kWidth)) terms(i, j) *= weights(i);
-      T::reduce_sum(terms, merged, {.dim = 0});
+      std::vector<Buffer> terms;
+      for (int64_t part = 0; part < most_parts; ++part) {
+        terms.push_back(T::alloc_fragment("terms", {kWidth}, sum));
+        for (auto j : T::Parallel(kWidth))
+          terms[part](j) = partial(head, part, query, bz * kWidth + j);
+      }
+      // Each thread works the weights out for itself, which is sooner done than sharing them.
+      std::vector<Value> weights;
+      Value peak = nothing;
+      for (int64_t part = 0; part < most_parts; ++part) {
+        weights.push_back(T::let("log", partial_logs(head, part, query)));
+        peak.rebind(T::let("peak", T::max(peak, weights.back())));
+      }
+      Value total = T::cast(0, sum);
+      for (Value& weight : weights) {
+        weight.rebind(
+            T::let("weight", T::if_then_else(weight == nothing, 0, T::exp(weight - peak))));
+        total.rebind(T::let("total", total + weight));
+      }
       for (auto j : T::Parallel(kWidth)) {
-        result(head, query, by * kWidth + j) =
-            T::if_then_else(total(0) == 0, 0, merged(j) / total(0));
-        T::If(by == 0 && j == 0, [&] { logs(head, query) = peak(0) + T::log(total(0)); });
+        const Value column = bz * kWidth + j;
+        Value merged = T::cast(0, sum);
+        for (int64_t part = 0; part < most_parts; ++part)
+          merged.rebind(T::let("merged", merged + terms[part](j) * weights[part]));
+        result(head, query, column) = T::if_then_else(total == 0, 0, merged / total);
+        T::If(column == 0, [&] { logs(head, query) = peak + T::log(total); });
       }
     }
   });

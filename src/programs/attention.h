@@ -58,7 +58,7 @@ PrimFunc attention(const AttentionKind& kind, const AttentionTiles& tiles,
 /// That may share the keys of one head.
 inline constexpr int64_t kMostParts = 64;
 /// (partial results, their log-sums, result, log-sums), all with heads and batch as one axis.
-/// It may start early if the kernel before it does.
-PrimFunc merge_attention(DataType type, bool starts_early);
+/// There are up to `most_parts` parts. It may start early if the kernel before it does.
+PrimFunc merge_attention(DataType type, int64_t most_parts, bool starts_early);
 
 }  // namespace smalti::programs

@@ -66,7 +66,7 @@ def test_nested_branches_choose_as_written(target, dtype):
 def test_a_window_is_loaded_from_one_address_with_no_branch():
     body = body_of(pooling("float16"))
     assert body.count("if (") == 1, "only the program's test of n is left"
-    (load,) = re.findall(r"load_if\(.*", body)
+    (load,) = re.findall(r"load_if<.*", body)
     assert "&&" not in load
     assert re.search(r"\] \+ \(\w+ \* 11 \+ \w+ - 12\)", load)
 

@@ -400,8 +400,10 @@ std::string ExprSource::whole_value(const Expr& expr) {
       !constants_.contains(storage_of(value->buffer)) || contains(value.arg(0), may_fault)) {
     return text(expr);
   }
-  return call("load_if", fmt::format("{}, {}, {}", without_branches(wanted), stepped_address(value),
-                                     text(otherwise)));
+  called_.insert("load_if");
+  // Until the wait for it, the previous kernel may write the tensor.
+  return fmt::format("load_if<{}>({}, {}, {})", !kernel_.launch.starts_early,
+                     without_branches(wanted), stepped_address(value), text(otherwise));
 }
 
 std::string ExprSource::without_branches(const Expr& condition) {

@@ -50,7 +50,7 @@ class ExprSource {
   std::string stepped_address(const Expr& load);
 
   const Kernel& kernel_;
-  const BufferSet& constants_;  ///< The tensors that nothing writes while the kernel runs.
+  const BufferSet& constants_;  ///< The tensors that the kernel does not write.
   bool approximate_;
   std::set<std::string>& called_;
   BufferSet loaded_wide_;  ///< The Local arrays that are filled a word or more at a time.

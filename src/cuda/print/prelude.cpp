@@ -59,18 +59,21 @@ __device__ inline long long divide_by_word(long long a, int b, bool gives_quotie
 })"},
     Definition{"load_if",
                R"(// A branch around the load would keep it from starting beside its neighbours.
-template <typename T, typename U> __device__ inline T load_if(bool wanted, const T* from, U otherwise) {
+template <bool IsConstant, typename T, typename U>
+__device__ inline T load_if(bool wanted, const T* from, U otherwise) {
   const T start = otherwise;
   unsigned long long wide = 0;
   memcpy(&wide, &start, sizeof(T));
   unsigned word = wide;
-#define LOAD_IF(type, to) \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.nc." type " %0, [%2]; }" : to : "r"((int)wanted), "l"(from))
+#define LOAD_AS(form, to) \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global." form " %0, [%2]; }" : to : "r"((int)wanted), "l"(from))
+#define LOAD_IF(type, to) { if constexpr (IsConstant) LOAD_AS("nc." type, to); else LOAD_AS(type, to); }
   if constexpr (sizeof(T) == 1) LOAD_IF("u8", "+r"(word));
   if constexpr (sizeof(T) == 2) LOAD_IF("u16", "+r"(word));
   if constexpr (sizeof(T) == 4) LOAD_IF("b32", "+r"(word));
   if constexpr (sizeof(T) == 8) LOAD_IF("b64", "+l"(wide));
 #undef LOAD_IF
+#undef LOAD_AS
   if (sizeof(T) < 8) wide = word;
   T value;
   memcpy(&value, &wide, sizeof(T));

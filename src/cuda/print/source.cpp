@@ -46,13 +46,11 @@ SourceLocation as_ptx_takes_it(const SourceLocation& location) {
   return std::make_shared<const SourceLine>(std::move(line));
 }
 
-/// With __restrict__ on what is written, the compiler could move accesses across barriers; and on
-/// anything, across the wait for the previous kernel (programmatic dependent launch).
-BufferSet constant_tensors(const Function& function, const Kernel& kernel) {
+BufferSet unwritten_tensors(const Function& function, const Kernel& kernel) {
   const BufferSet written = written_tensors(function, kernel);
   BufferSet constants;
   for (const Buffer& tensor : kernel.launch.tensors) {
-    if (!written.contains(tensor) && !kernel.launch.starts_early) constants.insert(tensor);
+    if (!written.contains(tensor)) constants.insert(tensor);
   }
   return constants;
 }
@@ -64,7 +62,7 @@ class KernelPrinter {
       : kernel_(kernel),
         machine_(machine),
         location_(options.line_info ? kernel.location : nullptr),
-        constants_(constant_tensors(function, kernel)),
+        constants_(unwritten_tensors(function, kernel)),
         source_(kernel, constants_, options.approximate_functions || options.fast_math, called) {}
 
   std::string print() {
@@ -99,7 +97,9 @@ class KernelPrinter {
   std::vector<std::string> parameters() {
     std::vector<std::string> list;
     for (const Buffer& tensor : kernel_.launch.tensors) {
-      const bool may_change = !constants_.contains(tensor);
+      // With __restrict__ on what is written, the compiler could move accesses across barriers; and
+      // on anything, across the wait for the previous kernel (programmatic dependent launch).
+      const bool may_change = !constants_.contains(tensor) || kernel_.launch.starts_early;
       list.push_back(fmt::format(fmt::runtime(may_change ? "{}* {}" : "const {}* __restrict__ {}"),
                                  c_type(tensor->type), name(tensor)));
     }
