@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks import contests as shared
-from benchmarks import model_contests
+from benchmarks import model_contests, sparse_contests
 from benchmarks.comparison import Contest, Work
 from benchmarks.contests import TOLERANCES, Shape
 from smalti import ops
@@ -257,6 +257,7 @@ def contests() -> dict[str, Callable[[], Contest]]:
     for shape in DECODE_SHAPES:
         add("decode attention", shape, "", decode, shape)
     model_contests.add_contests(add)
+    sparse_contests.add_contests(add)
     by_rows = {
         "softmax": shared.softmax,
         "RMS norm": shared.rms_norm,

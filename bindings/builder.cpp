@@ -44,7 +44,8 @@ void issue(Builder& builder, Name name, Indices operands) {
 /// The name of the warp-wide matrix instruction for those types, with that (m, n, k).
 std::optional<std::string> matrix_instruction(Name a, Name b, Name sum, const Shape& space) {
   for (const Handle<Instruction>& entry : instruction_table()) {
-    if (entry->meaning != Meaning::MultiplyAccumulate || !entry->is_ptx) continue;
+    if (entry->meaning != Meaning::MultiplyAccumulate || !entry->is_ptx || entry->is_sparse)
+      continue;
     const std::vector<Operand>& operands = entry->operands;
     if (entry->space == space && operands[0].type == type_named(sum) &&
         operands[1].type == type_named(a) && operands[2].type == type_named(b)) {
@@ -232,12 +233,18 @@ void bind_tile_operations(BuilderClass& builder) {
              b.copy(source, destination, {atomic_named(op)});
            })
       .def("fill", &Builder::fill)
-      .def("gemm",
-           [](Builder& builder, const Slice& a, const Slice& b, const Slice& c, bool transpose_a,
-              bool transpose_b, const Expr& clear, Name policy, bool self_timed) {
-             const auto warps = enumerator<WarpPolicy>(policy, {"Square", "FullRow", "FullCol"});
-             builder.gemm(a, b, c, {transpose_a, transpose_b, clear, warps, self_timed});
-           })
+      .def(
+          "gemm",
+          [](Builder& builder, const Slice& a, const Slice& b, const Slice& c, bool transpose_a,
+             bool transpose_b, const Expr& clear, Name policy, bool self_timed,
+             const std::optional<Slice>& metadata, bool transpose_metadata) {
+            const auto warps = enumerator<WarpPolicy>(policy, {"Square", "FullRow", "FullCol"});
+            builder.gemm(
+                a, b, c,
+                {transpose_a, transpose_b, clear, warps, self_timed, metadata, transpose_metadata});
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+          nb::arg().none(), nb::arg())
       .def("reduce",
            [](Builder& b, Name op, const Slice& source, const Slice& destination, int axis,
               bool clear, bool absolute, bool propagate_nan) {

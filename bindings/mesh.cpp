@@ -12,6 +12,7 @@
 #include "mesh/simulate/replay.h"
 #include "mesh/simulate/simulator.h"
 #include "mesh/simulate/threads.h"
+#include "passes/sparse_products.h"
 
 namespace smalti::python {
 namespace {
@@ -41,8 +42,8 @@ std::vector<mesh::Plan> plan(const Function& function, const Machine& machine, s
   const auto family =
       enumerator<mesh::Family>(dataflow, {"any", "no-reuse", "multicast-1d", "multicast-2d"});
   const nb::gil_scoped_release release;
-  return mesh::plan(canonical_form(function, DeviceKind::Cpu).function, machine,
-                    {topk, family, fast_math, fidelity, sizes, block_floats, examples});
+  return mesh::plan(expand_sparse_products(canonical_form(function, DeviceKind::Cpu).function),
+                    machine, {topk, family, fast_math, fidelity, sizes, block_floats, examples});
 }
 
 /// The seconds, the DRAM bytes, the links and channels that carried any, the timeline, and the

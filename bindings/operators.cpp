@@ -80,8 +80,8 @@ HeldWeight inside(const HeldWeight& held, const nb::object& bytes, const Shape& 
 
 /// For each element of a GPU's unit of codes, row by row: the byte in which it starts, the byte in
 /// which it ends, and its first bit.
-std::vector<Shape> gpu_code_places(int bits, bool is_sparse) {
-  const programs::Unit unit = programs::gpu_unit({.is_sparse = is_sparse}, bits);
+std::vector<Shape> places_in(const programs::Unit& unit) {
+  const int bits = unit.bits;
   const v1::layout::Layout& layout = unit.layout;
   std::vector<Shape> places(product(layout.shape()));
   for (int64_t holder = 0; holder < unit.holders(); ++holder) {
@@ -269,7 +269,10 @@ void bind_operators(nb::module_& module) {
       .def("without_tensors", [](const HeldWeight& held) {
         return HeldWeight{held.weight, {}};
       });
-  module.def("gpu_code_places", gpu_code_places);
+  module.def("gpu_code_places", [](int bits, bool is_sparse) {
+    return places_in(programs::gpu_unit({.is_sparse = is_sparse}, bits));
+  });
+  module.def("gpu_position_places", [] { return places_in(programs::gpu_positions_unit()); });
   module.def("thread_count", thread_count);
   static PyMethodDef target{"imposed_target", imposed_target, METH_NOARGS, nullptr};
   module.attr("imposed_target") = nb::steal(PyCFunction_NewEx(&target, nullptr, nullptr));

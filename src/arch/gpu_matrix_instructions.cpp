@@ -61,7 +61,7 @@ Operand matrix(const std::string& name, DataType type, std::optional<Layout> lay
           .type = type,
           .count = layout ? static_cast<int>(layout->slot_count()) : 1,
           .written = name == "d",
-          .map = {name == "b" ? k : m, name == "a" ? k : n},
+          .map = {name == "b" ? k : m, name == "a" || name == "e" ? k : n},
           .layout = layout,
           .is_descriptor = !layout};
 }
@@ -133,6 +133,37 @@ Instruction wgmma(const Types& types, int64_t n, bool a_in_registers) {
   };
 }
 
+/// Of a warp's 16 rows, for one sparse instruction. At 16 bits two lanes of each four have it.
+Layout metadata_tile(DataType input) {
+  if (input.bits == 16) return {{16, 2}, {{2, 1, 1}, {2}, {8, 0, 1}}, {{2, 0, 8}}};
+  return {{16, 4}, {{2, 0, 8}, {2, 1, 2}, {8, 0, 1}}, {{2, 1, 1}}};
+}
+
+/// The same product over twice the steps of k, in the same time, with a 2:4 sparse `a`.
+Instruction sparse(Instruction entry) {
+  const auto replace = [](std::string& text, const std::string& old, const std::string& with) {
+    text.replace(text.find(old), old.size(), with);
+  };
+  const bool is_async = entry.meaning == Meaning::AsyncMultiplyAccumulate;
+  const DataType input = entry.operands[1].type;
+  const std::string half = fmt::format("k{}.", entry.space[2]);
+  const std::string whole = fmt::format("k{}.", entry.space[2] *= 2);
+  replace(entry.name, half, whole);
+  replace(entry.name, ".m", ".sp.m");
+  replace(entry.spelling, half, whole);
+  replace(entry.spelling, ".sync", ".sp.sync");
+  is_async ? replace(entry.spelling, "$b, p", "$b, $e, 0, p")
+           : replace(entry.spelling, ";", ", $e, 0;");
+  if (!is_async) {
+    entry.operands[2] =
+        matrix("b", input, warp_tile(8, entry.space[2], per_register(input)).select_axes({1, 0}));
+  }
+  const Layout warps = Layout::spatial({is_async ? 4 : 1, 1});
+  entry.operands.push_back(matrix("e", kUInt16, warps * metadata_tile(input)));
+  entry.is_sparse = true;
+  return entry;
+}
+
 Instruction ordering(std::string name, Meaning meaning, std::vector<Operand> operands,
                      std::string spelling) {
   return {.name = std::move(name),
@@ -150,12 +181,17 @@ std::vector<Instruction> gpu_matrix_instructions() {
   std::vector<Instruction> entries{mma(doubles, 8, 4), mma(doubles, 16, 4), mma(doubles, 16, 8)};
   for (const Types& types : tensor_core_types()) {
     const int64_t k = 256 / types.a.bits;
-    entries.push_back(mma(types, 16, k));
+    const bool has_sparse = types.a == types.b && types.a.bits <= 16 && types.d.bits == 32;
+    const auto add = [&](const Instruction& entry) {
+      entries.push_back(entry);
+      if (has_sparse) entries.push_back(sparse(entry));
+    };
+    add(mma(types, 16, k));
     if (types.a.bits == 16 || types.a.is_integer()) entries.push_back(mma(types, 16, k / 2));
     if (types.a.is_integer()) entries.push_back(mma(types, 8, k / 2));
     for (int64_t n = 8; n <= 256; n += types.a.is_integer() && n >= 32 ? 16 : 8) {
-      entries.push_back(wgmma(types, n, false));
-      entries.push_back(wgmma(types, n, true));
+      add(wgmma(types, n, false));
+      add(wgmma(types, n, true));
     }
   }
   entries.push_back(ordering("wgmma.fence", Meaning::MatrixFence, {}, "wgmma.fence.sync.aligned;"));

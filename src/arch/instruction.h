@@ -14,6 +14,8 @@ namespace smalti {
 /// The threads that issue a GPU entry together, and that its layouts are over. Code that arranges
 /// an entry's operands uses this; anything else asks `Machine::warp_size`.
 inline constexpr int kWarp = 32;
+/// The columns of a sparse matrix that 16 bits of its metadata describe.
+inline constexpr int64_t kMetadataColumns = 16;
 
 /// What an entry does. Each comment lists the operands in order.
 enum class Meaning : uint8_t {
@@ -126,9 +128,12 @@ struct Instruction {
   int bytes = 0;             ///< What one thread moves.
   bool transposed = false;   ///< Of LoadMatrix and StoreMatrix.
   bool approximate = false;  ///< Rounds worse than a reordered sum, so it needs `fast_math`.
-  std::string unit;          ///< Where it issues.
-  double latency = 1;        ///< Cycles until the result can be used.
-  double interval = 1;       ///< Cycles for which it occupies the unit.
+  /// Of a product: `a` is 2:4 sparse, and so half as long as k. A last operand has its metadata, in
+  /// words of kMetadataColumns.
+  bool is_sparse = false;
+  std::string unit;     ///< Where it issues.
+  double latency = 1;   ///< Cycles until the result can be used.
+  double interval = 1;  ///< Cycles for which it occupies the unit.
   /// Source text in which `$name` stands for an operand: PTX, or else a C++ statement.
   std::string spelling;
   bool is_ptx = true;

@@ -60,13 +60,14 @@ int Machine::unit_count(std::string_view unit) const {
   return 1;
 }
 
-std::vector<Handle<Instruction>> Machine::instructions(Meaning meaning) const {
+std::vector<Handle<Instruction>> Machine::instructions(Meaning meaning, bool sparse) const {
   std::vector<Handle<Instruction>> found;
   for (const Handle<Instruction>& entry : instruction_table()) {
-    if (entry->meaning == meaning && has(entry->feature)) found.push_back(entry);
+    if (entry->meaning == meaning && entry->is_sparse == sparse && has(entry->feature))
+      found.push_back(entry);
   }
   for (const Handle<Instruction>& entry : added) {
-    if (entry->meaning == meaning) found.push_back(entry);
+    if (entry->meaning == meaning && !sparse) found.push_back(entry);
   }
   return found;
 }

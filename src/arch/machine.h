@@ -73,7 +73,7 @@ struct Machine {
   /// How many of the unit a core has: 1 if the description does not say.
   int unit_count(std::string_view unit) const;
   /// The machine's entries with that meaning.
-  std::vector<Handle<Instruction>> instructions(Meaning meaning) const;
+  std::vector<Handle<Instruction>> instructions(Meaning meaning, bool sparse = false) const;
   /// Everything about the machine that generated code depends on, for cache keys.
   std::string fingerprint() const;
 };

@@ -3,6 +3,7 @@
 #include "cpu/compile.h"
 #include "cuda/lower.h"
 #include "driver/compile.h"
+#include "passes/sparse_products.h"
 #include "plan/carry_out.h"
 #include "plan/pins.h"
 #include "plan/planner.h"
@@ -35,8 +36,9 @@ Confirmed confirm(const Function& function, const cost::Sizes& sizes, const cost
       kernel.plan = priced_fields(plan::choose(*works.back(), model).wish).with(kernel.plan);
   }
   if (machine.has_back_end()) {
+    const Function canonical = canonical_form(confirmed.function, DeviceKind::Cpu).function;
     const Function planned = plan::carry_out_plans(
-        canonical_form(confirmed.function, DeviceKind::Cpu).function, machine, model.options());
+        on_gpu ? canonical : expand_sparse_products(canonical), machine, model.options());
     const Function fitted = (on_gpu ? cuda::fit : cpu::lower)(planned, machine, model.options());
     confirmed.plans = plan::plans_of(function, fitted, machine, model.options());
   }

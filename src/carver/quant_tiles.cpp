@@ -53,11 +53,13 @@ class Candidates {
 
   bool fits_registers(const QuantTiles& t) const {
     const int64_t sums = t.slices * t.tokens;
-    const int64_t units = t.parts * t.depth;
-    const bool is_plain = t.scales_sums && !kind_.is_sparse && !kind_.has_table;
+    // A sparse weight's units are half as large.
+    const int64_t units = t.parts * t.depth / (kind_.is_sparse && t.depth > 1 ? 2 : 1);
+    const bool is_plain = t.scales_sums && !kind_.has_table;
     if (t.units > 8 && is_plain) return t.units * t.tokens <= 192 && units <= 4;
-    if (t.units > 8) return t.units == 12 && sums <= (kind_.rounds_x() ? 96 : 192) && units == 2;
-    if (kind_.rounds_x()) return units > 1 && units <= (is_plain ? 8 : sums <= 128 ? 4 : 2);
+    if (t.units > 8)
+      return t.units == 12 && sums <= (kind_.rounds_x() ? 96 : 192) && t.parts * t.depth == 2;
+    if (kind_.rounds_x()) return t.depth > 1 && units <= (is_plain ? 8 : sums <= 128 ? 4 : 2);
     return units <= (is_plain ? 8 : (sums <= 64 ? 4 : (sums <= 192 ? 2 : 1)));
   }
 

@@ -311,10 +311,11 @@ class GpuKernel {
     const auto [rows, columns] = products_.share_of(gemm, *unit);
     const bool is_second_best =
         !unit->is_async && machine_.offers(Meaning::AsyncMultiplyAccumulate);
+    const double kept = gemm.is_sparse() && element <= 2 ? 0.5 : 1;
     const double matrix =
-        groups * rows * columns * depth / unit->per_cycle /
+        groups * rows * columns * depth * kept / unit->per_cycle /
         (is_second_best && element <= 4 ? c_.warp_matrix_share : c_.async_matrix_share);
-    const double from_a = gemm.a.scope() == Scope::Shared && !by_parts ? rows : 0;
+    const double from_a = gemm.a.scope() == Scope::Shared && !by_parts ? rows * kept : 0;
     const double from_b =
         gemm.b.scope() == Scope::Shared ? columns * (unit->is_async ? rows / 64 : 1) : 0;
     const double row_bytes = real(gemm.b.extents.back()) * element;

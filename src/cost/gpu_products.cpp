@@ -19,6 +19,7 @@ bool goes_by_parts(const Gemm& gemm, std::string_view pinned, const Machine& mac
   const bool is_legal = (gemm.a.type() == kFloat32 || gemm.a.type() == kBFloat16) &&
                         gemm.b.type() == kFloat32 && gemm.c.type() == kFloat32 &&
                         gemm.k() % 16 == 0 && gemm.b.scope() == Scope::Shared && !gemm.self_timed &&
+                        !gemm.is_sparse() &&
                         (gemm.a.scope() == Scope::Shared || gemm.k() <= kDeepestFragment) &&
                         machine.offers("mma.m16n8k16.f32.bf16.bf16");
   if (!pinned.empty()) return is_legal && (std::string(pinned) + " ").starts_with(kByParts);

@@ -22,6 +22,7 @@ std::vector<Multiplier> from_table(const Machine& machine, const CompileOptions&
                                    double hertz) {
   std::vector<Multiplier> found;
   std::vector<Handle<Instruction>> entries = instruction_table();
+  std::erase_if(entries, [](const Handle<Instruction>& entry) { return entry->is_sparse; });
   entries.insert(entries.end(), machine.added.begin(), machine.added.end());
   for (const Handle<Instruction>& entry : entries) {
     const bool is_async = entry->meaning == Meaning::AsyncMultiplyAccumulate;

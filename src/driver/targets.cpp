@@ -12,6 +12,7 @@
 #include "interpret/interpreter.h"
 #include "mesh/plan/planner.h"
 #include "passes/drop_gpu_hints.h"
+#include "passes/sparse_products.h"
 #include "plan/carry_out.h"
 #include "runtime/cuda_driver.h"
 #include "runtime/cuda_executable.h"
@@ -128,7 +129,7 @@ std::string Target::name() const {
 Function planned_for(const Function& canonical, const Target& target,
                      const CompileOptions& options) {
   const bool is_gpu = target.backend == Backend::Cuda || target.backend == Backend::Emulator;
-  Function function = is_gpu ? canonical : drop_gpu_hints(canonical);
+  Function function = is_gpu ? canonical : expand_sparse_products(drop_gpu_hints(canonical));
   if (target.backend == Backend::Reference || target.backend == Backend::Mesh) return function;
   const auto carry_out = [&](const Function& each) {
     return plan::carry_out_plans(each, target.machine, options);
@@ -149,7 +150,7 @@ Built run_backend(const Function& function, const Target& target, const CompileO
   std::unique_ptr<Executable> executable =
       target.backend == Backend::Cpu ? cpu::compile(lowered, machine, options)
       : target.backend == Backend::Emulator
-          ? emulate::compile(lowered, machine, function)
+          ? emulate::compile(lowered, machine, expand_sparse_products(function))
           : load_cuda(lowered, cuda::print_source(lowered, machine, options), machine.architecture);
   return {with_schedule(function, std::move(executable)), std::move(lowered)};
 }

@@ -141,7 +141,7 @@ void Cluster::gather_shared(size_t index, bool transposed, int first_row, Matrix
   const int64_t size = tile != nullptr ? tile->bytes : program_.kernel.launch.shared_bytes;
   const bool is_a = index == 1;
   const int64_t mn_extent = instruction.space[is_a ? 0 : 1];
-  const int64_t k_extent = instruction.space[2];
+  const int64_t k_extent = instruction.space[2] / (is_a && instruction.is_sparse ? 2 : 1);
   const int bytes = type.bytes();
   for (int64_t line = 0; line < (transposed ? k_extent : mn_extent); ++line) {
     for (int64_t run = 0; run < (transposed ? mn_extent : k_extent); run += kPiece / bytes) {
@@ -208,12 +208,14 @@ void Cluster::multiply_accumulate() {
     if (found == instruction.operands.end()) return otherwise;
     return uniform_operand(found - instruction.operands.begin()) != 0;
   };
-  std::array matrices{Matrix(m, n), Matrix(m, k), Matrix(k, n)};
-  for (size_t index = 0; index < matrices.size(); ++index) {
+  const int64_t kept = instruction.is_sparse ? k / 2 : k;
+  std::array matrices{Matrix(m, n), Matrix(m, kept), Matrix(k, n), Matrix(m, k / kMetadataColumns)};
+  for (size_t which = 0; which < (instruction.is_sparse ? 4 : 3); ++which) {
+    const size_t index = which < 3 ? which : instruction.operands.size() - 1;
     const Operand& spec = instruction.operands[index];
     const int row = index == 2 ? 0 : first_row;
     if (spec.is_descriptor) {
-      gather_shared(index, flag("transpose_" + spec.name, false), row, matrices[index]);
+      gather_shared(index, flag("transpose_" + spec.name, false), row, matrices[which]);
       continue;
     }
     const Place registers = matrix_registers(index);
@@ -223,19 +225,25 @@ void Cluster::multiply_accumulate() {
       use_registers(registers, kAllLanes, int64_t{spec.count} * spec.type.bytes(),
                     spec.written ? Use::Write : Use::Read);
     }
-    if (index != 0 || flag("accumulate", true)) gather(index, registers, row, matrices[index]);
+    if (index != 0 || flag("accumulate", true)) gather(index, registers, row, matrices[which]);
   }
 
-  auto& [d, a, b] = matrices;
+  auto& [d, a, b, metadata] = matrices;
   std::vector<uint8_t> undefined_columns(n);
   for (int64_t i = 0; i < k * n; ++i) undefined_columns[i % n] |= b.undefined[i];
   for (int64_t i = 0; i < m; ++i) {
     uint8_t undefined_row = 0;
     double* sums = &d.values[i * n];
-    for (int64_t p = 0; p < k; ++p) {
-      undefined_row |= a.undefined[i * k + p];
-      const double left = a.values[i * k + p];
-      const double* right = &b.values[p * n];
+    for (int64_t p = 0; p < kept; ++p) {
+      undefined_row |= a.undefined[i * kept + p];
+      int64_t column = p;
+      if (instruction.is_sparse) {
+        const int64_t word = i * metadata.columns + 2 * p / kMetadataColumns;
+        undefined_row |= metadata.undefined[word];
+        column = p / 2 * 4 + (std::llround(metadata.values[word]) >> 2 * p % kMetadataColumns) % 4;
+      }
+      const double left = a.values[i * kept + p];
+      const double* right = &b.values[column * n];
       for (int64_t j = 0; j < n; ++j) sums[j] += left * right[j];
     }
     for (int64_t j = 0; j < n; ++j) d.undefined[i * n + j] |= undefined_row | undefined_columns[j];

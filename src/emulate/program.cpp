@@ -21,7 +21,7 @@ MatrixPlaces places_of(const Instruction& instruction) {
   constexpr size_t kN = 1;
   constexpr size_t kK = 2;
   constexpr std::array<std::array<size_t, 2>, 3> kAxes{{{kM, kN}, {kM, kK}, {kK, kN}}};
-  MatrixPlaces places;
+  MatrixPlaces places(instruction.operands.size());
   for (size_t i = 0; i < places.size(); ++i) {
     const Operand& operand = instruction.operands[i];
     if (!operand.layout) continue;
@@ -33,9 +33,9 @@ MatrixPlaces places_of(const Instruction& instruction) {
         for (size_t axis = 0; axis < index.size(); ++axis) {
           point[space_axis(operand.map[axis])] = index[axis];
         }
-        const auto [row, column] = kAxes[i];
+        const auto [row, column] = kAxes[i < kAxes.size() ? i : 1];  // Metadata goes as a does.
         places[i].elements.push_back(
-            static_cast<int>(point[row] * instruction.space[column] + point[column]));
+            static_cast<int>(point[row] * operand.layout->shape()[1] + point[column]));
       }
     }
   }

@@ -47,7 +47,7 @@ struct OperandPlaces {
   std::vector<int> elements;
   int slots = 0;
 };
-using MatrixPlaces = std::array<OperandPlaces, 3>;
+using MatrixPlaces = std::vector<OperandPlaces>;
 
 enum class StepKind : uint8_t {
   Statement,  ///< One that has no body.

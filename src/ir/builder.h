@@ -48,6 +48,8 @@ struct GemmOptions {
   Expr clear = bool_constant(false);
   WarpPolicy policy = WarpPolicy::Square;
   bool self_timed = false;
+  std::optional<Slice> metadata;  ///< Of a sparse `a`.
+  bool transpose_metadata = false;
 };
 
 struct ReduceOptions {
@@ -242,6 +244,7 @@ class Builder {
   void check_collective(const std::string& operation) const;
   void check_atomic(AtomicOp op, const Buffer& buffer) const;
   void check_inside(const Slice& slice) const;
+  void check_metadata(const Gemm& gemm, int64_t rows, int64_t columns) const;
   Region static_region(const std::string& operation, const Slice& slice) const;
   int axis_of(const Slice& slice, int axis) const;
   void copy_whole(const Slice& source, const Slice& destination, const CopyOptions& options);

@@ -213,6 +213,23 @@ void Builder::fill(const Slice& destination, const Expr& value) {
                    [&](const Indices& offsets) { store(destination.at_long(offsets), fixed); });
 }
 
+void Builder::check_metadata(const Gemm& gemm, int64_t rows, int64_t columns) const {
+  const DataType kept = gemm.a.type();
+  const DataType word = gemm.metadata.type();
+  if ((kept.bits != 8 && kept.bits != 16 && kept.bits != 32) || !word.is_integer() ||
+      word.bits < 8) {
+    fail(fmt::format("T.gemm_sp cannot take {} with metadata of {}", kept.name(), word.name()),
+         "The matrix has elements of 8, 16 or 32 bits, and the metadata is integers.");
+  }
+  const int64_t factor = word.bits / 4 * gemm.sparse_group();
+  const auto [own_rows, words] = matrix_shape(gemm.metadata, gemm.transpose_metadata);
+  if (own_rows != rows || words * factor != columns) {
+    fail(fmt::format("the metadata of T.gemm_sp is {}×{}, and the dense matrix is {}×{}", own_rows,
+                     words, rows, columns),
+         fmt::format("Each {} describes {} elements of a row.", word.name(), factor));
+  }
+}
+
 void Builder::gemm(const Slice& a, const Slice& b, const Slice& c, const GemmOptions& options) {
   const auto matrix = [&](const Slice& slice) {
     Region region = static_region("T.gemm", slice);
@@ -231,8 +248,12 @@ void Builder::gemm(const Slice& a, const Slice& b, const Slice& c, const GemmOpt
                 .transpose_b = options.transpose_b,
                 .clear = cast(kBool, options.clear),
                 .policy = options.policy,
-                .self_timed = options.self_timed};
-  const auto [m, k] = matrix_shape(op.a, op.transpose_a);
+                .self_timed = options.self_timed,
+                .metadata = options.metadata ? matrix(*options.metadata) : Region{},
+                .transpose_metadata = options.transpose_metadata};
+  const auto [m, kept] = matrix_shape(op.a, op.transpose_a);
+  const int64_t k = op.is_sparse() ? 2 * kept : kept;
+  if (op.is_sparse()) check_metadata(op, m, k);
   const auto [rows, n] = matrix_shape(op.b, op.transpose_b);
   if (k != rows || m != op.m() || n != op.n()) {
     fail(

@@ -293,6 +293,8 @@ class Printer {
       std::string text = "gemm(" + regions(s->a, s->b);
       text += ", " + region(s->c);
       text += flag(s->transpose_a, "transpose_a") + flag(s->transpose_b, "transpose_b");
+      if (s->is_sparse()) text += ", metadata=" + region(s->metadata);
+      text += flag(s->transpose_metadata, "transpose_metadata");
       if (!s->clear.is_int(0)) text += ", clear=" + expr(s->clear);
       text += pick(s->policy, {"", ", full_row", ", full_col"});
       text += flag(static_cast<bool>(s->instruction), s->instruction.text);

@@ -280,6 +280,10 @@ enum class WarpPolicy : uint8_t { Square, FullRow, FullCol };
 
 /// c += a × b, over the last two axes of each region; any axes before those have extent 1. Products
 /// are summed in c's type or a wider one, in any order.
+///
+/// With `metadata`, a is 2:4 sparse and holds only the half of each row that is kept. Four bits,
+/// from the least significant on, give the two places that a group of four keeps, which must
+/// differ. At 32 bits a group is two elements, and the places are those of the kept one's halves.
 struct Gemm {
   static constexpr StmtKind kKind = StmtKind::Gemm;
   Region a;  ///< (m, k), or (k, m) if transposed.
@@ -292,10 +296,15 @@ struct Gemm {
   Handle<Instruction> instruction;  ///< Chosen by a back end.
   bool self_timed = false;          ///< The program itself waits for an asynchronous instruction.
   Handle<tessellate::Cover> cover;  ///< Chosen by a back end: what computes each part.
+  Region metadata;  ///< Optional: (m, words) of integers, or (words, m) if transposed.
+  bool transpose_metadata = false;
 
+  bool is_sparse() const { return metadata.origin.defined(); }
   int64_t m() const { return c.extents[c.extents.size() - 2]; }
   int64_t n() const { return c.extents.back(); }
-  int64_t k() const { return a.extents[a.extents.size() - (transpose_a ? 2 : 1)]; }
+  int64_t k() const { return b.extents[b.extents.size() - (transpose_b ? 1 : 2)]; }
+  /// The steps of k that four bits of the metadata describe.
+  int64_t sparse_group() const { return a.type().bits == 32 ? 2 : 4; }
 };
 
 /// How a reduction or scan merges values.

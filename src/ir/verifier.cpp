@@ -158,7 +158,8 @@ class Verifier {
     } else if (const auto* gemm = stmt.as<Gemm>()) {
       for (const Region* operand : {&gemm->a, &gemm->b, &gemm->c}) region(*operand, 2);
       condition(gemm->clear);
-      require(product(gemm->a.extents) == gemm->m() * gemm->k() &&
+      if (gemm->is_sparse()) region(gemm->metadata, 2);
+      require(product(gemm->a.extents) * (gemm->is_sparse() ? 2 : 1) == gemm->m() * gemm->k() &&
                   product(gemm->b.extents) == gemm->k() * gemm->n() &&
                   product(gemm->c.extents) == gemm->m() * gemm->n(),
               "the operands of a gemm do not fit");

@@ -39,7 +39,7 @@ void fields(T& op, const On& on) {
   } else if constexpr (kKind == StmtKind::Fill) {
     on(op.value, op.destination);
   } else if constexpr (kKind == StmtKind::Gemm) {
-    on(op.a, op.b, op.c, op.clear);
+    on(op.a, op.b, op.c, op.clear, op.metadata);
   } else {
     on(op.source, op.destination);
   }
@@ -86,6 +86,7 @@ struct Writer {
     for (Expr& expr : exprs) one(expr);
   }
   void one(Region& region) const {
+    if (!region.origin.defined()) return;
     one(region.origin);
     const size_t gained = region.origin->args.size() - region.extents.size();
     region.extents.insert(region.extents.begin(), gained, 1);

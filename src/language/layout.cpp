@@ -12,7 +12,7 @@ namespace smalti {
 std::vector<Layout> matrix_layouts(DataType type) {
   const Instruction* deepest = nullptr;
   for (const Handle<Instruction>& entry : instruction_table()) {
-    if (entry->meaning == Meaning::MultiplyAccumulate && entry->is_ptx &&
+    if (entry->meaning == Meaning::MultiplyAccumulate && entry->is_ptx && !entry->is_sparse &&
         entry->operands[1].type == type && entry->operands[1].layout &&
         (deepest == nullptr || product(entry->space) > product(deepest->space))) {
       deepest = &*entry;

@@ -22,6 +22,16 @@ void reduce_by(Op op, const Region& source, const Region& destination, ReduceOpt
   });
 }
 
+void multiply(const Region& a, const std::optional<Slice>& metadata, const Region& b,
+              const Region& c, const GemmOptions& options) {
+  write_to(c, [&](Builder& builder, const Slice& written) {
+    builder.gemm(
+        Access::slice_of(a), Access::slice_of(b), written,
+        {options.transpose_A, options.transpose_B, detail::unwrap(options.clear_accum.value),
+         static_cast<WarpPolicy>(options.policy), false, metadata});
+  });
+}
+
 }  // namespace
 
 void copy(const Region& source, const Region& destination) {
@@ -37,12 +47,12 @@ void fill(const Region& destination, const Operand& value) {
 }
 
 void gemm(const Region& a, const Region& b, const Region& c, const GemmOptions& options) {
-  write_to(c, [&](Builder& builder, const Slice& written) {
-    builder.gemm(
-        Access::slice_of(a), Access::slice_of(b), written,
-        {options.transpose_A, options.transpose_B, detail::unwrap(options.clear_accum.value),
-         static_cast<WarpPolicy>(options.policy)});
-  });
+  multiply(a, std::nullopt, b, c, options);
+}
+
+void gemm_sp(const Region& kept, const Region& metadata, const Region& b, const Region& c,
+             const GemmOptions& options) {
+  multiply(kept, Access::slice_of(metadata), b, c, options);
 }
 
 void reduce_sum(const Region& source, const Region& destination, ReduceOptions options) {

@@ -169,6 +169,7 @@ void for_each_mention(const Stmt& stmt, const std::function<void(const Mention&)
     tile(fill->destination, false, true);
   } else if (const auto* gemm = stmt.as<Gemm>()) {
     tile(gemm->a, true, false);
+    if (gemm->is_sparse()) tile(gemm->metadata, true, false);
     tile(gemm->b, true, false);
     tile(gemm->c, !gemm->clear.is_int(1), true);
   } else if (const auto* reduce = stmt.as<Reduce>()) {

@@ -31,7 +31,8 @@ bool can_swap_operands(const Kernel& kernel) {
   const auto is_in_the_way = [&](const Stmt& stmt) {
     if (const auto* gemm = stmt.as<Gemm>()) {
       return gemm->a.scope() != Scope::Shared || gemm->b.scope() != Scope::Shared ||
-             !sums.contains(gemm->c.buffer()) || !gemm->c.is_whole() || gemm->self_timed;
+             !sums.contains(gemm->c.buffer()) || !gemm->c.is_whole() || gemm->self_timed ||
+             gemm->is_sparse();
     }
     const auto* loop = stmt.as<Parallel>();
     const StmtKind kind = stmt.kind();

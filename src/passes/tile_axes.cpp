@@ -229,7 +229,8 @@ class AxisFinder {
       const auto end = [](const Region& region, bool is_last) {
         return std::pair(&region, region.buffer()->rank() - (is_last ? 1 : 2));
       };
-      return gemm->c.scope() != Scope::Global && sees_only_position(gemm->clear, {}) &&
+      return !gemm->is_sparse() && gemm->c.scope() != Scope::Global &&
+             sees_only_position(gemm->clear, {}) &&
              agree({&gemm->a, &gemm->b, &gemm->c},
                    {{end(gemm->a, gemm->transpose_a), end(gemm->c, false)},
                     {end(gemm->b, !gemm->transpose_b), end(gemm->c, true)}});

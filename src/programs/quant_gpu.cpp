@@ -17,25 +17,13 @@ namespace {
 constexpr int64_t kWarp = 32;
 constexpr int64_t kTileAlignment = 128;
 constexpr int64_t kMostWaitingSums = 32;
+/// The columns that a word of a sparse weight's metadata describes.
+constexpr int64_t kWordColumns = 16;
 /// The rows of a unit that one thread holds are this far apart.
 constexpr int64_t kHalfUnit = kGpuUnitRows / 2;
 
 using Digits = std::vector<layout::Digit>;
 using Scalings = std::vector<std::function<void()>>;
-
-/// The digits of the columns that 2:4 sparsity keeps, given those of all columns.
-Digits kept_digits(const Digits& digits, bool of_threads) {
-  Digits kept;
-  for (layout::Digit digit : digits) {
-    if (digit.axis == 1 && digit.stride == 2) {
-      if (of_threads) kept.push_back({2});
-      continue;
-    }
-    if (digit.axis == 1 && digit.stride > 2) digit.stride /= 2;
-    kept.push_back(digit);
-  }
-  return kept;
-}
 
 /// What small floats are divided by to become float16 in the fewest steps. Those that it holds are
 /// left with their own bias, and the others get its largest exponent.
@@ -75,8 +63,8 @@ class GpuQuantProduct {
         divisor_(scales_sums_ ? half_divisor(kind) : 1) {}
 
   void record() {
-    streams_.push_back(declare("Codes", kind_.type.bits()));
-    if (kind_.is_sparse) streams_.push_back(declare("Positions", 2));
+    streams_.push_back(declare("Codes", gpu_unit(kind_, kind_.type.bits())));
+    if (kind_.is_sparse) streams_.push_back(declare("Positions", gpu_positions_unit()));
     scales_ =
         T::Tensor("Scales", {all_units_, T::dynamic("groups") * kGpuUnitRows * fields_}, T::uint16);
     factors_ = T::Tensor("Factors", {all_units_ * kGpuUnitRows}, T::float32);
@@ -93,8 +81,7 @@ class GpuQuantProduct {
   }
 
  private:
-  Stream declare(const std::string& name, int bits) const {
-    const Unit unit = gpu_unit(kind_, bits);
+  Stream declare(const std::string& name, const Unit& unit) const {
     const Extents shape{all_units_, unit_columns_, unit.pieces(), unit.holders() * unit.piece / 16};
     return {unit, T::Tensor(name, shape, T::uint16), {}};
   }
@@ -160,8 +147,9 @@ class GpuQuantProduct {
   /// What registers hold of a part of a step.
   struct Part {
     int64_t number = 0;
-    Buffer codes, positions;
-    Buffer groups;  ///< (row, group, field)
+    Buffer codes;
+    Buffer metadata;  ///< Of a sparse weight, as T.gemm_sp takes it.
+    Buffer groups;    ///< (row, group, field)
   };
 
   Buffer fetch(const Stream& stream, DataType type, int64_t part) const {
@@ -178,9 +166,20 @@ class GpuQuantProduct {
     return T::view(held, type, layout::spatial({warps_, 1}).local({1, t_.depth}) * unit.layout);
   }
 
+  Buffer fetch_metadata(int64_t part) const {
+    constexpr int64_t kWords = kGpuUnitColumns / kWordColumns;
+    Buffer words = T::alloc_fragment("metadata", {rows_, columns_ / kWordColumns}, T::uint16);
+    for (auto [i, j] : T::Parallel(rows_, columns_ / kWordColumns)) {
+      const Value unit = (slice_of(i) * t_.parts + part) * t_.depth + j / kWords;
+      const Value place = (i % kHalfUnit * kWords + j % kWords) * 2 + i / kHalfUnit % 2;
+      words(i, j) = streams_[1].tile(unit_of(i), unit, 0, place);
+    }
+    return words;
+  }
+
   Part fetch(int64_t number) const {
     Part part{number, fetch(streams_[0], kind_.type, number), {}, {}};
-    if (kind_.is_sparse) part.positions = fetch(streams_[1], unsigned_type(2), number);
+    if (kind_.is_sparse) part.metadata = fetch_metadata(number);
     const layout::Layout of_unit = layout::local({2, 1, 1}).spatial({kHalfUnit, 1, 1}) *
                                    layout::replicated(4).local({fields_});
     part.groups = laid_out("groups", T::uint16,
@@ -213,22 +212,10 @@ class GpuQuantProduct {
     return scaled + T::reinterpret(part.groups(i, group, 1), kind_.scale);
   }
 
-  /// Dequantises the part, and puts the zeros of 2:4 sparsity back.
   Buffer widen(const Part& part) const {
     Buffer kept = T::alloc_fragment("w", part.codes.shape(), kind_.operand);
     for (auto at : T::Parallel(kept.shape())) kept.at(at) = weight_at(part, at[0], at[1]);
-    if (!kind_.is_sparse) return kept;
-    Buffer dense = T::alloc_fragment("dense", {rows_, columns_}, kind_.operand);
-    for (auto [i, j] : T::Parallel(rows_, columns_)) {
-      Value value = T::cast(0, kind_.operand);
-      for (const int which : {0, 1}) {
-        const Value at = j / 4 * 2 + which;
-        const Value is_here = T::cast(part.positions(i, at), T::int32) == j % 4;
-        value.rebind(T::if_then_else(is_here, kept(i, at), value));
-      }
-      dense(i, j) = value;
-    }
-    return dense;
+    return kept;
   }
 
   static void finish(Scalings& scalings) {
@@ -245,10 +232,15 @@ class GpuQuantProduct {
       const Buffer into =
           scales_sums_ ? T::alloc_fragment("group_sums", sums_.shape(), sum_type(kind_.operand))
                        : sums_;
-      T::gemm(
-          {weights(0, group * length), {rows_, length}},
-          {x_tile_(0, part.number * columns_ + group * length), {tokens_, length}}, into,
-          {.transpose_B = true, .policy = T::GemmWarpPolicy::FullRow, .clear_accum = scales_sums_});
+      const T::Region x{x_tile_(0, part.number * columns_ + group * length), {tokens_, length}};
+      const T::GemmOptions options{
+          .transpose_B = true, .policy = T::GemmWarpPolicy::FullRow, .clear_accum = scales_sums_};
+      const auto of_group = [&](const Buffer& all, int64_t columns) {
+        return T::Region{all(0, group * length / columns), {rows_, length / columns}};
+      };
+      kind_.is_sparse ? T::gemm_sp(of_group(weights, 2), of_group(part.metadata, kWordColumns), x,
+                                   into, options)
+                      : T::gemm(of_group(weights, 1), x, into, options);
       if (!scales_sums_) continue;
       scalings.emplace_back([this, &part, into, group] {
         for (auto [i, j] : T::Parallel(rows_, tokens_)) {
@@ -326,10 +318,9 @@ int64_t Unit::holders() const { return layout.shape()[0] * layout.shape()[1] / l
 
 Unit gpu_unit(const QuantKind& kind, int bits) {
   const layout::Layout operand = layout::mma_operands(kind.rounds_x() ? T::int8 : T::float16).a;
-  const layout::Layout dense = layout::local({1, kGpuUnitColumns / operand.shape()[1]}) * operand;
-  const Digits threads =
-      kind.is_sparse ? kept_digits(dense.thread_digits(), true) : dense.thread_digits();
-  Digits slots = kind.is_sparse ? kept_digits(dense.slot_digits(), false) : dense.slot_digits();
+  const int64_t columns = kGpuUnitColumns / (kind.is_sparse ? 2 : 1);
+  const layout::Layout plain = layout::local({1, columns / operand.shape()[1]}) * operand;
+  Digits slots = plain.slot_digits();
   // A row's codes share their scale, so they come together.
   std::stable_partition(slots.begin(), slots.end(),
                         [](const layout::Digit& digit) { return digit.axis == 1; });
@@ -337,12 +328,20 @@ Unit gpu_unit(const QuantKind& kind, int bits) {
   // are looked up have a hex digit each.
   const bool is_masked = kind.operand == T::int8 && kind.type.is_integer() && !kind.has_table;
   const int width = !kind.rounds_x() ? 16 : is_masked ? 8 : 4;
-  const int within = kind.rounds_x() && !kind.is_sparse ? 2 : 1;
-  const int below = std::countr_zero<unsigned>(width / std::gcd(width, bits));
+  const int within = kind.rounds_x() ? 2 : 1;
+  const int below = std::min(std::countr_zero<unsigned>(width / std::gcd(width, bits)),
+                             static_cast<int>(slots.size()) - within);
   std::rotate(slots.begin(), slots.begin() + within, slots.begin() + within + below);
-  const layout::Layout unit = layout::from_digits(
-      {kGpuUnitRows, kGpuUnitColumns / (kind.is_sparse ? 2 : 1)}, threads, slots);
+  const layout::Layout unit =
+      layout::from_digits({kGpuUnitRows, columns}, plain.thread_digits(), slots);
   return {unit, bits, static_cast<int>(std::gcd<int64_t>(unit.slots() * bits, 128))};
+}
+
+Unit gpu_positions_unit() {
+  return {layout::local({2, 1})
+              .spatial({kHalfUnit, kGpuUnitColumns / kWordColumns})
+              .local({1, kWordColumns / 2}),
+          2, 32};
 }
 
 PrimFunc gpu_quant_matmul(const QuantKind& kind, const QuantTiles& tiles) {

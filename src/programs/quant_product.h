@@ -84,8 +84,9 @@ inline DataType unsigned_type(int bits) {
   return {kNames.at(bits - 1)};
 }
 
-/// For codes, or positions, of that many bits.
+/// For codes of that many bits, or on a CPU for positions too.
 Unit gpu_unit(const QuantKind& kind, int bits);
+Unit gpu_positions_unit();
 Unit cpu_unit(const QuantKind& kind, int bits, int64_t lanes);
 
 /// A GPU's block has a warp for each of `units` × `slices`. At each step, a warp multiplies one

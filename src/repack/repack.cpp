@@ -153,8 +153,9 @@ class Repacker {
   }
 
   void add_plane(const quant::Plane& plane, const std::vector<uint8_t>& recoded) {
-    const programs::Unit unit =
-        is_gpu_ ? gpu_unit(out_.kind, plane.bits) : cpu_unit(out_.kind, plane.bits, unit_rows_);
+    const programs::Unit unit = !is_gpu_ ? cpu_unit(out_.kind, plane.bits, unit_rows_)
+                                : &plane == &weight_.positions ? programs::gpu_positions_unit()
+                                                               : gpu_unit(out_.kind, plane.bits);
     const v1::layout::Layout& layout = unit.layout;
     const int64_t across = ceil_div(plane.columns, layout.shape()[1]);
     const int64_t pitch = across * layout.shape()[1];

@@ -122,6 +122,21 @@ Expr descriptor(const Buffer& tile, uint64_t mode, bool transposed) {
   return cast(kUInt64, start >> cast(kUInt32, 4)) | constant({kUInt64, fields});
 }
 
+/// Pairs of places that differ from word to word, and agree where threads hold copies.
+Buffer metadata(Case& k, const Operand& operand) {
+  Buffer words = k.local("e", kUInt16, operand.count);
+  for (int slot = 0; slot < operand.count; ++slot) {
+    const std::vector<Expr> index = operand.layout->index(k.thread, slot);
+    Expr word = 0;
+    for (int group = 0; group < 4; ++group) {
+      const Expr pair = (index[0] * 5 + index[0] / 8 + index[1] * (group + 1) + group) % 6;
+      word = word + (Expr(0xedc984) >> pair * 4) % 16 * (1 << 4 * group);
+    }
+    k.add(Stmt({}, Store{at(words, slot), cast(kUInt16, word)}));
+  }
+  return words;
+}
+
 /// The low bits of `variant` choose the swizzle, and the next ones the flags.
 std::unique_ptr<Case> product(const Instruction& entry, int variant) {
   const bool is_async = entry.meaning == Meaning::AsyncMultiplyAccumulate;
@@ -135,7 +150,11 @@ std::unique_ptr<Case> product(const Instruction& entry, int variant) {
     };
     if (operand.is_descriptor) {
       const Buffer tile = k->random_tile(operand.type, 34 * 1024 / operand.type.bytes());
-      operands.push_back(descriptor(tile, variant % 4, flag(operand.name)));
+      // Only the widest row holds all of a sparse instruction's steps of b.
+      const int swizzle = entry.is_sparse ? 1 : variant % 4;
+      operands.push_back(descriptor(tile, swizzle, flag(operand.name)));
+    } else if (operand.name == "e") {
+      operands.push_back(at(metadata(*k, operand)));
     } else if (operand.layout) {
       operands.push_back(at(k->random_registers(operand.type, operand.count)));
     } else {
@@ -154,6 +173,7 @@ std::unique_ptr<Case> product(const Instruction& entry, int variant) {
   if (is_async) {
     pin(sums);
     if (entry.operands[1].layout) pin(operands[1]->buffer);
+    if (entry.is_sparse) pin(operands.back()->buffer);
     k->add("wgmma.fence");
   }
   k->add(entry.name, operands);

@@ -24,6 +24,9 @@ void copy(const Region& source, const Region& destination);
 void fill(const Region& destination, const Operand& value);
 inline void clear(const Region& destination) { fill(destination, 0); }
 void gemm(const Region& a, const Region& b, const Region& c, const GemmOptions& options = {});
+/// The same with a 2:4 sparse `a`, of which `kept` holds half of each row.
+void gemm_sp(const Region& kept, const Region& metadata, const Region& b, const Region& c,
+             const GemmOptions& options = {});
 void reduce_sum(const Region& source, const Region& destination, ReduceOptions options = {});
 void reduce_max(const Region& source, const Region& destination, ReduceOptions options = {});
 void reduce_min(const Region& source, const Region& destination, ReduceOptions options = {});

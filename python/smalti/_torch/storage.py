@@ -11,6 +11,7 @@ import functools
 import json
 import weakref
 from collections.abc import Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -153,8 +154,8 @@ def _recoding(stated: Format, x: Tensor) -> Any:
 
 
 @functools.cache
-def _places(bits: int, is_sparse: bool) -> Any:
-    first, last, shift = np.array(_core.gpu_code_places(bits, is_sparse), np.int32).T
+def _places(find: Callable[..., list[list[int]]], *kind: int) -> Any:
+    first, last, shift = np.array(find(*kind), np.int32).T
     return first | last << 10 | shift << 20
 
 
@@ -195,9 +196,9 @@ def stored(weight: QuantizedWeight, device: Any, dtype: Any) -> tuple[Tensor, st
         repacked = _repack(core, x, len(header.shape) == 3)
         pieces, offsets = repacked.tensors, layout.place(repacked)
         arrays["levels"] = np.concatenate([levels, levels[_decoding(layout, x)]])
-        arrays["code_places"] = _places(layout.bits, header.format.sparse)
+        arrays["code_places"] = _places(_core.gpu_code_places, layout.bits, header.format.sparse)
         if header.format.sparse:
-            arrays["position_places"] = _places(2, True)
+            arrays["position_places"] = _places(_core.gpu_position_places)
     else:
         arrays.update(codes=core.codes, positions=core.positions)
     data = torch.zeros(offsets[-1], dtype=torch.uint8, device="cpu")

@@ -67,11 +67,12 @@ def multiply(
     policy: Any,
     clear: Any,
     self_timed: bool,
+    metadata: tuple[_core.Slice | None, bool] = (None, False),
 ) -> None:
     a, b, c = (slice_of(each, "T.gemm") for each in operands)
     transpose_a, transpose_b = (constant_flag(each, "a transpose") for each in transposes)
     warps = GemmWarpPolicy(policy).name
-    builder().gemm(a, b, c, transpose_a, transpose_b, node_of(clear), warps, self_timed)
+    builder().gemm(a, b, c, transpose_a, transpose_b, node_of(clear), warps, self_timed, *metadata)
 
 
 def gemm(

@@ -178,7 +178,7 @@ class WaitPlacer {
       const Ring* ring = acquired_ring(state_, stmt);
       if (ring != nullptr && !ring->allows_late_release()) return false;
       if (const Gemm* gemm = as_async_gemm(stmt); gemm != nullptr && !gemm->self_timed) {
-        if (gemm->a.scope() == Scope::Fragment) return false;
+        if (gemm->a.scope() == Scope::Fragment || gemm->is_sparse()) return false;
         products.push_back(&stmt);
       } else if (ring == nullptr && released_ring(state_, stmt) == nullptr) {
         const Effects effects = effects_of(stmt);

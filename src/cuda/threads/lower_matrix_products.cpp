@@ -22,8 +22,10 @@ class ProductLowerer {
 
   Block by_warps() const {
     return for_each_block([&](const Expr& m, const Expr& n, const Expr& k) {
-      return std::vector{gemm_.c.at(m, n, false), gemm_.a.at(m, k, gemm_.transpose_a),
-                         gemm_.b.at(k, n, gemm_.transpose_b)};
+      std::vector operands{gemm_.c.at(m, n, false), a_at(m, k),
+                           gemm_.b.at(k, n, gemm_.transpose_b)};
+      if (gemm_.is_sparse()) operands.push_back(metadata_at(m, k));
+      return operands;
     });
   }
 
@@ -38,21 +40,24 @@ class ProductLowerer {
     const Descriptor b =
         describe(gemm_.b.at(0, corner[1] * space_[1], gemm_.transpose_b), !gemm_.transpose_b, out);
     if (!gemm_.clear.is_int(1)) append(out, pin_registers(state_, gemm_.c.buffer(), at_));
-    if (!a_in_memory) {
-      const bool is_reused = is_live_after(state_.kernel.body, stmt_, gemm_.a.buffer());
-      append(out, pin_registers(state_, gemm_.a.buffer(), at_, is_reused));
-    }
+    const auto pin = [&](const Buffer& factor) {
+      const bool is_reused = is_live_after(state_.kernel.body, stmt_, factor);
+      append(out, pin_registers(state_, factor, at_, is_reused));
+    };
+    if (!a_in_memory) pin(gemm_.a.buffer());
+    if (gemm_.is_sparse()) pin(gemm_.metadata.buffer());
     out.push_back(issue(at_, "wgmma.fence"));
     append(out, for_each_block([&](const Expr& m, const Expr& n, const Expr& k) {
              std::vector operands{
                  gemm_.c.at(m, n, false),
-                 a ? moved(*a, gemm_.a.at(corner[0] * space_[0] + m, k, gemm_.transpose_a))
-                   : gemm_.a.at(m, k, gemm_.transpose_a),
+                 a ? moved(*a, a_at(corner[0] * space_[0] + m, k)) : a_at(m, k),
                  moved(b, gemm_.b.at(k, corner[1] * space_[1] + n, gemm_.transpose_b)),
                  cast(kInt32, !gemm_.clear || k > 0)};
              for (size_t i = operands.size(); i < gemm_.instruction->operands.size(); ++i) {
-               const bool is_a = gemm_.instruction->operands[i].name == "transpose_a";
-               operands.emplace_back((is_a ? gemm_.transpose_a : !gemm_.transpose_b) ? 1 : 0);
+               const std::string& name = gemm_.instruction->operands[i].name;
+               const bool is_turned =
+                   name == "transpose_a" ? gemm_.transpose_a : !gemm_.transpose_b;
+               operands.push_back(name == "e" ? metadata_at(m, k) : Expr(is_turned ? 1 : 0));
              }
              return operands;
            }));
@@ -66,6 +71,13 @@ class ProductLowerer {
     Expr low;  ///< A variable: the address and the leading offset.
     uint64_t high = 0;
   };
+
+  Expr a_at(const Expr& m, const Expr& k) const {
+    return gemm_.a.at(m, gemm_.is_sparse() ? k / 2 : k, gemm_.transpose_a);
+  }
+  Expr metadata_at(const Expr& m, const Expr& k) const {
+    return gemm_.metadata.at(m, k / kMetadataColumns, false);
+  }
 
   Layout cover() const {
     const int rank = gemm_.c.buffer()->rank();

@@ -64,7 +64,7 @@ void cover_products(Lowering& state) {
     out.push_back(stmt);
     const auto* gemm = stmt.as<Gemm>();
     // A narrow c would be rounded twice, and a fragment's factors are in other threads.
-    if (gemm == nullptr || gemm->self_timed || gemm->c.type().bits < 32 ||
+    if (gemm == nullptr || gemm->self_timed || gemm->is_sparse() || gemm->c.type().bits < 32 ||
         gemm->c.scope() != Scope::Fragment || gemm->a.scope() != Scope::Shared ||
         gemm->b.scope() != Scope::Shared || !site.has_whole(state.machine.warp_size))
       return;

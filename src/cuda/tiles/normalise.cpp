@@ -183,8 +183,8 @@ class Normaliser {
     Gemm gemm = *stmt.as<Gemm>();
     absorb_clear(gemm, stmt, before);
     Block after;
-    for (Region* region : {&gemm.a, &gemm.b, &gemm.c}) {
-      if (!is_fragment_view(region->origin)) continue;
+    for (Region* region : {&gemm.a, &gemm.b, &gemm.c, &gemm.metadata}) {
+      if (!region->origin.defined() || !is_fragment_view(region->origin)) continue;
       const Region copy = temporary(*region, region->extents, region->type(), stmt);
       if (region != &gemm.c || !gemm.clear.is_int(1))
         parts.push_back(stmt.with(Copy{*region, copy}));

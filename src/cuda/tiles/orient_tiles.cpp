@@ -47,7 +47,8 @@ bool gains(const Block& block, const Buffer& tile) {
         return storage_of(region.buffer()) != tile ||
                (region.buffer() == tile && region.is_whole());
       };
-      return is_plain(gemm->a) && is_plain(gemm->b) && storage_of(gemm->c.buffer()) != tile;
+      return is_plain(gemm->a) && is_plain(gemm->b) && storage_of(gemm->c.buffer()) != tile &&
+             (!gemm->is_sparse() || storage_of(gemm->metadata.buffer()) != tile);
     }
     bool all = !own_effects(stmt).touches(tile);
     for_each_body(stmt, [&](const Block& body) { all = all && gains(body, tile); });

@@ -15,6 +15,7 @@
 #include "cuda/tiles/shared_tiles.h"
 #include "cuda/tiles/split_factors.h"
 #include "ir/printer.h"
+#include "passes/sparse_products.h"
 #include "passes/tile_loops.h"
 
 namespace smalti::cuda {
@@ -51,6 +52,8 @@ class Selector {
         out_(out),
         gemm_(*stmt.as<Gemm>()) {}
 
+  bool has_cover() const { return warpgroup_cover() || warp_cover(); }
+
   /// Returns the name of the instruction, or "scalar".
   std::string run() {
     const std::string shape = shape_text({gemm_.m(), gemm_.n(), gemm_.k()});
@@ -80,6 +83,7 @@ class Selector {
                 fmt::format("the {} product runs as {}", shape, cover->instruction.text));
     gemm_.instruction = cover->instruction;
     const Layout sums = (cover->outer * *operand(0).layout).crop({gemm_.m(), gemm_.n()});
+    if (gemm_.is_sparse()) hold_metadata(cover->outer);
     with_accumulator(sums, operand(0).type, [&] {
       gemm_.instruction->meaning == Meaning::MultiplyAccumulate
           ? multiply_by_warps(cover->outer)
@@ -93,7 +97,8 @@ class Selector {
 
   /// The machine's instructions for the operand types, the largest first.
   std::vector<Handle<Instruction>> candidates(Meaning meaning) const {
-    std::vector<Handle<Instruction>> entries = state_.machine.instructions(meaning);
+    std::vector<Handle<Instruction>> entries =
+        state_.machine.instructions(meaning, gemm_.is_sparse());
     std::erase_if(entries, [&](const Handle<Instruction>& entry) {
       const std::vector<Operand>& operands = entry->operands;
       const DataType sum = gemm_.c.type();
@@ -150,8 +155,10 @@ class Selector {
     const int width = state_.has_layout(tile)
                           ? swizzle_width(state_.layout(tile), tile->type)
                           : widest_swizzle(k_is_last ? row : std::gcd(row, extent), tile->type);
-    if (width == 0) return 0;
-    const int64_t step = (k_is_last ? 32 : width) * 8 / tile->type.bits;
+    const int run =
+        gemm_.is_sparse() && &region == &gemm_.b ? 64 : 32;  // An instruction's, along k.
+    if (width == 0 || (k_is_last && width < run)) return 0;
+    const int64_t step = (k_is_last ? run : width) * 8 / tile->type.bits;
     const size_t last = region.extents.size() - 1;
     const bool aligned = site_.analyzer.divisor(region.origin.arg(last)) % step == 0 &&
                          site_.analyzer.divisor(region.origin.arg(last - 1)) % 8 == 0 &&
@@ -224,15 +231,42 @@ class Selector {
     out_.push_back(stmt_.with(Copy{gemm_.c, result}));
   }
 
-  /// The layout of `depth` steps of a (operand 1) or b (operand 2), for the cover `outer`.
+  /// How many elements of the operand stand for so many steps of k.
+  int64_t length_of(int index, int64_t depth) const {
+    return depth * operand(index).layout->shape()[index == 2 ? 0 : 1] / gemm_.instruction->space[2];
+  }
+
+  /// The matrix of `depth` steps of b (operand 2) or another operand, for the cover `outer`.
+  Layout matrix_layout(int index, const Layout& outer, int64_t depth) const {
+    const bool is_b = index == 2;
+    const int64_t steps = depth / gemm_.instruction->space[2];
+    const Layout matrix = outer.reduce(is_b ? 0 : 1) *
+                          Layout::local(is_b ? Shape{steps, 1} : Shape{1, steps}) *
+                          *operand(index).layout;
+    return matrix.crop(is_b ? Shape{depth, gemm_.n()} : Shape{gemm_.m(), length_of(index, depth)});
+  }
+
+  /// The same for the region of a (operand 1) or b.
   Layout operand_layout(int index, const Layout& outer, int64_t depth) const {
     const bool is_a = index == 1;
-    const int64_t steps = depth / gemm_.instruction->space[2];
-    const Layout matrix = outer.reduce(is_a ? 1 : 0) *
-                          Layout::local(is_a ? Shape{1, steps} : Shape{steps, 1}) *
-                          *operand(index).layout;
-    return as_region(matrix.crop(is_a ? Shape{gemm_.m(), depth} : Shape{depth, gemm_.n()}),
-                     is_a ? gemm_.a : gemm_.b, is_a ? gemm_.transpose_a : gemm_.transpose_b);
+    return as_region(matrix_layout(index, outer, depth), is_a ? gemm_.a : gemm_.b,
+                     is_a ? gemm_.transpose_a : gemm_.transpose_b);
+  }
+
+  /// Puts the metadata in a fragment of 16-bit words.
+  void hold_metadata(const Layout& outer) {
+    const auto last = static_cast<int>(gemm_.instruction->operands.size()) - 1;
+    const Layout layout = matrix_layout(last, outer, gemm_.k());
+    const Region& given = gemm_.metadata;
+    if (given.type().bits == 16 && !gemm_.transpose_metadata &&
+        claim(given, as_region(layout, given)))
+      return;
+    const Region words = temporary(given, kUInt16, layout);
+    out_.push_back(parallel_loop(stmt_.location(), words.extents, [&](const std::vector<Expr>& at) {
+      const Expr word = metadata_bits(gemm_, at[0], at[1] * 16, 16);
+      return Block{stmt_.with(Store{words.at(at), cast(kUInt16, word)})};
+    }));
+    std::tie(gemm_.metadata, gemm_.transpose_metadata) = std::pair(words, false);
   }
 
   Region in_registers(const Region& region, const Layout& layout, Block& out) {
@@ -277,13 +311,18 @@ class Selector {
     append(out_, unrolled(stmt_.location(), "step", gemm_.k() / depth, [&](const Expr& step) {
              Block body;
              const auto part = [&](int index, const Region& region, bool k_is_last) {
-               Region slice = region.slice(k_axis(region, k_is_last), step * depth, depth);
+               const int64_t length = length_of(index, depth);
+               Region slice = region.slice(k_axis(region, k_is_last), step * length, length);
                if (region.scope() == Scope::Fragment) return slice;
                return in_registers(slice, operand_layout(index, outer, depth), body);
              };
              Gemm one = gemm_;
              one.a = part(1, gemm_.a, !gemm_.transpose_a);
              one.b = part(2, gemm_.b, gemm_.transpose_b);
+             if (gemm_.is_sparse()) {
+               const int64_t words = depth / kMetadataColumns;
+               one.metadata = one.metadata.slice(k_axis(one.metadata, true), step * words, words);
+             }
              body.push_back(stmt_.with(one));
              return body;
            }));
@@ -343,9 +382,18 @@ void select_matrix_instructions(Lowering& state) {
   const std::string start(cost::swaps_operands(plan) ? cost::kSwapped : "");
   std::vector<std::string> covers;
   FactorSplitter splitter(state);
-  state.rewrite([&](const Stmt& stmt, const Site& site, Block& out) {
+  state.rewrite([&](Stmt stmt, const Site& site, Block& out) {
     if (stmt.kind() != StmtKind::Gemm) return out.push_back(stmt);
     std::string_view pinned = cost::pinned_cover(plan, covers.size());
+    if (stmt.as<Gemm>()->is_sparse() &&
+        !Selector(state, exposed, stmt, site, out, pinned).has_cover()) {
+      state.note(stmt.location(),
+                 "the sparse matrix is expanded in registers, and multiplied as dense: no sparse "
+                 "instruction fits its types, depth and threads");
+      const Block dense = as_dense_product(stmt, state.kernel);
+      out.push_back(dense[0]);
+      stmt = dense[1];
+    }
     if (!state.may_split_factors || site.range.count < state.kernel.threads ||
         !site.has_whole(kWarp) ||
         !cost::goes_by_parts(*stmt.as<Gemm>(), pinned, state.machine, state.options)) {

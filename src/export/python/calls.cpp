@@ -147,11 +147,15 @@ class Calls {
 
   std::string of(const Gemm& s) const {
     const std::string policy = pick(s.policy, {"Square", "FullRow", "FullCol"});
-    return call(s.self_timed ? "T.wgmma_gemm" : "T.gemm",
-                {print_.region(s.a), print_.region(s.b), print_.region(s.c),
-                 when(s.transpose_a, "transpose_A=True"), when(s.transpose_b, "transpose_B=True"),
-                 when(s.policy != WarpPolicy::Square, "policy=T.GemmWarpPolicy." + policy),
-                 when(!s.clear.is_int(0), "clear_accum=" + print_.converted(s.clear))});
+    return call(
+        s.is_sparse()  ? "T.gemm_sp"
+        : s.self_timed ? "T.wgmma_gemm"
+                       : "T.gemm",
+        {print_.region(s.a), s.is_sparse() ? print_.region(s.metadata) : "", print_.region(s.b),
+         print_.region(s.c), when(s.transpose_a, "transpose_A=True"),
+         when(s.transpose_metadata, "transpose_E=True"), when(s.transpose_b, "transpose_B=True"),
+         when(s.policy != WarpPolicy::Square, "policy=T.GemmWarpPolicy." + policy),
+         when(!s.clear.is_int(0), "clear_accum=" + print_.converted(s.clear))});
   }
 
   std::string of(const Reduce& s) const {

@@ -1,0 +1,46 @@
+"""Products with a 2:4 sparse matrix, against cuSPARSELt in float16."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+import smalti
+from benchmarks import contests as shared
+from benchmarks.comparison import Contest, Work
+from benchmarks.contests import TOLERANCES, Shape
+from examples.sparse_gemm import compress, sparse_gemm
+
+# The sparse matrix's rows, the dense one's, and k.
+SHAPES = [(8192, 8192, 8192), (4096, 4096, 4096), (14336, 2048, 4096)]
+
+
+def vendors(sparse: torch.Tensor, x: torch.Tensor, gives_transpose: bool) -> dict[str, Work]:
+    packed = torch._cslt_compress(sparse)
+    multiply = partial(torch._cslt_sparse_mm, packed, x.T, transpose_result=gives_transpose)
+    return {"cuSPARSELt": multiply}
+
+
+def example(shape: Shape) -> Contest:
+    m, n, k = shape
+    w, x = shared.random("cuda", "float16", m, k), shared.random("cuda", "float16", n, k)
+    groups = w.view(m, -1, 4)
+    groups.scatter_(-1, groups.abs().topk(2, largest=False).indices, 0)
+    kernel = smalti.compile(sparse_gemm(m, n, k), out_idx=[3], target="cuda")
+    ours, expected = partial(kernel, *compress(w), x), w.float() @ x.float().T
+    return Contest(ours, vendors(w, x, False), expected, TOLERANCES["float16"], 2 * m * n * k)
+
+
+def quantised(shape: Shape) -> Contest:
+    m, n, k = shape
+    w = smalti.quant.quantize(shared.random("cuda", "float16", m, k), "uint4", sparsity="2:4")
+    dense, x = w.dequantize().to("cuda", torch.float16), shared.random("cuda", "float16", n, k)
+    ours, expected = partial(smalti.ops.quant_matmul, x, w), x.float() @ dense.float().T
+    return Contest(ours, vendors(dense, x, True), expected, TOLERANCES["float16"], 2 * m * n * k)
+
+
+def add_contests(add: Callable[..., None]) -> None:
+    kinds = {"T.gemm_sp": example, "4 bits": quantised}
+    for (name, make), shape in itertools.product(kinds.items(), SHAPES):
+        add(f"2:4 sparse, {name}", shape, "", make, shape)
