@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "carver/operator_tiles.h"
 #include "cost/gpu_products.h"
@@ -69,13 +70,14 @@ bool suits(const Config& c, const ProductKind& kind) {
          has_room(c, kind.weights(), kind.promotes);
 }
 
-/// Scales that go by depth take registers, and a piece of the columns must lie in one of their
-/// blocks.
+/// Scales that go by depth take registers: one for each run of columns that is sure to lie in one
+/// of their blocks.
 bool suits_scales(const Config& c, const ProductKind& kind) {
   const auto& scaling = kind.form.b_scale;
   if (!scaling || !scaling->by_depth) return true;
   if (scaling->span == 1) return c.m * c.n <= 48 * c.threads;
-  return programs::kScaleBlock % piece_width(c.n, true) == 0;
+  const int64_t piece = piece_width(c.n, true);
+  return piece <= 3 * std::gcd(piece, programs::kScaleBlock);
 }
 
 /// A stage is given up where that lets the whole result wait in shared memory for its stores.
@@ -312,8 +314,10 @@ ProductTiles ProductChooser::best(const ProductSizes& problem, const cost::Model
         (candidate.config.k == cost::kLongestPartsSum) != has_long_steps)
       continue;
     const plan::Choice choice = plan::choose(work_of(candidate, problem), model);
-    // Among near ties, the tile that needs fewer waves leads.
-    const double tie = std::pow(std::max(std::ceil(choice.estimate.waves), 1.0), 0.005);
+    // Among near ties, the tile that needs fewer waves leads, and in several the smaller cluster.
+    const double waves = std::ceil(choice.estimate.waves);
+    const auto [x, y] = choice.outcome.plan.cluster.value_or(std::array{1, 1});
+    const double tie = waves > 1 ? std::pow(waves * std::max(x * y / 2, 1), 0.01) : 1;
     const double time = choice.cost * tie * (&candidate == candidates_.data() ? 1 : kUnusual);
     if (!choice.estimate.obstacle.empty() || (least > 0 && time >= least)) continue;
     least = time;

@@ -460,7 +460,13 @@ class Counter {
       return count_expr(cast(expr.type(), code), false, nest);
     bool varies = nest.sweep.per_thread;
     for (const Expr& argument : expr->args) varies = count_expr(argument, false, nest) || varies;
-    const double share = nest.repeats * (varies ? 1 : 1 / std::min(nest.sweep.row, 16.0));
+    constexpr int64_t kSharers = 16;
+    // So is the number of a long piece of a row of sums, as for their scale.
+    const bool is_piece = nest.sweep.fragment && nest.sweep.fragment->type == kFloat32 &&
+                          op == Op::Div && expr.arg(0).op() == Op::Variable &&
+                          expr.arg(1).as_int().value_or(0) >= 2 * kSharers;
+    varies = varies && !is_piece;
+    const double share = nest.repeats * (varies ? 1 : 1 / std::min(nest.sweep.row, real(kSharers)));
     Sweep& sweep = nest.sweep;
     const bool is_data = expr->reads_memory || expr.arg(0).type().is_float();
     if (op == Op::Load || op == Op::Address) {

@@ -1,5 +1,6 @@
 #include "programs/product.h"
 
+#include <numeric>
 #include <utility>
 
 #include "programs/expert_rows.h"
@@ -87,7 +88,8 @@ class Product {
       // Working out where the scales lie takes as long as a product.
       add_step(rows.first, column, step, own, [&](bool is_first, bool is_last) {
         if (fetches_ahead && is_first) fetch({next.rows, {}}, rows.first, column, step + 1);
-        if (fetches_ahead && is_last) fetch({{}, next.columns}, rows.first, column, step + 1);
+        if (fetches_ahead && is_last)
+          fetch({{}, next.columns, next.span}, rows.first, column, step + 1);
       });
     }
     if (!fetches_ahead) fetch(last, rows.first, column, 0);
@@ -105,12 +107,12 @@ class Product {
   /// Tiles for the scales that go by depth, or for the others.
   struct Scales {
     Buffer rows;
-    std::vector<Buffer> columns;  ///< For each piece. One element, if its columns share a scale.
+    std::vector<Buffer> columns;  ///< For each piece. An element serves `span` columns.
+    int64_t span = 1;
 
     Value at(const Value& i, size_t piece, const Value& j) const {
       const Value of_row = rows ? Value(rows(i)) : 1;
-      return columns.empty() ? of_row
-                             : of_row * columns[piece](modulo(j, columns[piece].shape()[0]));
+      return columns.empty() ? of_row : of_row * columns[piece](j / span);
     }
     bool is_empty() const { return !rows && columns.empty(); }
   };
@@ -120,9 +122,10 @@ class Product {
     if (form_.a_scale && form_.a_scale->by_depth == by_depth)
       scales.rows = T::alloc_fragment("row_scales", {t_.m}, T::float32);
     if (!form_.b_scale || form_.b_scale->by_depth != by_depth) return scales;
-    const int64_t count = by_depth && form_.b_scale->span > 1 ? 1 : width_;
+    scales.span = by_depth ? std::gcd(width_, form_.b_scale->span) : 1;
     for (int64_t first = 0; first < t_.n; first += width_)
-      scales.columns.push_back(T::alloc_fragment("column_scales", {count}, T::float32));
+      scales.columns.push_back(
+          T::alloc_fragment("column_scales", {width_ / scales.span}, T::float32));
     return scales;
   }
 
@@ -144,7 +147,7 @@ class Product {
     int64_t first = 0;
     for (const Buffer& piece : scales.columns) {
       for (auto j : T::Parallel(piece.shape()[0]))
-        piece(j) = items_.b_scale(column + first + j, step);
+        piece(j) = items_.b_scale(column + first + j * scales.span, step);
       first += width_;
     }
   }

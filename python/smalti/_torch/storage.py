@@ -10,8 +10,7 @@ from __future__ import annotations
 import functools
 import json
 import weakref
-from collections.abc import Hashable
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np

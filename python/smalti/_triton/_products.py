@@ -58,6 +58,8 @@ def _gemm(
         integer("bool", clear),
         "FullRow" if "tt.reduce" in importer.flow.names else "Square",
         False,
+        None,
+        False,
     )
     return Value(sums, c.shape, c.dtype)
 
