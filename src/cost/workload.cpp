@@ -445,6 +445,22 @@ class Counter {
     return is_code ? wide.arg(0) : Expr();
   }
 
+  /// Whether it adds a multiple to a product's sums: one instruction, with its multiplication.
+  static bool scales_into_sum(const Expr& expr, const Section& section) {
+    const auto is_sum = [](const Expr& term) {
+      return term.op() == Op::Load && term->buffer->scope == Scope::Fragment;
+    };
+    return !section.products.empty() && expr.op() == Op::Add && expr.type() == kFloat32 &&
+           is_sum(expr.arg(0)) && expr.arg(1).op() == Op::Mul;
+  }
+
+  /// Whether it reads a register that a long run of elements share, as a block's scale is.
+  static bool serves_run(const Expr& expr) {
+    return expr.op() == Op::Load && expr->buffer->scope == Scope::Fragment &&
+           expr->args.size() == 1 && expr.arg(0).op() == Op::Div &&
+           expr.arg(0).arg(1).as_int().value_or(0) >= 32;
+  }
+
   /// Returns whether the value changes along the row. What does not is worked out once for many.
   bool count_expr(const Expr& expr, bool is_atomic, Nest& nest) {
     const Op op = expr.op();
@@ -458,15 +474,10 @@ class Counter {
     }
     if (const Expr code = offset_code(expr); code.defined())
       return count_expr(cast(expr.type(), code), false, nest);
+    if (serves_run(expr)) return count_expr(load(expr->buffer, {0}), false, nest);
     bool varies = nest.sweep.per_thread;
     for (const Expr& argument : expr->args) varies = count_expr(argument, false, nest) || varies;
-    constexpr int64_t kSharers = 16;
-    // So is the number of a long piece of a row of sums, as for their scale.
-    const bool is_piece = nest.sweep.fragment && nest.sweep.fragment->type == kFloat32 &&
-                          op == Op::Div && expr.arg(0).op() == Op::Variable &&
-                          expr.arg(1).as_int().value_or(0) >= 2 * kSharers;
-    varies = varies && !is_piece;
-    const double share = nest.repeats * (varies ? 1 : 1 / std::min(nest.sweep.row, real(kSharers)));
+    const double share = nest.repeats * (varies ? 1 : 1 / std::min(nest.sweep.row, 16.0));
     Sweep& sweep = nest.sweep;
     const bool is_data = expr->reads_memory || expr.arg(0).type().is_float();
     if (op == Op::Load || op == Op::Address) {
@@ -480,7 +491,8 @@ class Counter {
     } else if (is_float_function(op) && op < Op::Floor) {
       sweep.functions += share;
     } else if (is_data) {
-      sweep.arithmetic += op == Op::Reinterpret ? 0 : share;
+      const bool is_free = op == Op::Reinterpret || scales_into_sum(expr, *nest.section);
+      sweep.arithmetic += is_free ? 0 : share;
     } else if (gives_bool(op)) {
       sweep.masks += share;
     }

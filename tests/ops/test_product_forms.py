@@ -62,7 +62,11 @@ def test_scales_follow_their_shapes(bench: Bench, byte_type, a_shape, b_shape) -
     assert_close(found, scaled(a, of_a) @ scaled(b, of_b))
 
 
-@pytest.mark.parametrize("tiles", [(128, 256, 128, 256, 3, 1), (64, 32, 128, 128, 4, 2)], ids=str)
+@pytest.mark.parametrize(
+    "tiles",
+    [(128, 256, 128, 256, 3, 1), (128, 192, 128, 256, 4, 1), (64, 32, 128, 128, 4, 2)],
+    ids=str,
+)
 def test_block_scales_of_any_strides_suit_wide_and_split_tiles(
     bench, target, impose, tiles
 ) -> None:

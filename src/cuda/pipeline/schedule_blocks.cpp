@@ -111,17 +111,8 @@ class BlockScheduler {
     for (const Expr& place : places_) {
       if (used.contains(place)) known = known | cast(kInt32, place);
     }
-    Block block{issue(at_, "launch.wait", {known})};
+    Block block{issue(at_, "launch.wait", {known}), issue(at_, "launch.release")};
     append(block, body);
-    // The kernel that merges a split sum has nothing to prepare, and would only wait beside this.
-    const auto is_sum = [](const Stmt& stmt) {
-      return stmt.kind() == StmtKind::For && stmt.as<For>()->kind == LoopKind::Rolled;
-    };
-    const auto sum = std::ranges::find_if(block.rbegin(), block.rend(), is_sum);
-    const bool is_merged_next = state_.has_producer && kernel_.plan.split > 1 &&
-                                kernel_.plan.cluster_merge != true && sum != block.rend() &&
-                                !getenv("SMALTI_X1");
-    block.insert(is_merged_next ? sum.base() : block.begin() + 1, issue(at_, "launch.release"));
     return block;
   }
 
