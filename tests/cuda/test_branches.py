@@ -9,8 +9,8 @@ import smalti
 import smalti.language as T
 
 
-def body_of(program):
-    source = smalti.compile(program, target="cuda:sm_90a").get_kernel_source()
+def body_of(program, **options):
+    source = smalti.compile(program, target="cuda:sm_90a", **options).get_kernel_source()
     return source[source.index("__global__") :]
 
 
@@ -103,3 +103,16 @@ def test_a_fragment_that_only_feeds_a_sum_leaves_room_for_a_second_block():
                 Y[b, i, j] = x[i, j] * sums[j]
 
     assert "__launch_bounds__(512, 2)" in body_of(main)
+
+
+@pytest.mark.parametrize(("columns", "is_asynchronous"), [(7, False), (8, True)])
+def test_only_loads_that_go_by_cp_async_are_committed(columns, is_asynchronous):
+    @T.prim_func
+    def main(X: T.Tensor((256, columns), T.float16), Y: T.Tensor((8, 256), T.float16)):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_shared((256, 8), T.float16)
+            T.copy(X[0, 0], tile)
+            for j, i in T.Parallel(8, 256):
+                Y[j, i] = tile[255 - i, j]
+
+    assert ("commit_group" in body_of(main, plan={"threads": 64})) == is_asynchronous

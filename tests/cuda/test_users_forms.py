@@ -1,6 +1,8 @@
 """Forms that libraries' kernels take, and that must stay on the fast path."""
 
+import math
 import re
+from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
@@ -65,15 +67,21 @@ def test_64_bits_are_divided_by_32_as_in_python(target):
     narrow += [int(x) >> (i % 28) | 1 for i, x in enumerate(random.integers(-(2**31), 2**31, 23))]
 
     @T.prim_func
-    def main(A: T.Tensor(64, T.int64), B: T.Tensor(32, T.int32), Y: T.Tensor((2, 64, 32), T.int64)):
+    def main(A: T.Tensor(64, T.int64), B: T.Tensor(32, T.int32), Y: T.Tensor((4, 64, 32), T.int64)):
         with T.Kernel(1, threads=64):
             for i, j in T.Parallel(64, 32):
                 Y[0, i, j] = A[i] // B[j]
                 Y[1, i, j] = A[i] % B[j]
+                Y[2, i, j] = T.truncdiv(A[i], B[j])
+                Y[3, i, j] = T.truncmod(A[i], B[j])
 
-    y = np.zeros((2, 64, 32), np.int64)
+    def divided(a, b):
+        truncated = math.trunc(Fraction(a, b))
+        return (*divmod(a, b), truncated, a - truncated * b)
+
+    y = np.zeros((4, 64, 32), np.int64)
     target.run(main, np.array(wide), np.array(narrow, np.int32), y)
-    expected = [[divmod(a, b) if b else (0, 0) for b in narrow] for a in wide]
+    expected = [[divided(a, b) if b else (0,) * 4 for b in narrow] for a in wide]
     assert (y.transpose(1, 2, 0).astype(object) % 2**64 == np.array(expected, object) % 2**64).all()
 
 

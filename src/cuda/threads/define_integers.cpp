@@ -31,6 +31,22 @@ bool loses_nan(const Expr& expr) {
          (expr.type().bits == 64 || expr.arg(0).type().bits == 64);
 }
 
+/// A division of 64 bits by 32, whose special cases are told apart in 32 bits.
+Expr by_word(Op op, const Expr& a, const Expr& word) {
+  if (op <= Op::Mod) {
+    // The printer has a short form for these, and it takes the least integer.
+    return apply(op, {op == Op::Div ? a * cast(kInt64, ne(word, 0)) : a,
+                      cast(kInt64, word + cast(kInt32, eq(word, 0)))});
+  }
+  // Dividing by 0 or by -1 is multiplying by it.
+  const Expr is_factor = cast(kUInt32, word) + 1 < 2;
+  const Expr one = int_constant(kInt32, 1);
+  const Expr result = apply(op, {a, cast(kInt64, select(is_factor, one, word))});
+  if (op == Op::TruncMod) return result;
+  const DataType bits = unsigned_like(a);
+  return cast(kInt64, cast(bits, result) * cast(bits, select(is_factor, word, one)));
+}
+
 class Definer {
  public:
   explicit Definer(const Analyzer& analyzer) : analyzer_(analyzer) {}
@@ -71,13 +87,9 @@ class Definer {
     const Interval divisor = analyzer_.bounds(given.arg(1));
     const Expr zero = int_constant(type, 0);
     const bool is_quotient = op == Op::Div || op == Op::TruncDiv;
-    // The printer has a short form for a divisor that is widened, and it takes the least integer.
-    if (type == kInt64 && op <= Op::Mod && b.op() == Op::Cast && b.arg(0).type() == kInt32 &&
-        dividend.low < 0) {
-      const Expr& narrow = b.arg(0);
-      return with_args(expr, {is_quotient ? a * cast(type, ne(narrow, 0)) : a,
-                              cast(type, narrow + cast(kInt32, eq(narrow, 0)))});
-    }
+    if (type == kInt64 && b.op() == Op::Cast && b.arg(0).type() == kInt32 && dividend.low < 0 &&
+        (op <= Op::Mod || divisor.low <= 0))
+      return by_word(op, a, b.arg(0));
     if (divisor.low <= 0 && divisor.high >= 0 && !is_positive(given.arg(1))) {
       // No branch may stand around the division, or NVRTC leaves it inside loops.
       if (is_quotient) a = a * cast(type, ne(b, zero));

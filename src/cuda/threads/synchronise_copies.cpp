@@ -1,6 +1,6 @@
 // On a machine without cp.async, makes the program's own asynchronous copies complete at once,
-// which is one of the orders that they allow. Nothing is then left to commit or wait for. Needs
-// flat buffers.
+// which is one of the orders that they allow. Nothing is then left to commit or wait for, nor is
+// it in a kernel whose loads all proved too narrow for cp.async. Needs flat buffers.
 //
 //   cp.async(a[i], A[j], valid); commit; wait   ->   if valid == 16: move(a[i], A[j]) else: ...
 #include <fmt/format.h>
@@ -31,11 +31,17 @@ Stmt plain_copy(const Stmt& stmt, const Issue& copy) {
 }  // namespace
 
 void synchronise_copies(Lowering& state) {
-  if (state.machine.offers(Meaning::AsyncCopy)) return;
+  const auto may_copy = [](const Stmt& stmt) {
+    return as_issue(stmt, Meaning::AsyncCopy) != nullptr || stmt.kind() == StmtKind::Extern;
+  };
+  const bool can_copy = state.machine.offers(Meaning::AsyncCopy);
+  // ptxas moves no load past a commit, even one of nothing.
+  if (can_copy && contains(state.kernel.body, may_copy)) return;
   state.kernel.body = rewrite(state.kernel.body, [&](const Stmt& stmt, Block& out) {
     if (const Issue* copy = as_issue(stmt, Meaning::AsyncCopy)) {
       out.push_back(plain_copy(stmt, *copy));
     } else if (as_issue(stmt, Meaning::AsyncCommit) != nullptr) {
+      if (can_copy) return;
       state.note(stmt.location(),
                  "the target has no cp.async, so these copies do not overlap the work after them");
     } else if (as_issue(stmt, Meaning::AsyncWait) == nullptr) {
