@@ -17,9 +17,11 @@ SHAPES = [(8192, 8192, 8192), (4096, 4096, 4096), (14336, 2048, 4096)]
 
 
 def vendors(sparse: torch.Tensor, x: torch.Tensor, gives_transpose: bool) -> dict[str, Work]:
+    """With the algorithm that its own search finds. A transposed result is only a view."""
     packed = torch._cslt_compress(sparse)
-    multiply = partial(torch._cslt_sparse_mm, packed, x.T, transpose_result=gives_transpose)
-    return {"cuSPARSELt": multiply}
+    best = torch._cslt_sparse_mm_search(packed, x.T)
+    multiply = partial(torch._cslt_sparse_mm, packed, x.T, alg_id=best)
+    return {"cuSPARSELt": (lambda: multiply().T) if gives_transpose else multiply}
 
 
 def example(shape: Shape) -> Contest:

@@ -167,10 +167,13 @@ std::vector<std::pair<QuantTiles, double>> QuantChooser::ranked(const QuantSizes
   if (all.empty()) throw CompileError({}, "none of the operator's tiles fits this machine");
   std::ranges::stable_sort(all, {}, &std::pair<QuantTiles, double>::second);
   // Of tall tiles that the model cannot tell apart, the taller widens each weight less often.
+  // A sparse weight has half as many to widen, and there the wider tile gains by reading x less.
   if (problem.m > 512) {
     break_near_ties(
         all, [](const auto& each) { return each.second; },
-        [](const auto& each) { return each.first.tokens / 128; });
+        [&](const auto& each) {
+          return kind_.is_sparse ? each.first.units : each.first.tokens / 128;
+        });
   }
   return all;
 }
