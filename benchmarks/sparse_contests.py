@@ -45,4 +45,4 @@ def quantised(shape: Shape) -> Contest:
 def add_contests(add: Callable[..., None]) -> None:
     kinds = {"T.gemm_sp": example, "4 bits": quantised}
     for (name, make), shape in itertools.product(kinds.items(), SHAPES):
-        add(f"2:4 sparse, {name}", shape, "", make, shape)
+        add(f"sparse GEMM, {name}", shape, "", make, shape)
