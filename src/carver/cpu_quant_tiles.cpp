@@ -18,6 +18,10 @@ bool takes_digits(const Machine& machine, const QuantKind& kind, int64_t m) {
   return kind.has_bytes() && cpu::has_byte_dots(machine) && (digits_of(kind) == 1 || m <= 24);
 }
 
+/// AMD's cores, which this feature marks, read one stream fastest, and keep enough prefetches in
+/// flight for it. Intel's need several streams, so that the second cache's prefetcher helps.
+bool prefetches_far(const Machine& machine) { return machine.has("fast_bf16_dot"); }
+
 }  // namespace
 
 bool takes_panels(const Machine& machine, const QuantKind& kind, int64_t m) {
@@ -48,16 +52,20 @@ CpuQuantPanels cpu_quant_panels(const Machine& machine, const QuantKind& kind, i
   return {problem.kind.type, tiles, packed_blocks(machine, problem, tiles)};
 }
 
-CpuQuantTiles cpu_quant_tiles(const Machine& machine, const QuantKind& kind, int64_t m, int64_t n,
-                              int64_t lanes) {
+programs::CpuQuantTiles cpu_quant_tiles(const Machine& machine, const QuantKind& kind, int64_t m,
+                                        int64_t n, int64_t k, int64_t lanes) {
   const bool by_digits = takes_digits(machine, kind, m);
   const int64_t few = std::min<int64_t>(std::bit_ceil<uint64_t>(m), kFewTokens);
-  const int64_t tokens = by_digits && m > 1 ? programs::kDigitTokens : few;
-  // With few rows of x, blocks shrink until each thread has as many.
+  if (by_digits && m > 1) return {true, programs::kDigitTokens, 64 / lanes, 0, 64 / lanes};
+  // Each stream starts cold, so a lone one goes on for long. With one bit, arithmetic is the limit.
+  const bool is_lone = prefetches_far(machine) && kind.type.bits() > 1;
+  const int64_t streams = is_lone ? 1 : 6;
+  const int64_t most =
+      is_lone ? ceil_div(int64_t{1} << 20, lanes * std::max<int64_t>(k, 1)) : streams;
+  // Blocks shrink until each thread has as many.
   const int64_t all = ceil_div(n, lanes);
-  const int64_t most = programs::cpu_channels(tokens, lanes) / lanes;
   const int64_t blocks = round_up(ceil_div(all, most), int64_t{thread_count()});
-  return {by_digits, tokens, tokens <= kFewTokens ? ceil_div(all, blocks) : most};
+  return {by_digits, few, streams, is_lone ? 8192 : 512, ceil_div(all, blocks)};
 }
 
 }  // namespace smalti::carver

@@ -19,15 +19,8 @@ struct CpuQuantPanels {
 CpuQuantPanels cpu_quant_panels(const Machine& machine, const programs::QuantKind& kind, int64_t m,
                                 int64_t n, int64_t k, int64_t experts);
 
-/// Which of the other programs a CPU runs.
-struct CpuQuantTiles {
-  bool multiplies_digits = false;
-  int64_t tokens = 1;  ///< The rows of x in a block.
-  int64_t units = 1;   ///< Of the weight, in a block.
-};
-
-/// For m rows of x, and a weight whose n rows are in units of `lanes`.
-CpuQuantTiles cpu_quant_tiles(const Machine& machine, const programs::QuantKind& kind, int64_t m,
-                              int64_t n, int64_t lanes);
+/// Which of the other programs a CPU runs, for m rows of x and an n × k weight in units of `lanes`.
+programs::CpuQuantTiles cpu_quant_tiles(const Machine& machine, const programs::QuantKind& kind,
+                                        int64_t m, int64_t n, int64_t k, int64_t lanes);
 
 }  // namespace smalti::carver

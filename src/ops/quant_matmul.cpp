@@ -20,7 +20,7 @@ Shape key_of(const QuantKind& kind, const Shape& more) {
 
 /// The tensors in which a CPU's product prepares m rows of x.
 void add_room_for_x(const Context& context, const RepackedWeight& weight, int64_t m,
-                    const carver::CpuQuantTiles& tiles, std::vector<TensorView>& tensors) {
+                    const programs::CpuQuantTiles& tiles, std::vector<TensorView>& tensors) {
   const QuantKind& kind = weight.kind;
   const int64_t spans = ceil_div(weight.columns, kind.cpu_span());
   if (tiles.multiplies_digits) {
@@ -125,15 +125,14 @@ TensorView Operators::quant_matmul(const Context& context, const TensorView& x,
       return programs::cpu_panel_matmul(kind, weight.lanes, p.operand, p.tiles);
     });
   } else {
-    const carver::CpuQuantTiles on_cpu =
-        carver::cpu_quant_tiles(machine_, kind, each, weight.rows, weight.lanes);
+    const programs::CpuQuantTiles on_cpu =
+        carver::cpu_quant_tiles(machine_, kind, each, weight.rows, weight.columns, weight.lanes);
     scalars = {Scalar::from_int(kInt32, on_cpu.units)};
     add_room_for_x(context, weight, m, on_cpu, tensors);
     compiled = &kernel(
         {"quant_matmul", key_of(kind, {code_of(on_cpu.multiplies_digits), on_cpu.tokens})}, [&] {
-          return on_cpu.multiplies_digits
-                     ? programs::cpu_digit_matmul(kind, weight.lanes, on_cpu.tokens)
-                     : programs::cpu_quant_matmul(kind, weight.lanes, on_cpu.tokens);
+          return on_cpu.multiplies_digits ? programs::cpu_digit_matmul(kind, weight.lanes, on_cpu)
+                                          : programs::cpu_quant_matmul(kind, weight.lanes, on_cpu);
         });
   }
   const TensorView result = context.allocate(shape, x.type);

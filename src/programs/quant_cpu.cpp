@@ -14,19 +14,18 @@ Value power_of_two(const Value& exponent) {
 
 class WideningProduct {
  public:
-  WideningProduct(const QuantKind& kind, int64_t lanes, int64_t tokens)
-      : kind_(kind), lanes_(lanes), tokens_(tokens), p_(kind), w_(kind, p_, lanes) {}
+  WideningProduct(const QuantKind& kind, int64_t lanes, const CpuQuantTiles& tiles)
+      : kind_(kind), t_(tiles), p_(kind), w_(kind, p_, lanes) {}
 
   void record() {
     x_ = T::Tensor("Ready", {p_.m, w_.spans, w_.span}, T::float32);
-    if (cpu_raises_x(kind_, tokens_)) steps_ = T::Tensor("Steps", {p_.m, w_.spans}, T::float32);
+    if (cpu_raises_x(kind_, t_.tokens)) steps_ = T::Tensor("Steps", {p_.m, w_.spans}, T::float32);
     prepare_x();
-    w_.launch(tokens_, cpu_channels(tokens_, lanes_),
-              [&](const Buffer& sums, const Value& first, const Value& count,
-                  const QuantProduct::Rows& rows) {
-                sums_ = sums;
-                multiply(first, count, rows.first);
-              });
+    w_.launch(t_, [&](const Buffer& sums, const Value& first, const Value& count,
+                      const QuantProduct::Rows& rows) {
+      sums_ = sums;
+      multiply(first, count, rows.first);
+    });
   }
 
  private:
@@ -55,13 +54,13 @@ class WideningProduct {
   /// As far as it is in the run.
   void add_group(Place& place, int64_t first, const Value& token, const Value& channel) {
     // One row's sums leave room for the next run's to start.
-    const int64_t chains = kChains / std::max<int64_t>(tokens_, 2);
+    const int64_t chains = kChains / std::max<int64_t>(t_.tokens, 2);
     const auto row = [&](int64_t i) { return T::min(token + i, p_.m - 1); };
-    std::vector<std::vector<Value>> partial(tokens_);
+    std::vector<std::vector<Value>> partial(t_.tokens);
     int64_t column = first;
     for (const Value& level : w_.levels(place, first)) {
       const Value weight = T::let("weight", level);
-      for (int64_t i = 0; i < tokens_; ++i) {
+      for (int64_t i = 0; i < t_.tokens; ++i) {
         const Value x = x_(row(i), place.span, place.run * w_.run + column);
         if (column < first + chains) {
           partial[i].push_back(T::let("sum", weight * x));
@@ -72,7 +71,7 @@ class WideningProduct {
       }
       ++column;
     }
-    for (int64_t i = 0; i < tokens_; ++i) {
+    for (int64_t i = 0; i < t_.tokens; ++i) {
       std::vector<Value>& sums = partial[i];
       for (size_t half = sums.size() / 2; half > 0; half /= 2) {
         for (size_t j = 0; j < half; ++j) sums[j].rebind(sums[j] + sums[j + half]);
@@ -85,15 +84,14 @@ class WideningProduct {
   }
 
   void multiply(const Value& first, const Value& count, const Value& token) {
-    w_.stream(first, count, token, [&](Place& place, const Value& channel) {
+    w_.stream(t_, first, count, token, [&](Place& place, const Value& channel) {
       for (int64_t column = 0; column < w_.run; column += kind_.group)
         add_group(place, column, token, channel);
     });
   }
 
   const QuantKind& kind_;
-  int64_t lanes_;
-  int64_t tokens_;
+  CpuQuantTiles t_;
   QuantProduct p_;
   CpuWeight w_;
   Buffer x_, steps_, sums_;
@@ -101,8 +99,8 @@ class WideningProduct {
 
 }  // namespace
 
-PrimFunc cpu_quant_matmul(const QuantKind& kind, int64_t lanes, int64_t tokens) {
-  return T::prim_func("quant_matmul", [&] { WideningProduct(kind, lanes, tokens).record(); });
+PrimFunc cpu_quant_matmul(const QuantKind& kind, int64_t lanes, const CpuQuantTiles& tiles) {
+  return T::prim_func("quant_matmul", [&] { WideningProduct(kind, lanes, tiles).record(); });
 }
 
 }  // namespace smalti::programs

@@ -16,10 +16,10 @@ constexpr int64_t kRunsInBlock = 64;
 
 class DigitProduct {
  public:
-  DigitProduct(const QuantKind& kind, int64_t lanes, int64_t tokens)
+  DigitProduct(const QuantKind& kind, int64_t lanes, const CpuQuantTiles& tiles)
       : kind_(kind),
         lanes_(lanes),
-        tokens_(tokens),
+        t_(tiles),
         digits_(digits_of(kind)),
         pieces_(pieces_of(kind)),
         p_(kind),
@@ -30,13 +30,12 @@ class DigitProduct {
     bytes_ = T::Tensor("Digits", {runs, p_.m, digits_ * kRun}, T::int8);
     steps_ = T::Tensor("Steps", {runs, p_.m, pieces_ * 2}, T::float32);
     prepare_x(runs);
-    w_.launch(tokens_, cpu_channels(tokens_, lanes_),
-              [&](const Buffer& sums, const Value& first, const Value& count,
-                  const QuantProduct::Rows& rows) {
-                words_ = T::view(bytes_, {runs, p_.m, digits_ * kRun / 4}, T::uint32);
-                tokens_ == 1 ? multiply_one(sums, first, count, rows.first)
-                             : multiply_many(sums, first, count, rows);
-              });
+    w_.launch(t_, [&](const Buffer& sums, const Value& first, const Value& count,
+                      const QuantProduct::Rows& rows) {
+      words_ = T::view(bytes_, {runs, p_.m, digits_ * kRun / 4}, T::uint32);
+      t_.tokens == 1 ? multiply_one(sums, first, count, rows.first)
+                     : multiply_many(sums, first, count, rows);
+    });
   }
 
  private:
@@ -144,7 +143,7 @@ class DigitProduct {
 
   void multiply_one(const Buffer& sums, const Value& first, const Value& count,
                     const Value& token) {
-    w_.stream(first, count, token, [&](Place& place, const Value& channel) {
+    w_.stream(t_, first, count, token, [&](Place& place, const Value& channel) {
       add_run(sums(0, channel), pieces_at(place), run_of(place), token);
     });
   }
@@ -153,7 +152,7 @@ class DigitProduct {
   void multiply_many(const Buffer& sums, const Value& first, const Value& count,
                      const QuantProduct::Rows& rows) {
     const Value token = T::let("token", rows.first);
-    const Value tokens = T::min(T::min(rows.end, p_.m) - token, tokens_);
+    const Value tokens = T::min(T::min(rows.end, p_.m) - token, t_.tokens);
     for (auto span : T::serial(w_.spans)) {
       for (auto unit : T::serial(count)) {
         w_.within(first + unit, token, [&] {
@@ -171,7 +170,7 @@ class DigitProduct {
 
   const QuantKind& kind_;
   int64_t lanes_;
-  int64_t tokens_;
+  CpuQuantTiles t_;
   int64_t digits_;
   int64_t pieces_;
   QuantProduct p_;
@@ -181,8 +180,8 @@ class DigitProduct {
 
 }  // namespace
 
-PrimFunc cpu_digit_matmul(const QuantKind& kind, int64_t lanes, int64_t tokens) {
-  return T::prim_func("quant_matmul", [&] { DigitProduct(kind, lanes, tokens).record(); });
+PrimFunc cpu_digit_matmul(const QuantKind& kind, int64_t lanes, const CpuQuantTiles& tiles) {
+  return T::prim_func("quant_matmul", [&] { DigitProduct(kind, lanes, tiles).record(); });
 }
 
 }  // namespace smalti::programs

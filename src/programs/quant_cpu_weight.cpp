@@ -3,7 +3,6 @@
 namespace smalti::programs {
 namespace {
 
-constexpr int64_t kBytesAhead = 512;
 constexpr int64_t kMostStages = 32;  ///< The language's limit.
 constexpr int kWord = 32;
 constexpr int kHalf = 16;
@@ -53,19 +52,25 @@ CpuWeight::CpuWeight(const QuantKind& kind, const QuantProduct& product, int64_t
   }
 }
 
-void CpuWeight::launch(int64_t tokens, int64_t channels, const Multiply& multiply) {
-  const Value units = T::min(T::max(T::Scalar("units", T::int32), 1), channels / lanes_);
+void CpuWeight::launch(const CpuQuantTiles& tiles, const Multiply& multiply) {
   const Value all = ceil_div(p_.n, lanes_);
-  for (auto [bx, by] : T::Kernel(ceil_div(all, units), p_.row_blocks(tokens), {.threads = 1})) {
-    const QuantProduct::Rows rows = p_.rows_of(by, tokens);
-    const Value first = rows.expert * all + bx * units;
-    const Value count = T::let("count", T::min(all - bx * units, units));
-    const Buffer sums = T::alloc_fragment("sums", {tokens, channels}, T::float32);
+  const Value units = T::max(T::Scalar("units", T::int32), 1);
+  for (auto [bx, by] :
+       T::Kernel(ceil_div(all, units), p_.row_blocks(tiles.tokens), {.threads = 1})) {
+    const QuantProduct::Rows rows = p_.rows_of(by, tiles.tokens);
+    const Value own = T::let("own", T::min(all - bx * units, units));
+    const Buffer sums =
+        T::alloc_fragment("sums", {tiles.tokens, tiles.streams * lanes_}, T::float32);
     load_table();
-    T::clear(sums);
-    T::If(!rows.is_idle, [&] { multiply(sums, first, count, rows); });
-    for (auto [i, j] : T::Parallel(T::min(rows.end - rows.first, tokens), count * lanes_))
-      p_.y(rows.first + i, bx * units * lanes_ + j) = sums(i, j) * factors_(first * lanes_ + j);
+    for (auto turn : T::serial(ceil_div(own, tiles.streams))) {
+      const Value start = T::let("start", bx * units + turn * tiles.streams);
+      const Value first = rows.expert * all + start;
+      const Value count = T::let("count", T::min(own - turn * tiles.streams, tiles.streams));
+      T::clear(sums);
+      T::If(!rows.is_idle, [&] { multiply(sums, first, count, rows); });
+      for (auto [i, j] : T::Parallel(T::min(rows.end - rows.first, tiles.tokens), count * lanes_))
+        p_.y(rows.first + i, start * lanes_ + j) = sums(i, j) * factors_(first * lanes_ + j);
+    }
   }
 }
 
@@ -80,12 +85,13 @@ void CpuWeight::within(const Value& unit, const Value& token,
   T::If(unit >= 0 && unit < codes_.shape()[0] && token >= 0 && token < p_.m, body);
 }
 
-void CpuWeight::stream(const Value& first, const Value& count, const Value& token,
+void CpuWeight::stream(const CpuQuantTiles& tiles, const Value& first, const Value& count,
+                       const Value& token,
                        const std::function<void(Place&, const Value& channel)>& body) {
   const int64_t bytes = words_for(span, kind_.type.bits()) * lanes_ * kWord / 8;
   const bool is_shared = kind_.group == span && span > run;
   const auto by_unit = [&](const char* name) {
-    return T::alloc_fragment(name, {kCpuStreams, lanes_}, T::float32);
+    return T::alloc_fragment(name, {tiles.streams, lanes_}, T::float32);
   };
   const Buffer scales = is_shared ? by_unit("scales") : Buffer();
   const Buffer zeros = is_shared && zeros_ ? by_unit("zeros") : Buffer();
@@ -110,7 +116,7 @@ void CpuWeight::stream(const Value& first, const Value& count, const Value& toke
       }
     }
   };
-  const auto stages = static_cast<int>(std::min(ceil_div(kBytesAhead, bytes), kMostStages));
+  const auto stages = static_cast<int>(std::min(ceil_div(tiles.bytes_ahead, bytes), kMostStages));
   within(first, token, [&] {
     for (auto number : T::Pipelined(spans, {.num_stages = stages})) one_span(number);
   });

@@ -36,21 +36,20 @@ class CpuWeight {
   /// The fewest columns that are whole words. Code for that many is written out.
   const int64_t run;
 
-  /// The kernel whose blocks each give `tokens` by up to `channels` of y. `multiply` adds to those
-  /// sums, for `count` units from `first` on.
+  /// The kernel whose blocks each go through some units, as many at once as it has streams.
+  /// `multiply` adds to those sums, for `count` units from `first` on.
   using Multiply = std::function<void(const Buffer& sums, const Value& first, const Value& count,
                                       const QuantProduct::Rows& rows)>;
-  void launch(int64_t tokens, int64_t channels, const Multiply& multiply);
+  void launch(const CpuQuantTiles& tiles, const Multiply& multiply);
   /// For a kernel that is launched otherwise, before it reads any level.
   void load_table();
   Value units() const { return codes_.shape()[0]; }
   /// States what the launch guarantees, so that no access needs a guard.
   void within(const Value& unit, const Value& token, const std::function<void()>& body) const;
-  /// A loop over the units' runs and their lanes. The units take turns by the span, since a core
-  /// reads several streams faster than one. It fetches ahead a run at a time, since the requests
-  /// for a whole span would stall the core.
-  void stream(const Value& first, const Value& count, const Value& token,
-              const std::function<void(Place&, const Value& channel)>& body);
+  /// A loop over the units' runs and their lanes. The units take turns by the span. It fetches
+  /// ahead a run at a time, since the requests for a whole span would stall the core.
+  void stream(const CpuQuantTiles& tiles, const Value& first, const Value& count,
+              const Value& token, const std::function<void(Place&, const Value& channel)>& body);
   /// The loop over one run's lanes, in which its levels may be read.
   void for_each_lane(Place place, const std::function<void(Place&)>& body);
 

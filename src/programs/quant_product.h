@@ -112,21 +112,24 @@ struct QuantTiles {
 /// zeros, factors, [table], [the splits' sums])
 PrimFunc gpu_quant_matmul(const QuantKind& kind, const QuantTiles& tiles);
 
+/// For a CPU's products that widen no panels.
+struct CpuQuantTiles {
+  bool multiplies_digits = false;
+  int64_t tokens = 1;       ///< The rows of x in a block.
+  int64_t streams = 1;      ///< The weight's units that a block reads at once.
+  int64_t bytes_ahead = 0;  ///< How far each of them is prefetched.
+  int64_t units = 1;  ///< In a block. Each call gives this, so the code does not depend on it.
+};
+
 /// A CPU's products take (x, [x's scales], [rows for each expert], y, the tensors of a CpuWeight,
 /// room for x, the units in a block).
 ///
 /// This one widens the weights to float32, for up to kFewTokens of `tokens`. The room is (m, spans,
 /// span) of float32, and
 /// [(m, spans) of float32].
-PrimFunc cpu_quant_matmul(const QuantKind& kind, int64_t lanes, int64_t tokens);
+PrimFunc cpu_quant_matmul(const QuantKind& kind, int64_t lanes, const CpuQuantTiles& tiles);
 inline constexpr int64_t kFewTokens = 4;
-inline constexpr int64_t kCpuStreams =
-    6;  ///< The units that a block with few tokens reads at once.
 inline constexpr int64_t kDigitTokens = 64;
-/// The most rows of the weight in a block.
-inline int64_t cpu_channels(int64_t tokens, int64_t lanes) {
-  return tokens <= kFewTokens ? kCpuStreams * lanes : 64;
-}
 /// Whether the weights keep their own bias in bfloat16, and x makes up for that. So that it has the
 /// room to, each span of x is first divided by a power of two.
 inline bool cpu_raises_x(const QuantKind& kind, int64_t tokens) {
@@ -135,7 +138,7 @@ inline bool cpu_raises_x(const QuantKind& kind, int64_t tokens) {
 
 /// This one multiplies levels that are bytes. The room is two tensors: (runs, m, digits × 32) of
 /// int8, and (runs, m, pieces × 2) of float32.
-PrimFunc cpu_digit_matmul(const QuantKind& kind, int64_t lanes, int64_t tokens);
+PrimFunc cpu_digit_matmul(const QuantKind& kind, int64_t lanes, const CpuQuantTiles& tiles);
 /// The bytes that stand for one element of x.
 inline int64_t digits_of(const QuantKind& kind) {
   return kind.rounds_blocks || kind.operand == T::int8 ? 1 : 3;
