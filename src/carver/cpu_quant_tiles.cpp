@@ -55,17 +55,19 @@ CpuQuantPanels cpu_quant_panels(const Machine& machine, const QuantKind& kind, i
 programs::CpuQuantTiles cpu_quant_tiles(const Machine& machine, const QuantKind& kind, int64_t m,
                                         int64_t n, int64_t k, int64_t lanes) {
   const bool by_digits = takes_digits(machine, kind, m);
-  const int64_t few = std::min<int64_t>(std::bit_ceil<uint64_t>(m), kFewTokens);
-  if (by_digits && m > 1) return {true, programs::kDigitTokens, 64 / lanes, 0, 64 / lanes};
-  // Each stream starts cold, so a lone one goes on for long. With one bit, arithmetic is the limit.
+  const int64_t tokens = by_digits && m > 1
+                             ? programs::kDigitTokens
+                             : std::min<int64_t>(std::bit_ceil<uint64_t>(m), kFewTokens);
+  // With one bit, arithmetic is the limit, and units that take turns share x.
   const bool is_lone = prefetches_far(machine) && kind.type.bits() > 1;
-  const int64_t streams = is_lone ? 1 : 6;
+  const int64_t streams = is_lone ? 1 : tokens <= kFewTokens ? 6 : 64 / lanes;
+  // Each stream starts cold, so a lone one goes on for long.
   const int64_t most =
       is_lone ? ceil_div(int64_t{1} << 20, lanes * std::max<int64_t>(k, 1)) : streams;
   // Blocks shrink until each thread has as many.
   const int64_t all = ceil_div(n, lanes);
   const int64_t blocks = round_up(ceil_div(all, most), int64_t{thread_count()});
-  return {by_digits, few, streams, is_lone ? 8192 : 512, ceil_div(all, blocks)};
+  return {by_digits, tokens, streams, is_lone ? 8192 : 512, ceil_div(all, blocks)};
 }
 
 }  // namespace smalti::carver

@@ -18,7 +18,6 @@ class DigitProduct {
  public:
   DigitProduct(const QuantKind& kind, int64_t lanes, const CpuQuantTiles& tiles)
       : kind_(kind),
-        lanes_(lanes),
         t_(tiles),
         digits_(digits_of(kind)),
         pieces_(pieces_of(kind)),
@@ -33,8 +32,7 @@ class DigitProduct {
     w_.launch(t_, [&](const Buffer& sums, const Value& first, const Value& count,
                       const QuantProduct::Rows& rows) {
       words_ = T::view(bytes_, {runs, p_.m, digits_ * kRun / 4}, T::uint32);
-      t_.tokens == 1 ? multiply_one(sums, first, count, rows.first)
-                     : multiply_many(sums, first, count, rows);
+      multiply(sums, first, count, rows);
     });
   }
 
@@ -141,35 +139,18 @@ class DigitProduct {
     into = sum;
   }
 
-  void multiply_one(const Buffer& sums, const Value& first, const Value& count,
-                    const Value& token) {
+  void multiply(const Buffer& sums, const Value& first, const Value& count,
+                const QuantProduct::Rows& rows) {
+    const Value token = T::let("token", rows.first);
+    const Value tokens = T::min(T::min(rows.end, p_.m) - token, t_.tokens);
     w_.stream(t_, first, count, token, [&](Place& place, const Value& channel) {
-      add_run(sums(0, channel), pieces_at(place), run_of(place), token);
+      const std::vector<Piece> pieces = pieces_at(place);
+      if (t_.tokens == 1) return add_run(sums(0, channel), pieces, run_of(place), token);
+      for (auto i : T::serial(tokens)) add_run(sums(i, channel), pieces, run_of(place), token + i);
     });
   }
 
-  /// A span of x stays in the first cache while the block's units pass.
-  void multiply_many(const Buffer& sums, const Value& first, const Value& count,
-                     const QuantProduct::Rows& rows) {
-    const Value token = T::let("token", rows.first);
-    const Value tokens = T::min(T::min(rows.end, p_.m) - token, t_.tokens);
-    for (auto span : T::serial(w_.spans)) {
-      for (auto unit : T::serial(count)) {
-        w_.within(first + unit, token, [&] {
-          for (auto run : T::serial(w_.span / kRun)) {
-            w_.for_each_lane({first + unit, span, run}, [&](Place& place) {
-              const std::vector<Piece> pieces = pieces_at(place);
-              for (auto i : T::serial(tokens))
-                add_run(sums(i, unit * lanes_ + place.lane), pieces, run_of(place), token + i);
-            });
-          }
-        });
-      }
-    }
-  }
-
   const QuantKind& kind_;
-  int64_t lanes_;
   CpuQuantTiles t_;
   int64_t digits_;
   int64_t pieces_;
