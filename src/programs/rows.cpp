@@ -340,8 +340,9 @@ PrimFunc rms_norm_by_rows(DataType type, DataType weight_type, const RowTiles& t
     const Value epsilon = T::Scalar("epsilon", p.sum);
     const Value share = ceil_div(kBlockElements, T::max(p.length, 1));
     for (auto block : T::Kernel(ceil_div(p.count, share), {.threads = 1})) {
-      for (auto step : T::serial(T::min(share, p.count - block * share))) {
-        p.row.rebind(block * share + step);
+      const Value first = T::let("first", T::max(block * share, 0));
+      for (auto row : T::serial(first, first + T::min(share, p.count - first))) {
+        p.row.rebind(row);
         const Buffer factors = moments(p, false, epsilon).second;
         const Value factor = T::let("factor", factors(0));
         for (auto j : T::Parallel(p.length))

@@ -315,7 +315,7 @@ class KernelPrinter {
     text_.counters.insert(loop.variable);
     if (work.is_one_pass) {
       line(fmt::format("fuel -= sm::max(i64({}), i64(0)) * {};", extent, work.trip));
-    } else if (work.is_light) {
+    } else if (work.trip > 0 && !leaves_early(loop.body)) {
       return print_in_strips(loop, name, extent, work);
     }
     if (loop.kind == LoopKind::Rolled) line("#pragma GCC unroll 1");
@@ -326,18 +326,27 @@ class KernelPrinter {
               loop.body, work.is_one_pass ? 0 : work.trip);
   }
 
-  /// Keeps the counting of work out of a hot loop.
+  /// Keeps the asking out of a hot loop, where a call would cost it its registers, and out of a
+  /// light one the counting too.
   void print_in_strips(const For& loop, const std::string& name, const std::string& extent,
                        const LongLoop& work) {
     const std::string end = text_.names.fresh("end");
-    const std::string stop = text_.names.fresh("stop");
     line(fmt::format("const i64 {} = {};", end, extent));
     open(fmt::format("for (i64 {0} = 0; {0} < {1};)", name, end));
-    line(fmt::format("const i64 {0} = {1} - {2} > {3} ? {2} + {3} : {1};", stop, end, name,
-                     kWorkBetweenPolls / work.trip));
-    spend_fuel(fmt::format("({} - {}) * {}", stop, name, work.trip));
+    std::string head;
+    if (work.is_light) {
+      const std::string stop = text_.names.fresh("stop");
+      line(fmt::format("const i64 {0} = {1} - {2} > {3} ? {2} + {3} : {1};", stop, end, name,
+                       kWorkBetweenPolls / work.trip));
+      spend_fuel(fmt::format("({} - {}) * {}", stop, name, work.trip));
+      head = fmt::format("for (; {0} < {1}; ++{0})", name, stop);
+    } else {
+      spend_fuel("1");
+      head =
+          fmt::format("for (; {0} < {1} && fuel >= 0; ++{0}, fuel -= {2})", name, end, work.trip);
+    }
     if (loop.kind == LoopKind::Rolled) line("#pragma GCC unroll 1");
-    nest(fmt::format("for (; {0} < {1}; ++{0})", name, stop), loop.body);
+    nest(head, loop.body);
     close();
   }
 
