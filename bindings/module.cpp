@@ -83,6 +83,7 @@ NB_MODULE(_core, module) {
   python::bind_quant(module);
   python::bind_operators(module);
   python::bind_launch_lists(module);
+  python::bind_cpu_graphs(module);
   python::bind_calibration(module);
   python::bind_mesh(module);
   python::bind_carver(module);

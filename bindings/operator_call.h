@@ -3,6 +3,7 @@
 
 #include <bit>
 
+#include "cpu_graphs.h"
 #include "ops/calls.h"
 #include "tensors.h"
 
@@ -109,7 +110,7 @@ class OperatorCall {
   TensorView allocate(const Shape& shape, DataType type) {
     TensorView view;
     held_.push_back(allocate_tensor(tensors_[0], shape, type, inputs_[0].device, view));
-    if (queue_) queue_->add(held_.back());
+    queue_ ? queue_->add(held_.back()) : keep_for_graph(held_.back());
     return view;
   }
 

@@ -10,6 +10,7 @@
 
 #include "arch/processor.h"
 #include "cpu/native_library.h"
+#include "cpu/run_log.h"
 #include "runtime/interrupt.h"
 #include "runtime/thread_pool.h"
 
@@ -101,6 +102,7 @@ class CpuExecutable final : public Executable {
                       "Compile it for target=\"cpu\" to run it here.",
                       missing_));
     }
+    RunLog::note(*this, call);
     const ScalarBits scalars(call);
     for (const Entry& kernel : kernels_) launch(kernel, call.tensors.data(), scalars.data());
   }

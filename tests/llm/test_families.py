@@ -23,6 +23,24 @@ def test_logits_and_greedy_text_match_in_float32(saved, family):
     assert model.generate(tokens(55), 25) == greedy(reference, tokens(55), 25)
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text", "qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("weights", [None, "uint4"])
+def test_a_cpu_replays_decoding_as_it_would_run_it(saved, tmp_path, family, weights):
+    folder = saved(family)[1]
+    if weights:
+        smalti.llm.convert(folder, tmp_path, weights, group_size=32)
+        folder = tmp_path
+    replaying, eager = (
+        smalti.llm.load(folder, device="cpu", cuda_graphs=each) for each in (True, False)
+    )
+    sampled = {"temperature": 1.0, "top_p": 0.8, "seed": 0}
+    # The cache grows between the calls, and a sequence of the second enters a new page.
+    for prompts in tokens(5), [tokens(length) for length in (3, 120, 40)]:
+        assert replaying.generate(prompts, 20, **sampled) == eager.generate(prompts, 20, **sampled)
+    assert replaying._engine._graphs
+    assert not eager._engine._graphs
+
+
 def test_every_projection_may_have_a_bias(tmp_path):
     reference = random_model("llama", attention_bias=True, mlp_bias=True, hidden_act="gelu")
     reference.save_pretrained(tmp_path)

@@ -1,4 +1,4 @@
-"""Turns sequences of tokens into steps of the network, and on a GPU replays those as graphs."""
+"""Turns sequences of tokens into steps of the network, and replays those that decode as graphs."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from smalti import _core
 from smalti._errors import Error
 from smalti.llm._cache import Cache, pages_for
 from smalti.llm._kernels import FIELDS, PAGE, sampling
@@ -28,6 +29,8 @@ _ROW_MULTIPLE = 256
 _LEAST_PAGES = 16
 #: One count of rows from each class for which a CPU's products have a kernel.
 _CPU_ROWS = (1, 2, 4, 9, 25, 49)
+#: A CPU's graph keeps every tensor of its step, and saves time that counts only with few rows.
+_MOST_CPU_GRAPH_ROWS = 8
 
 
 @dataclasses.dataclass(eq=False)
@@ -73,7 +76,10 @@ class Engine:
         self.network, self.cache = network, Cache(network)
         self._device = device = network.device
         self._chunk = chunk
-        self._uses_graphs = uses_graphs and device.torch is not None
+        # On a CPU, a graph holds only kernels, and so not the sums over processes.
+        target = _core.imposed_target() or device.target
+        is_all_kernels = target.startswith("cpu") and network.team.size == 1
+        self._uses_graphs = uses_graphs and (device.torch is not None or is_all_kernels)
         self._graphs: dict[tuple[int, ...], tuple[Any, Any, Any]] = {}
         self._lock = threading.RLock()
         model = network.architecture
@@ -233,6 +239,22 @@ class Engine:
         return self._choose(plan.tables(self._device.upload(plan.words)))
 
     def _replay(self, plan: Plan) -> Any:
+        if self._device.torch:
+            return self._replay_on_gpu(plan)
+        if plan.counts[0] > _MOST_CPU_GRAPH_ROWS:
+            return self._run(plan)
+        if plan.counts in self._graphs:
+            graph, words, chosen = self._graphs[plan.counts]
+            words[...] = plan.words
+            graph.replay()
+            return chosen
+        self._graphs.clear()  # Capturing costs no more than a plain step.
+        words = self._device.upload(plan.words)
+        graph = _core.CpuGraph(lambda: self._choose(plan.tables(words)))
+        self._graphs[plan.counts] = graph, words, graph.result
+        return graph.result
+
+    def _replay_on_gpu(self, plan: Plan) -> Any:
         torch: Any = self._device.torch
         with torch.cuda.device(self._device.name):
             if plan.counts in self._graphs:

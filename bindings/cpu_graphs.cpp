@@ -1,0 +1,48 @@
+#include "cpu_graphs.h"
+
+#include "cpu/run_log.h"
+
+namespace smalti::python {
+namespace {
+
+class CpuGraph {
+ public:
+  static inline thread_local CpuGraph* capturing = nullptr;
+
+  /// Calls `work`, which may touch its tensors' elements only through kernels for the CPU. Those
+  /// kernels, and the tensors that it does not allocate, must outlive the graph.
+  explicit CpuGraph(const nb::callable& work) {
+    const cpu::RunLog::Scope logging(runs_);
+    const auto stop = [](CpuGraph* /*graph*/) { capturing = nullptr; };
+    const std::unique_ptr<CpuGraph, decltype(stop)> at_exit(capturing = this);
+    result_ = work();
+  }
+
+  void keep(nb::handle tensor) { kept_.append(tensor); }
+  nb::object result() const { return result_; }
+
+  void replay() const {
+    const nb::gil_scoped_release release;
+    runs_.repeat();
+  }
+
+ private:
+  cpu::RunLog runs_;
+  nb::list kept_;
+  nb::object result_;
+};
+
+}  // namespace
+
+void keep_for_graph(nb::handle tensor) {
+  if (CpuGraph::capturing != nullptr) CpuGraph::capturing->keep(tensor);
+}
+
+void bind_cpu_graphs(nb::module_& module) {
+  nb::class_<CpuGraph>(module, "CpuGraph")
+      .def(nb::init<nb::callable>())
+      .def_prop_ro("result", &CpuGraph::result)
+      .def("replay", &CpuGraph::replay);
+}
+
+}  // namespace smalti::python
