@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kLargestStep = 1 << 12;
 constexpr int64_t kThinRowBytes = 128;
-constexpr int64_t kFiltersForCopy = 128;
+constexpr int64_t kFiltersForCopy = 64;
 
 bool is_within(const std::array<int64_t, 2>& pair, int64_t least) {
   return std::ranges::min(pair) >= least && std::ranges::max(pair) <= kLargestStep;
