@@ -108,7 +108,7 @@ class CpuExecutable final : public Executable {
   }
 
   bool is_brief(const Call& call) const override {
-    constexpr int64_t kBriefCallsInPoll = 1 << 10;
+    constexpr int64_t kBriefCallsInPoll = 1 << 12;
     if (source_.has_long_loops || kernels_.size() != 1 ||
         kernels_[0].blocks_between_polls < kBriefCallsInPoll)
       return false;

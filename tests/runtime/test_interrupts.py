@@ -127,3 +127,17 @@ def test_a_long_loop_makes_each_of_its_trips_once(count):
     total = np.zeros(1, np.int64)
     smalti.compile(main, target="cpu")(total, count)
     assert total[0] == count * (count + 1) // 2
+
+
+@pytest.mark.parametrize("count", [0, 1, 20_011])
+def test_a_long_loop_around_another_makes_each_of_its_trips_once(count):
+    @T.prim_func
+    def main(Total: T.Tensor((3,), T.int64), n: T.int32, width: T.int32):
+        with T.Kernel(1, threads=1):
+            for i in T.serial(n):
+                for j in T.serial(width):
+                    Total[j] += T.cast(i, T.int64) + 1
+
+    total = np.zeros(3, np.int64)
+    smalti.compile(main, target="cpu")(total, count, 3)
+    assert (total == count * (count + 1) // 2).all()

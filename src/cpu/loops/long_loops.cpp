@@ -9,7 +9,7 @@
 namespace smalti::cpu {
 namespace {
 
-constexpr int64_t kMostUncountedWork = 4 * kWorkBetweenPolls;
+constexpr int64_t kMostUncountedWork = kWorkBetweenPolls;
 /// The work of a trip is an upper bound, and often a loose one: it must not poll at every trip.
 constexpr int64_t kMostCharged = kWorkBetweenPolls / 16;
 constexpr int64_t kLightTrip = 1 << 10;
@@ -38,6 +38,7 @@ int64_t work_of(const Block& block, Analyzer& analyzer, LongLoops& found) {
     int64_t trips = stmt.kind() == StmtKind::While ? Interval::kInfinity : 1;
     if (loop != nullptr && loop->kind != LoopKind::Vectorized)
       trips = std::max<int64_t>(analyzer.bounds(loop->extent).high, 1);
+    int64_t heaviest = 0;  // Of a branch's ways.
     for_each_body(stmt, [&](const Block& body) {
       const Analyzer::Scope scope(analyzer);
       analyzer.enter(stmt);
@@ -46,11 +47,12 @@ int64_t work_of(const Block& block, Analyzer& analyzer, LongLoops& found) {
         const bool is_light = loop != nullptr && trip < kLightTrip && !leaves_early(body);
         found.loops[stmt.identity()] = {std::min(trip, kMostCharged), is_light,
                                         is_light && steps_through_memory(*loop)};
-        total += kUsualLoopWork;
+        heaviest = kUsualLoopWork;
       } else {
-        total += trips * trip;
+        heaviest = std::max(heaviest, trips * trip);
       }
     });
+    total += heaviest;
   }
   return total;
 }

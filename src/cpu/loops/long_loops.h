@@ -8,7 +8,8 @@
 namespace smalti::cpu {
 
 /// Work is counted roughly, in operations. A kernel asks whether to stop after this much.
-inline constexpr int64_t kWorkBetweenPolls = int64_t{1} << 24;
+/// Asking reads a clock, which is a system call on some hosts.
+inline constexpr int64_t kWorkBetweenPolls = int64_t{1} << 26;
 
 struct LongLoop {
   int64_t trip = 0;  ///< The work of one.
