@@ -7,14 +7,11 @@ namespace {
 
 class CpuGraph {
  public:
-  static inline thread_local CpuGraph* capturing = nullptr;
-
   /// Calls `work`, which may touch its tensors' elements only through kernels for the CPU. Those
   /// kernels, and the tensors that it does not allocate, must outlive the graph.
   explicit CpuGraph(const nb::callable& work) {
     const cpu::RunLog::Scope logging(runs_);
-    const auto stop = [](CpuGraph* /*graph*/) { capturing = nullptr; };
-    const std::unique_ptr<CpuGraph, decltype(stop)> at_exit(capturing = this);
+    const ThreadCurrent capturing(*this);
     result_ = work();
   }
 
@@ -35,7 +32,7 @@ class CpuGraph {
 }  // namespace
 
 void keep_for_graph(nb::handle tensor) {
-  if (CpuGraph::capturing != nullptr) CpuGraph::capturing->keep(tensor);
+  if (CpuGraph* graph = ThreadCurrent<CpuGraph>::get()) graph->keep(tensor);
 }
 
 void bind_cpu_graphs(nb::module_& module) {

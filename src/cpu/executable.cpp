@@ -30,20 +30,11 @@ std::string missing_here(const Machine& machine) {
 /// What stops every thread of one launch.
 class Interruption {
  public:
-  /// Makes it the calling thread's, for as long as this lives.
-  class Scope {
-   public:
-    explicit Scope(Interruption& interruption) : outer_(std::exchange(current, &interruption)) {}
-    Scope(const Scope&) = delete;
-    Scope& operator=(const Scope&) = delete;
-    ~Scope() { current = outer_; }
-
-   private:
-    Interruption* outer_;
-  };
+  using Scope = ThreadCurrent<Interruption>;
 
   /// Generated code calls this, and cannot pass an exception on.
   static bool stops() {
+    Interruption* current = Scope::get();
     try {
       if (!current->has_come_) poll_interrupt();
     } catch (...) {
@@ -59,8 +50,6 @@ class Interruption {
   }
 
  private:
-  static inline thread_local Interruption* current = nullptr;
-
   std::atomic<bool> has_come_{false};
   std::exception_ptr cause_;
 };

@@ -5,25 +5,17 @@
 #include <vector>
 
 #include "runtime/executable.h"
+#include "runtime/thread_current.h"
 
 namespace smalti::cpu {
 
 class RunLog {
  public:
   /// Has the log take the calling thread's runs, for as long as this lives.
-  class Scope {
-   public:
-    explicit Scope(RunLog& log) : outer_(std::exchange(current, &log)) {}
-    Scope(const Scope&) = delete;
-    Scope& operator=(const Scope&) = delete;
-    ~Scope() { current = outer_; }
-
-   private:
-    RunLog* outer_;
-  };
+  using Scope = ThreadCurrent<RunLog>;
 
   static void note(const Executable& executable, const Call& call) {
-    if (current != nullptr) current->runs_.emplace_back(&executable, call);
+    if (RunLog* log = Scope::get()) log->runs_.emplace_back(&executable, call);
   }
 
   void repeat() const {
@@ -31,8 +23,6 @@ class RunLog {
   }
 
  private:
-  static inline thread_local RunLog* current = nullptr;
-
   std::vector<std::pair<const Executable*, Call>> runs_;
 };
 
