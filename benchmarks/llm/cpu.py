@@ -1,7 +1,7 @@
 """Decoding and prefill against llama.cpp, on the same GGUF files and threads.
 
-Install the peer with `micromamba create -p DIR -c conda-forge llama.cpp`, and give `DIR/bin`. One that
-is compiled for the processor is much faster.
+Install the peer with `micromamba create -p DIR -c conda-forge llama.cpp`, and give `DIR/bin`.
+One that is compiled for the processor is much faster.
 """
 
 import argparse
