@@ -6,7 +6,6 @@
 #include <memory>
 
 #include "bindings.h"
-#include "cpu_graphs.h"
 #include "driver/compile.h"
 #include "known_tensors.h"
 #include "pytorch.h"
@@ -216,7 +215,6 @@ class Launcher {
       TensorView& view = arguments.tensor(slot);
       tensors.push_back(allocate_tensor(like, shape, type, arguments.device(), view));
       arguments.call().tensors[slot] = view.data;
-      if (view.device.kind == DeviceKind::Cpu) keep_for_graph(tensors.back());
       if (output_hook != nullptr && tensors.size() <= signature().output_count())
         nb::handle{output_hook}(tensors.back());
     }

@@ -3,7 +3,6 @@
 
 #include <bit>
 
-#include "cpu_graphs.h"
 #include "ops/calls.h"
 #include "tensors.h"
 
@@ -110,7 +109,7 @@ class OperatorCall {
   TensorView allocate(const Shape& shape, DataType type) {
     TensorView view;
     held_.push_back(allocate_tensor(tensors_[0], shape, type, inputs_[0].device, view));
-    queue_ ? queue_->add(held_.back()) : keep_for_graph(held_.back());
+    if (queue_) queue_->add(held_.back());
     return view;
   }
 

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <deque>
 
+#include "cpu_graphs.h"
 #include "dlpack.h"
 #include "runtime/cuda_driver.h"
 #include "runtime/thread_pool.h"
@@ -392,8 +393,10 @@ bool read_address(nb::handle tensor, TensorView& view) {
   }
 }
 
-nb::object allocate_tensor(nb::handle like, const Shape& shape, DataType type, Device device,
-                           TensorView& view) {
+namespace {
+
+nb::object new_tensor(nb::handle like, const Shape& shape, DataType type, Device device,
+                      TensorView& view) {
   Allocator& allocator = allocator_for(like, type, device.kind);
   if (allocator.small_bytes > 0) {
     double bytes = type.bytes();
@@ -425,6 +428,15 @@ nb::object allocate_tensor(nb::handle like, const Shape& shape, DataType type, D
         type.bits == 64 && view.type.bits == 32 ? ": in JAX, turn on jax_enable_x64" : ""));
   }
   ask_for_huge_pages(view);
+  return tensor;
+}
+
+}  // namespace
+
+nb::object allocate_tensor(nb::handle like, const Shape& shape, DataType type, Device device,
+                           TensorView& view) {
+  nb::object tensor = new_tensor(like, shape, type, device, view);
+  if (device.kind == DeviceKind::Cpu) keep_for_graph(tensor);
   return tensor;
 }
 

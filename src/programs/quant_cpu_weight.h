@@ -37,7 +37,7 @@ class CpuWeight {
   const int64_t run;
 
   /// The kernel whose blocks each go through some units, as many at once as it has streams.
-  /// `multiply` adds to those sums, for `count` units from `first` on.
+  /// `multiply` adds to the sums of y, for `count` units from `first` on.
   using Multiply = std::function<void(const Buffer& sums, const Value& first, const Value& count,
                                       const QuantProduct::Rows& rows)>;
   void launch(const CpuQuantTiles& tiles, const Multiply& multiply);
