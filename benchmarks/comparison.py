@@ -12,6 +12,9 @@ Work = Callable[[], Any]
 
 TURN_SECONDS = 0.05
 WAKING_SECONDS = 0.015
+#: The GPU's pause for each queued call, and the most of those in a turn.
+HEAD_START_CYCLES = 250_000
+MOST_QUEUED = 64
 
 
 class WrongResult(SystemExit):
@@ -36,6 +39,8 @@ class Contest:
     """If not, the peers compute something else, and are not checked."""
     pooled_rows: int = 1
     """So many neighbours count as one row."""
+    is_queued: bool = False
+    """If so, the GPU's own time counts, since some peers' calls are slow on the host."""
 
     def checked_error(self, result: Any, label: str) -> float:
         error = relative_error(result, self.expected, self.pooled_rows)
@@ -104,6 +109,20 @@ def seconds_per_call(work: Work, calls: int, device: str) -> float:
     return max(clock() - start, 1e-9) / calls
 
 
+def device_seconds(work: Work, calls: int = 8, is_queued: bool = True) -> float:
+    """Queued calls wait behind a pause, so that their launches cost nothing."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    if is_queued:
+        torch.cuda._sleep(calls * HEAD_START_CYCLES)
+    work()
+    start.record()
+    for _ in range(calls):
+        work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3 / calls
+
+
 def compare(
     name: str, device: str, contest: Contest, rounds: int, turn: float = TURN_SECONDS
 ) -> Result:
@@ -121,7 +140,11 @@ def compare(
     turns: dict[str, list[float]] = {who: [] for who in contenders}
     for _ in range(rounds):
         for who, work in contenders.items():
-            turns[who].append(seconds_per_call(work, calls[who], device))
+            turns[who].append(
+                device_seconds(work, min(calls[who], MOST_QUEUED))
+                if contest.is_queued
+                else seconds_per_call(work, calls[who], device)
+            )
     seconds = {who: statistics.median(times) for who, times in turns.items()}
     peer = min(contest.peers, key=lambda who: seconds[who])
     ratio = seconds[peer] / seconds["smalti"]

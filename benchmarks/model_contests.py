@@ -1,5 +1,6 @@
 """What current models ask of a GPU: attention's options, paging, batches, scales and experts."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable
@@ -12,8 +13,8 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-import smalti
 from benchmarks import contests as shared
+from benchmarks import tileops_peers
 from benchmarks.comparison import Contest, Work
 from benchmarks.contests import TOLERANCES, Shape
 from smalti import ops
@@ -91,6 +92,7 @@ def variant(shape: Shape, window: int, cap: float, has_sinks: bool, backward: bo
     operations = 4 * math.prod(shape) * int(seen.sum()) / length
     if not backward:
         peers: dict[str, Work] = {"FlexAttention": partial(compiled, q, k, v)}
+        peers |= tileops_peers.attention([q, k, v], window, cap, sinks)
         return Contest(
             partial(ops.attention, q, k, v, **options), peers, expected[0], HALF, operations
         )
@@ -102,7 +104,10 @@ def variant(shape: Shape, window: int, cap: float, has_sinks: bool, backward: bo
     def ours() -> tuple[Tensor, ...]:
         return ops.attention_backward(q, k, v, out, lse, slope, **options)[:3]
 
-    return Contest(ours, {"FlexAttention": theirs}, expected, 0.05, 2.5 * operations, pooled_rows=8)
+    peers = {"FlexAttention": theirs}
+    if sinks is None:
+        peers |= tileops_peers.attention_backward([q, k, v], slope, window, cap)
+    return Contest(ours, peers, expected, 0.05, 2.5 * operations, pooled_rows=8)
 
 
 def paged(shape: Shape) -> Contest:
@@ -132,13 +137,14 @@ def paged(shape: Shape) -> Contest:
     size: Any = (
         {"operations": 2 * q.numel() * keys} if queries > 1 else {"bytes": 2 * dense[0].nbytes}
     )
-    return Contest(ours, {"cuDNN, not paged": cudnn}, expected.transpose(1, 2), HALF, **size)
+    peers = {"cuDNN, not paged": cudnn, **tileops_peers.paged_attention(q, caches, *tables)}
+    return Contest(ours, peers, expected.transpose(1, 2), HALF, **size)
 
 
 def batched(shape: Shape) -> Contest:
     count, m, n, k = shape
     a, b = random("bfloat16", count, m, k), random("bfloat16", count, n, k).mT
-    peers: dict[str, Work] = {"cuBLAS": partial(torch.bmm, a, b)}
+    peers = {"cuBLAS": partial(torch.bmm, a, b), **tileops_peers.batched_matmul(a, b)}
     return Contest(
         partial(ops.matmul, a, b), peers, a.float() @ b.float(), HALF, 2 * math.prod(shape)
     )
@@ -159,7 +165,8 @@ def block_scaled(shape: Shape) -> Contest:
     by_columns = of_a.T.contiguous().T
     vendor = partial(torch._scaled_mm, a, b.T, by_columns, of_b.T, out_dtype=torch.bfloat16)
     ours = partial(ops.matmul, a, b.T, a_scale=by_columns, b_scale=of_b.T)
-    return Contest(ours, {"cuBLAS": vendor}, left @ right.T, HALF, 2 * m * n * k)
+    peers = {"cuBLAS": vendor, **tileops_peers.scaled_matmul(a, b, of_a, of_b)}
+    return Contest(ours, peers, left @ right.T, HALF, 2 * m * n * k)
 
 
 def experts(shape: Shape, kind: str) -> Contest:
@@ -172,17 +179,21 @@ def experts(shape: Shape, kind: str) -> Contest:
     if kind == "float8":
         (of_x, x), (of_w, w) = with_blocks(x, 1), with_blocks(w, 128)
         ours = partial(ours, a_scale=of_x, b_scale=of_w.mT)
-    elif kind != "bfloat16":
-        packed = smalti.quant.quantize(w, kind)
-        ours, w = partial(ops.grouped_matmul, x, packed, counts), packed.dequantize()
     pairs = zip(x.split(counts.tolist()), w, strict=True)
     expected = torch.cat([rows.float() @ own.float().T for rows, own in pairs])
     vendor = partial(torch._grouped_mm, x.bfloat16(), w.bfloat16().mT, counts.cumsum(0).int())
-    return Contest(ours, {"PyTorch, bfloat16": vendor}, expected, HALF, 2 * m * n * k)
+    peers: dict[str, Work] = {"PyTorch, bfloat16": vendor}
+    if kind == "bfloat16":
+        peers |= tileops_peers.grouped_matmul(x, w, counts)
+    return Contest(ours, peers, expected, HALF, 2 * m * n * k)
 
 
-def add_contests(add: Callable[..., None]) -> None:
-    """`add` takes the group, the shape, the case, and a function with its arguments."""
+def add_contests(add_any: Callable[..., None]) -> None:
+    """`add_any` takes the group, the shape, the case, and a function with its arguments."""
+
+    def add(group: str, shape: Shape, case: str, make: Callable[..., Contest], *given: Any) -> None:
+        add_any(group, shape, case, lambda: dataclasses.replace(make(*given), is_queued=True))
+
     for (shape, options), backward in itertools.product(VARIANTS, [False, True]):
         names = f"window {options[0]}", "cap", "sinks"
         case = ", ".join(itertools.compress(names, options))
@@ -201,5 +212,5 @@ def add_contests(add: Callable[..., None]) -> None:
         add("batched GEMM", shape, "", batched, shape)
     for shape in SCALED_SHAPES:
         add("GEMM float8, block scales", shape, "", block_scaled, shape)
-    for kind, shape in itertools.product(["bfloat16", "float8", "int4", "mxfp4"], EXPERT_SHAPES):
+    for kind, shape in itertools.product(["bfloat16", "float8"], EXPERT_SHAPES):
         add(f"experts, {kind}", shape, "", experts, shape, kind)

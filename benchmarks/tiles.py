@@ -17,12 +17,10 @@ from functools import partial
 import torch
 
 import smalti
-from benchmarks.comparison import Contest, Work
+from benchmarks.comparison import Contest, Work, device_seconds
 from benchmarks.gpu_contests import contests
 
 ROUNDS = 3
-CALLS = 8
-HEAD_START_CYCLES = 2_000_000
 
 
 def with_tiles(tiles: Sequence[int], work: Work) -> torch.Tensor:
@@ -32,20 +30,6 @@ def with_tiles(tiles: Sequence[int], work: Work) -> torch.Tensor:
         return work()
     finally:
         impose([])
-
-
-def device_seconds(work: Work, calls: int = CALLS, is_queued: bool = True) -> float:
-    """Queued calls wait behind a pause, so that their launches cost nothing."""
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    if is_queued:
-        torch.cuda._sleep(HEAD_START_CYCLES)
-    work()
-    start.record()
-    for _ in range(calls):
-        work()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1e3 / calls
 
 
 def sweep(contest: Contest, configs: Sequence[str]) -> dict[str, float]:
