@@ -99,6 +99,11 @@ void widen_panel(const Machine& machine, const CpuProblem& p, CpuTiles& tiles) {
     tiles.sliver = tiles.strip = 7;
     return;
   }
+  // Threads that stand side by side get whole panels, and the last one what is left.
+  const int64_t share = ceil_div(p.n, static_cast<int64_t>(std::sqrt(thread_count())));
+  if (!is_widest && 20 * round_up(share, 3 * tiles.lanes) > 21 * round_up(share, tiles.panel) &&
+      share < p.n)
+    return;
   tiles.panel = (is_widest ? 4 : 3) * tiles.lanes;
   if (!is_widest && !p.is_swapped) tiles.strip = 8;
 }

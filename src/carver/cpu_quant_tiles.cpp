@@ -22,6 +22,18 @@ bool takes_digits(const Machine& machine, const QuantKind& kind, int64_t m) {
 /// flight for it. Intel's need several streams, so that the second cache's prefetcher helps.
 bool prefetches_far(const Machine& machine) { return machine.has("fast_bf16_dot"); }
 
+/// For a block. They shrink until each thread has as many, and a little more if that is more even.
+int64_t even_units(int64_t all, int64_t most) {
+  const int64_t threads = thread_count();
+  const auto busiest = [&](int64_t units) { return ceil_div(all, units * threads) * units; };
+  const int64_t first = ceil_div(all, round_up(ceil_div(all, most), threads));
+  int64_t best = first;
+  for (int64_t units = first - 1; units > 0 && 3 * units >= 2 * first; --units) {
+    if (20 * busiest(units) < 19 * busiest(best)) best = units;
+  }
+  return best;
+}
+
 }  // namespace
 
 bool takes_panels(const Machine& machine, const QuantKind& kind, int64_t m) {
@@ -64,10 +76,7 @@ programs::CpuQuantTiles cpu_quant_tiles(const Machine& machine, const QuantKind&
   // Each stream starts cold, so a lone one goes on for long.
   const int64_t most =
       is_lone ? ceil_div(int64_t{1} << 20, lanes * std::max<int64_t>(k, 1)) : streams;
-  // Blocks shrink until each thread has as many.
-  const int64_t all = ceil_div(n, lanes);
-  const int64_t blocks = round_up(ceil_div(all, most), int64_t{thread_count()});
-  return {by_digits, tokens, streams, is_lone ? 8192 : 512, ceil_div(all, blocks)};
+  return {by_digits, tokens, streams, is_lone ? 8192 : 512, even_units(ceil_div(n, lanes), most)};
 }
 
 }  // namespace smalti::carver
