@@ -45,6 +45,17 @@ void settle_plan(Lowering& state) {
   }
 }
 
+/// A shuffle tells the native compiler that the warp's number is the same in all its lanes.
+void name_warp(Lowering& state) {
+  Kernel& kernel = state.kernel;
+  if (!state.has_producer &&
+      !contains(kernel.body, [](const Stmt& stmt) { return as_async_gemm(stmt) != nullptr; }))
+    return;
+  const Expr number = kernel.thread / state.machine.warp_size;
+  kernel.body.emplace(kernel.body.begin(), kernel.location,
+                      WarpExchange{Exchange::Index, state.warp, number, 0});
+}
+
 /// After these, the plan is complete and the kernel is known to fit.
 const std::vector<Step>& fitting_steps() {
   static const std::vector<Step> list{
@@ -88,6 +99,7 @@ const std::vector<Step>& finishing_steps() {
   static const std::vector<Step> list{
       {"insert_barriers", insert_barriers},
       {"place_waits", place_waits},
+      {"name_warp", name_warp},
       // Takes the shared memory that is left.
       {"stage_stores", stage_stores},
       {"lower_matrix_products", lower_matrix_products},

@@ -49,12 +49,38 @@ class WaitPlacer {
   Block place(const Block& block) {
     Block out;
     Queue queue;
-    for (const Stmt& stmt : block) add(stmt, queue, out);
+    for (const Stmt& stmt : with_shared_fences(block)) add(stmt, queue, out);
     drain(queue, queue.size(), out);
     return out;
   }
 
  private:
+  static bool is_fence(const Stmt& stmt) { return as_issue(stmt, Meaning::ProxyFence) != nullptr; }
+
+  /// An mbarrier alone does not keep TMA from overtaking a thread's own reads of a stage.
+  bool needs_fence(const Ring& ring) const {
+    return std::ranges::any_of(ring.tiles,
+                               [&](const Buffer& tile) { return read_by_threads_.contains(tile); });
+  }
+
+  /// A fence takes hundreds of cycles, so a stage that needs one is kept until the block's next,
+  /// unless the threads might wait for the producer meanwhile.
+  Block with_shared_fences(Block block) const {
+    const auto ends_search = [&](const Stmt& stmt) {
+      const bool waits = contains({stmt}, [](const Stmt& inner) {
+        return as_issue(inner, Meaning::MbarrierWait) != nullptr;
+      });
+      return is_fence(stmt) || waits || leaves_early({stmt});
+    };
+    for (auto stmt = block.end(); stmt != block.begin();) {
+      const Ring* ring = released_ring(state_, *--stmt);
+      if (ring == nullptr || ring->stages < 2 || !needs_fence(*ring)) continue;
+      const auto next = std::find_if(stmt, block.end(), ends_search);
+      if (next != block.end() && is_fence(*next)) std::rotate(stmt, stmt + 1, next + 1);
+    }
+    return block;
+  }
+
   /// Waits for the oldest `count` products.
   void drain(Queue& queue, size_t count, Block& out) const {
     if (count == 0) return;
@@ -158,11 +184,8 @@ class WaitPlacer {
   }
 
   void add_release(const Ring& ring, const Stmt& stmt, Queue& queue, Block& out) const {
-    // An mbarrier alone does not keep TMA from overtaking a thread's own reads of the stage.
-    if (std::ranges::any_of(ring.tiles,
-                            [&](const Buffer& tile) { return read_by_threads_.contains(tile); })) {
+    if (needs_fence(ring) && (out.empty() || !is_fence(out.back())))
       out.push_back(issue(stmt.location(), "fence.proxy"));
-    }
     const auto reader = std::find_if(queue.rbegin(), queue.rend(), [&](const InFlight& each) {
       return std::ranges::any_of(ring.tiles,
                                  [&](const Buffer& tile) { return each.effects.touches(tile); });

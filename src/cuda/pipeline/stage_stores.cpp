@@ -144,11 +144,17 @@ class StoreStager {
     const SourceLocation& at = stmt_.location();
     if (by_tma && site_.in_loop && !store_.adds) {
       // An earlier turn's store may overlap this one, and must land first.
-      append(out, {by_first_lane({issue(at, "tma.wait", {0})}), stmt_.with(Barrier{})});
+      append(out, by_one_lane({issue(at, "tma.wait", {0})}));
+      out.push_back(stmt_.with(Barrier{}));
     }
-    const Block chunks = unrolled(at, "chunk", outer_->slot_count(), [&](const Expr& chunk) {
-      return by_tma ? store_by_tma(chunk, slots) : store_by_rows(chunk, slots);
-    });
+    // A fence waits for the stores before it, which products may hold up. So in a loop, one fence
+    // serves all the chunks that have room.
+    const int64_t together = by_tma && site_.in_loop ? slots : 1;
+    const Block chunks =
+        unrolled(at, "chunk", outer_->slot_count() / together, [&](const Expr& chunk) {
+          return by_tma ? store_by_tma(chunk * together, together, slots)
+                        : store_by_rows(chunk, slots);
+        });
     append(out, by_tma && !inside.is_int(1)
                     ? Block{stmt_.with(If{inside, chunks, duplicate({stmt_})})}
                     : chunks);
@@ -260,15 +266,14 @@ class StoreStager {
 
   /// Of the tensor, for this thread's warp.
   Region own_part(const Expr& chunk) const {
-    const std::vector<Expr> block = outer_->index(site_.thread / kWarp, chunk);
+    const std::vector<Expr> block = outer_->index(warp(), chunk);
     return store_.part(block[0], block[1] * columns_, columns_);
   }
 
   std::optional<TensorCopy> plan(const Expr& chunk, const Expr& slot) const {
-    const Expr warp = site_.thread / kWarp;
     return plan_tensor_copy(
         state_, own_part(chunk),
-        {address(staging_, {warp, slot, 0, 0}), store_.in_order({1, 1}, kRows, columns_)},
+        {address(staging_, {warp(), slot, 0, 0}), store_.in_order({1, 1}, kRows, columns_)},
         site_.analyzer);
   }
 
@@ -290,30 +295,60 @@ class StoreStager {
     return stmt_.with(loop);
   }
 
+  /// Under TMA's swizzle, two neighbouring rows of 32-bit sums meet the same banks. Where products
+  /// compete for those, odd rows store their halves in the other order.
+  bool alternates() const {
+    return site_.in_loop && width_ == 128 && columns_ == 32 && !store_.is_transposed &&
+           store_.value.op() == Op::Load && store_.value->buffer->scope == Scope::Fragment;
+  }
+
   Stmt fill(const Expr& chunk, const Expr& slot) const {
     return over_chunks(
         *chunk_, chunk, slot, [&](const Expr& staged, const std::vector<Expr>& point) {
-          return Store{staged,
-                       substitute(store_.value, {{loop_.variables[0], point[0] * kRows + point[1]},
-                                                 {loop_.variables[1], point[2]}})};
+          const auto value_at = [&](const Expr& column) {
+            return substitute(store_.value, {{loop_.variables[0], point[0] * kRows + point[1]},
+                                             {loop_.variables[1], column}});
+          };
+          if (!alternates()) return Store{staged, value_at(point[2])};
+          std::vector<Expr> place = staged->args;
+          const Expr own = place.back();
+          const auto moved = [&](const Expr& by) { return (own / 16 + by) % 2 * 16 + own % 16; };
+          place.back() = moved(point[1]);
+          return Store{
+              address(staging_, place),
+              select(eq(point[1] % 2, 1), value_at(point[2] - own + moved(1)), value_at(point[2]))};
         });
   }
 
-  Stmt by_first_lane(const Block& body) const {
-    return stmt_.with(If{eq(site_.thread % kWarp, 0), body});
+  /// With a producer, the assembler can be told that this is the same across the warp.
+  Expr warp() const {
+    return state_.has_producer ? state_.warp - site_.range.first / kWarp : site_.thread / kWarp;
   }
 
-  Block store_by_tma(const Expr& chunk, int64_t slots) const {
+  /// Only after `elect` does the assembler issue a TMA instruction without a loop over the lanes.
+  Block by_one_lane(const Block& body) const {
+    if (!state_.has_producer) return {stmt_.with(If{eq(site_.thread % kWarp, 0), body})};
+    const Expr chosen = address(state_.kernel.allocate("chosen", kUInt32, Scope::Local, {1}), {0});
+    return {issue(stmt_.location(), "elect", {chosen}), stmt_.with(If{ne(load(chosen), 0), body})};
+  }
+
+  /// Of `count` chunks from `first` on.
+  Block store_by_tma(const Expr& first, int64_t count, int64_t slots) const {
     const SourceLocation& at = stmt_.location();
-    Block send = issue_tensor_copy(state_, *plan(chunk, chunk % slots),
-                                   store_.adds ? "add" : "store", {}, at);
+    Block block = by_one_lane({issue(at, "tma.wait_read", {slots / count - 1})});
+    block.push_back(issue(at, "warp.sync"));
+    Block send;
+    for (int64_t i = 0; i < count; ++i) {
+      const Expr chunk = first + i;
+      const Expr slot = count == slots ? Expr(i) : chunk % slots;
+      block.push_back(fill(chunk, slot));
+      append(send,
+             issue_tensor_copy(state_, *plan(chunk, slot), store_.adds ? "add" : "store", {}, at));
+    }
     send.push_back(issue(at, "tma.commit"));
-    return {by_first_lane({issue(at, "tma.wait_read", {slots - 1})}),
-            issue(at, "warp.sync"),
-            fill(chunk, chunk % slots),
-            issue(at, "fence.proxy"),
-            issue(at, "warp.sync"),
-            by_first_lane(send)};
+    append(block, {issue(at, "fence.proxy"), issue(at, "warp.sync")});
+    append(block, by_one_lane(send));
+    return block;
   }
 
   Block store_by_rows(const Expr& chunk, int64_t slots) const {

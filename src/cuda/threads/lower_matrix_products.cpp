@@ -153,13 +153,6 @@ Block pin_registers(const Lowering& state, const Buffer& fragment, const SourceL
 }
 
 void lower_matrix_products(Lowering& state) {
-  Kernel& kernel = state.kernel;
-  if (state.has_producer ||
-      contains(kernel.body, [](const Stmt& s) { return as_async_gemm(s) != nullptr; })) {
-    const Stmt broadcast(kernel.location, WarpExchange{Exchange::Index, state.warp,
-                                                       kernel.thread / state.machine.warp_size, 0});
-    kernel.body.insert(kernel.body.begin(), broadcast);
-  }
   state.rewrite([&](const Stmt& stmt, const Site& site, Block& out) {
     if (stmt.kind() != StmtKind::Gemm) return out.push_back(stmt);
     const ProductLowerer lowerer(state, stmt, site);
