@@ -37,6 +37,7 @@ void bind_kernels(nb::module_& module);
 void bind_pytorch(nb::module_& module);
 void bind_quant(nb::module_& module);
 void bind_operators(nb::module_& module);
+void bind_block_products(nb::module_& module);
 void bind_cpu_graphs(nb::module_& module);
 void bind_launch_lists(nb::module_& module);
 void bind_calibration(nb::module_& module);

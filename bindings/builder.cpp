@@ -141,6 +141,8 @@ void bind_blocks(BuilderClass& builder) {
                    [](Builder& b) { return nb::make_tuple(b.threads().first, b.threads().count); })
       .def("safe_value", [](Builder& b, const BufferHandle& tensor,
                             const Expr& value) { b.safe_value(tensor.buffer, value); })
+      .def("constant", [](Builder& b, const BufferHandle& tensor) { b.constant(tensor.buffer); })
+      .def("release_late", [](Builder& b) { b.kernel().releases_late = true; })
       .def("pin",
            [](Builder& b, const Plan& pins) { b.kernel().plan = b.kernel().plan.with(pins); })
       .def("name_kernel", [](Builder& b, Name name) { b.kernel().name = name; })

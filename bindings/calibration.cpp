@@ -141,7 +141,6 @@ void bind_calibration(nb::module_& module) {
       .def_prop_ro("sizes", &OperatorProduct::sizes)
       .def("program", &OperatorProduct::program)
       .def("tilings", &OperatorProduct::tilings);
-  const nb::class_<programs::QuantKind> kind(module, "QuantKind");
   nb::class_<QuantProduct>(module, "QuantProduct")
       .def(nb::init<const programs::QuantKind&, const Shape&>())
       .def("sizes", &QuantProduct::sizes)

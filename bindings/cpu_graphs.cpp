@@ -12,11 +12,10 @@ class CpuGraph {
   explicit CpuGraph(const nb::callable& work) {
     const cpu::RunLog::Scope logging(runs_);
     const ThreadCurrent capturing(*this);
-    result_ = work();
+    work();
   }
 
   void keep(nb::handle tensor) { kept_.append(tensor); }
-  nb::object result() const { return result_; }
 
   void replay() const {
     const nb::gil_scoped_release release;
@@ -26,7 +25,6 @@ class CpuGraph {
  private:
   cpu::RunLog runs_;
   nb::list kept_;
-  nb::object result_;
 };
 
 }  // namespace
@@ -38,7 +36,6 @@ void keep_for_graph(nb::handle tensor) {
 void bind_cpu_graphs(nb::module_& module) {
   nb::class_<CpuGraph>(module, "CpuGraph")
       .def(nb::init<nb::callable>())
-      .def_prop_ro("result", &CpuGraph::result)
       .def("replay", &CpuGraph::replay);
 }
 

@@ -82,6 +82,7 @@ NB_MODULE(_core, module) {
   python::bind_pytorch(module);
   python::bind_quant(module);
   python::bind_operators(module);
+  python::bind_block_products(module);
   python::bind_launch_lists(module);
   python::bind_cpu_graphs(module);
   python::bind_calibration(module);

@@ -47,6 +47,21 @@ HeldWeight repack(const ops::Operators& operators, const quant::Weight& weight, 
   return held;
 }
 
+Shape shape_of(const HeldWeight& held) {
+  const RepackedWeight& weight = held.weight;
+  if (weight.kind.has_experts) return {weight.experts, weight.rows, weight.columns};
+  return {weight.rows, weight.columns};
+}
+
+/// The shape and type in which a program takes each tensor.
+std::vector<std::pair<Shape, std::string>> forms_of(const HeldWeight& held) {
+  std::vector<std::pair<Shape, std::string>> forms;
+  forms.reserve(held.weight.tensors.size());
+  for (const TensorView& each : held.weight.tensors)
+    forms.emplace_back(ops::shape_of(each), each.type.name());
+  return forms;
+}
+
 /// The same weight in copies of its tensors.
 HeldWeight with_tensors(const HeldWeight& held, const std::vector<nb::object>& tensors) {
   HeldWeight copy{held.weight, tensors};
@@ -172,14 +187,19 @@ using Scoring = std::tuple<bool, std::optional<double>, int64_t, int64_t, double
 /// `attend` gets the context, the options, and where any log-sums go.
 template <typename Attend>
 nb::object run_attention(ops::Operators& operators, OperatorCall& call, nb::handle sinks,
-                         const Scoring& scoring, bool with_log_sums, const Attend& attend) {
+                         const Scoring& scoring, bool with_log_sums, const Attend& attend,
+                         bool has_constant_tables = false) {
   const auto& [causal, scale, left, right, softcap] = scoring;
-  const ops::AttentionOptions options{
-      causal, scale, {left, right}, softcap, call.read_optional("sinks", sinks)};
+  const ops::AttentionOptions options{causal,
+                                      scale,
+                                      {left, right},
+                                      softcap,
+                                      call.read_optional("sinks", sinks),
+                                      has_constant_tables};
   const nb::object out =
       call.run_or_repeat(operators,
                          {causal, scale.has_value(), bits_of(scale.value_or(0)), left, right,
-                          bits_of(softcap), with_log_sums},
+                          bits_of(softcap), with_log_sums, has_constant_tables},
                          [&](const ops::Context& context) {
                            TensorView logs;
                            attend(context, options, with_log_sums ? &logs : nullptr);
@@ -199,16 +219,19 @@ nb::object attention(ops::Operators& operators, nb::handle q, nb::handle k, nb::
 
 nb::object paged_attention(ops::Operators& operators, nb::handle q, nb::handle k, nb::handle v,
                            nb::handle table, nb::handle starts, nb::handle lengths,
-                           nb::handle sinks, const Scoring& scoring, bool with_log_sums) {
+                           nb::handle sinks, const Scoring& scoring, bool with_log_sums,
+                           bool has_constant_tables) {
   OperatorCall call("paged_attention");
   const TensorView& queries = call.read("q", q);
   const ops::PagedCache cache{call.read("k_pages", k), call.read("v_pages", v),
                               call.read("page_table", table), call.read("query_starts", starts),
                               call.read("lengths", lengths)};
-  return run_attention(operators, call, sinks, scoring, with_log_sums,
-                       [&](const auto& context, const auto& options, TensorView* logs) {
-                         operators.paged_attention(context, queries, cache, options, logs);
-                       });
+  return run_attention(
+      operators, call, sinks, scoring, with_log_sums,
+      [&](const auto& context, const auto& options, TensorView* logs) {
+        operators.paged_attention(context, queries, cache, options, logs);
+      },
+      has_constant_tables);
 }
 
 nb::object attention_backward(ops::Operators& operators, nb::handle q, nb::handle k, nb::handle v,
@@ -264,6 +287,11 @@ void bind_operators(nb::module_& module) {
   nb::class_<HeldWeight>(module, "RepackedWeight")
       .def_ro("tensors", &HeldWeight::tensors)
       .def_prop_ro("kind", [](const HeldWeight& held) { return held.weight.kind; })
+      .def_prop_ro("shape", shape_of)
+      .def_prop_ro("forms", forms_of)
+      .def_prop_ro(
+          "needs_preparing",
+          [](const HeldWeight& held) { return held.weight.order || held.weight.kind.rounds_x(); })
       .def("with_tensors", with_tensors)
       .def("inside", inside)
       .def("without_tensors", [](const HeldWeight& held) {
@@ -278,6 +306,7 @@ void bind_operators(nb::module_& module) {
   module.attr("imposed_target") = nb::steal(PyCFunction_NewEx(&target, nullptr, nullptr));
   nb::class_<Operators>(module, "Operators")
       .def("sources", &Operators::sources)
+      .def_prop_ro("target", &Operators::target)
       .def("repack", repack, nb::arg(), tensor, tensor, nb::arg(), nb::arg())
       .def("quant_matmul", quant_matmul, tensor, nb::arg(), tensor, nb::arg("tiles") = Shape{})
       .def(nb::init<Target, bool, bool>(), nb::arg(), nb::arg("fast_math") = false,
@@ -292,7 +321,7 @@ void bind_operators(nb::module_& module) {
       .def("conv2d", conv2d, tensor, tensor, nb::arg(), nb::arg(), nb::arg(), tensor, tensor)
       .def("attention", attention, tensor, tensor, tensor, tensor, nb::arg(), nb::arg())
       .def("paged_attention", paged_attention, tensor, tensor, tensor, tensor, tensor, tensor,
-           tensor, nb::arg(), nb::arg())
+           tensor, nb::arg(), nb::arg(), nb::arg())
       .def("attention_backward", attention_backward, tensor, tensor, tensor, tensor, tensor, tensor,
            tensor, tensor, nb::arg())
       .def(

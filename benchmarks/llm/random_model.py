@@ -15,7 +15,8 @@ from smalti.llm._checkpoint import EXPERT_ROLES, Checkpoint
 from smalti.llm._config import read_config
 from smalti.llm._device import Device
 from smalti.llm._engine import Engine
-from smalti.llm._network import Layer, Network
+from smalti.llm._layer import Layer
+from smalti.llm._network import Network
 from smalti.llm._parallel import Team
 from smalti.llm._projection import Projection
 from smalti.llm._weights import Weights

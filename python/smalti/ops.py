@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
 from smalti import _core
+from smalti._block_product import BlockProduct
 from smalti._core import needs_pytorch
 from smalti._errors import ArgumentError
 from smalti._frameworks import is_on_gpu, is_torch_tensor
@@ -27,6 +28,7 @@ from smalti.quant import QuantizedWeight
 from smalti.quant._codes import type_name
 
 __all__ = [
+    "BlockProduct",
     "attention",
     "attention_backward",
     "conv2d",
@@ -276,6 +278,7 @@ def paged_attention(
     softcap: float | None = None,
     sinks: Any = None,
     return_lse: bool = False,
+    constant_tables: bool = False,
 ) -> Any:
     """`attention` for several sequences, whose keys and values lie in the pages of a cache.
 
@@ -290,7 +293,16 @@ def paged_attention(
         return attend(q, k_pages, v_pages, tables, sinks, scoring, return_lse)
     table, starts, keys = (as_indices(q, each, "paged_attention") for each in tables)
     return operators_for(q).paged_attention(
-        q, k_pages, v_pages, table, starts, keys, sinks, scoring, bool(return_lse)
+        q,
+        k_pages,
+        v_pages,
+        table,
+        starts,
+        keys,
+        sinks,
+        scoring,
+        bool(return_lse),
+        bool(constant_tables),
     )
 
 
@@ -324,7 +336,7 @@ def kernels(
     count, so arrays on the host serve for a GPU. By default the target is where they are.
     """
     name = operator if isinstance(operator, str) else getattr(operator, "__name__", "")
-    names = [each for each in __all__ if each != "kernels"]
+    names = [each for each in __all__ if each not in ("BlockProduct", "kernels")]
     if name not in names or operator not in (name, globals()[name]):
         raise ArgumentError(f"kernels: {operator!r} is none of smalti.ops' {', '.join(names)}")
     arguments = tuple(map(_detached, arguments))

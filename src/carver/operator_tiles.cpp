@@ -19,13 +19,15 @@ int64_t number_of(DataType type) { return std::bit_cast<uint32_t>(type); }
 /// Which of the template's candidates the operator has. The list is narrowest where the model was
 /// not fitted: on scalar units.
 bool is_listed(const Config& c, const AttentionKind& kind, const cost::Model& model) {
-  if (!is_power_of_two(c.m) || !is_power_of_two(c.n)) return false;
+  // With narrow heads the softmax outlasts the products, and a third warpgroup fills the gaps.
+  const bool is_triple = c.m == 192 && c.n == 128 && std::max(kind.key_size, kind.value_size) <= 64;
+  if ((!is_power_of_two(c.m) && !is_triple) || !is_power_of_two(c.n)) return false;
   if (kind.type.bits() > 16 || !model.has_matrix_unit(inner_type(kind.type), kFloat32))
     return c.m <= 32 && c.n <= 32 && c.stages == 1;
   // Dynamic sizes take registers too, so tiles that nearly fill them are left out.
   const int64_t registers =
       c.m * (c.n * 3 / 2 + std::min<int64_t>(kind.value_size, 256)) / c.threads;
-  return c.m <= 128 && c.stages <= 2 && c.threads >= 128 && (registers <= 192 || c.n == 32);
+  return c.m <= 192 && c.stages <= 2 && c.threads >= 128 && (registers <= 192 || c.n == 32);
 }
 
 constexpr int64_t kLongRow = 16384;
@@ -112,18 +114,15 @@ ProductTiles OperatorTiles::product(const ProductKind& kind, const ProductSizes&
   });
 }
 
-programs::QuantTiles OperatorTiles::quant_product(programs::QuantKind kind, const QuantSizes& sizes,
-                                                  int64_t experts) {
-  // Experts' rows are not known, so they are ranked as one tall weight.
-  kind.has_experts = false;
-  const int64_t m = sizes.m > 512 ? size_class(sizes.m)
-                                  : round_up(sizes.m, sizes.m > 64  ? 32
-                                                      : sizes.m > 8 ? 16
-                                                                    : 8);
-  const QuantSizes like{m, size_class(experts) * sizes.n, sizes.k};
+programs::QuantTiles OperatorTiles::quant_product(programs::QuantKind kind,
+                                                  const QuantSizes& sizes) {
+  kind.has_experts = false;  // Their rows are not known, so they are ranked as one tall weight.
+  const int64_t dense = round_up(sizes.m, sizes.m > 64 ? 32 : sizes.m > 8 ? 16 : 8);
+  const int64_t m = sizes.m > 512 || sizes.experts > 1 ? size_class(sizes.m) : dense;
+  const QuantSizes like{m, sizes.n, sizes.k, sizes.experts};
   const Shape form = code_of(kind);
   Shape key = form;
-  key.insert(key.end(), {like.m, like.n, like.k});
+  key.insert(key.end(), {like.m, like.n, like.k, like.experts});
   return quant_products_.look_up(key, [&] {
     const auto chooser =
         quant_choosers_.look_up(form, [&] { return std::make_shared<QuantChooser>(kind); });
@@ -180,17 +179,21 @@ Config OperatorTiles::attention_gradients(AttentionKind kind) {
 
 Config OperatorTiles::attention(AttentionKind kind, int64_t heads, int64_t queries, int64_t keys) {
   // A window is ranked as so many keys with no mask.
-  if (std::exchange(kind.is_windowed, false)) kind.causal = false;
+  const bool has_window = std::exchange(kind.is_windowed, false);
+  if (has_window) kind.causal = false;
   kind.sinks.reset();
   kind.softcap = 0;  // The model was not fitted to a cap's work.
   const auto ranked = [&](const AttentionSizes& sizes) {
     const AttentionSchedule schedule(kind, sizes, true);
     std::vector<Config> list = schedule.candidates(model_);
-    std::erase_if(list, [&](const Config& c) { return !is_listed(c, kind, model_); });
+    std::erase_if(list, [&](const Config& c) {
+      // The taller a tile is, the more keys outside its rows' windows it takes.
+      return !is_listed(c, kind, model_) || (has_window && c.m > 128);
+    });
     return rank(schedule, list, model_);
   };
   Shape form = form_of(kind);
-  form.insert(form.begin(), kAttention);
+  form.insert(form.begin(), {kAttention, has_window ? 1 : 0});
   const AttentionSizes sizes{1, size_class(heads), size_class(queries),
                              power_above(size_class(std::max<int64_t>(keys, 128)))};
   Shape key = form;
@@ -242,7 +245,10 @@ PagedTiles OperatorTiles::paged_attention(const AttentionKind& kind, const Paged
   // Where each core has one already, a second gains less from few keys than their merging takes.
   const bool is_filled = 8 * blocks >= 7 * machine.cores && sizes.keys <= 32 * tiles.keys;
   const int64_t resident = !is_filled && 2 * bytes <= machine.memory("shared").bytes ? 2 : 1;
-  return {tiles, group, parts_for(resident * machine.cores, blocks, sizes.keys, tiles.keys)};
+  const int64_t parts = parts_for(resident * machine.cores, blocks, sizes.keys, tiles.keys);
+  // A block with one tile leaves room for the kernels before and after it.
+  if (parts * tiles.keys >= sizes.keys) tiles.stages = 1;
+  return {tiles, group, parts};
 }
 
 RowTiles OperatorTiles::rows(DataType type, int64_t length, bool may_shift) {

@@ -38,9 +38,8 @@ class OperatorTiles {
   explicit OperatorTiles(const Machine& machine, bool fast_math = false);
 
   ProductTiles product(const ProductKind& kind, const ProductSizes& sizes);
-  /// On a GPU. Each of `experts` takes the problem's m rows.
-  programs::QuantTiles quant_product(programs::QuantKind kind, const QuantSizes& sizes,
-                                     int64_t experts);
+  /// On a GPU.
+  programs::QuantTiles quant_product(programs::QuantKind kind, const QuantSizes& sizes);
   /// `shape` is the result's.
   Config convolution(const ConvolutionKind& kind, const Shape& shape);
   /// `heads` counts those of the whole batch, and `keys` those that a query may see.

@@ -1,6 +1,8 @@
 #include "carver/quant_tiles.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numbers>
 
 #include "carver/keys.h"
 #include "carver/shortlist.h"
@@ -14,6 +16,31 @@ using programs::kGpuUnitRows;
 using programs::QuantKind;
 using programs::QuantTiles;
 
+/// The rows that few experts pass, if each row chooses at random. Routers are a little less even.
+double spread_of(const QuantSizes& p) {
+  return p.experts == 1 ? 0 : 1.1 * std::sqrt(real(p.m) / real(p.experts));
+}
+
+/// The product with one tall weight that takes as many tiles of so many rows as the experts do.
+QuantSizes as_dense(const QuantSizes& p, const QuantTiles& t) {
+  if (p.experts == 1) return p;
+  const int64_t tokens = t.tokens;
+  const double mean = real(p.m) / real(p.experts);
+  const double used = std::min(real(p.m), 1.05 * real(p.experts) * -std::expm1(-mean));
+  double tiles = std::min(used, real(p.experts));
+  const double below = std::max(std::floor((mean - 4 * spread_of(p)) / real(tokens)), 0.0);
+  tiles += real(p.experts) * below;
+  for (double full = below + 1; full * real(tokens) < mean + 4 * spread_of(p); ++full) {
+    const double beyond = (full * real(tokens) + 0.5 - mean) / spread_of(p);
+    tiles += real(p.experts) * std::erfc(beyond / std::numbers::sqrt2) / 2;
+  }
+  const int64_t down = std::max<int64_t>(std::lround(tiles / used), 1);
+  return {
+      down * tokens,
+      std::max<int64_t>(std::lround(tiles / real(down)), 1) * round_up(p.n, t.units * kGpuUnitRows),
+      p.k};
+}
+
 class Candidates {
  public:
   Candidates(const Machine& machine, const QuantKind& kind, const QuantSizes& problem)
@@ -26,7 +53,8 @@ class Candidates {
         if (slices > 1 && slices * tokens > 64) continue;
         for (const auto& [parts, depth] : {std::pair{4, 2}, {2, 2}, {1, 2}, {1, 1}}) {
           QuantTiles t{units, slices, parts, depth, tokens};
-          t.scales_sums = slices * tokens <= 32 && kind_.group >= 128 && !kind_.has_minimums;
+          t.scales_sums = slices * tokens <= 32 && kind_.group >= programs::kLeastSumGroup &&
+                          !kind_.has_minimums;
           // The shortest step is only for tiles that have no room for another.
           if (fits_registers(t) && (depth > 1 || tokens > 64)) add_splits(t);
         }
@@ -41,6 +69,14 @@ class Candidates {
     const bool has_room = machine_.offers(Meaning::AsyncMultiplyAccumulate);
     const int64_t widest = !has_room ? 128 : kind_.rounds_x() ? 192 : 256;
     Shape counts;
+    if (p_.experts > 1) {
+      const double most = real(p_.m) / real(p_.experts) + 3 * spread_of(p_);
+      for (const int64_t tokens : {8, 16, 24, 32, 48, 64, 80, 96, 128, 144, 160, 192, 224, 256}) {
+        if (tokens <= widest && real(2 * tokens) >= std::min(most, 192.0)) counts.push_back(tokens);
+        if (real(tokens) >= most) break;
+      }
+      return counts;
+    }
     for (const int64_t tokens : {8, 16, 32, 48, 64, 96, 128, 192, 256}) {
       if (tokens > widest) break;
       const bool fills = tokens >= 64 && 8 * tokens >= std::min(p_.m, 3 * widest) &&
@@ -65,7 +101,8 @@ class Candidates {
 
   /// Blocks share the columns only where cores would be idle.
   void add_splits(QuantTiles t) {
-    const int64_t blocks = ceil_div(p_.n, t.units * kGpuUnitRows) * ceil_div(p_.m, t.tokens);
+    const QuantSizes dense = as_dense(p_, t);
+    const int64_t blocks = ceil_div(dense.n, t.units * kGpuUnitRows) * ceil_div(dense.m, t.tokens);
     const int64_t steps = ceil_div(p_.k, t.step_columns());
     for (const int64_t splits : {1, 2, 3, 4, 8}) {
       if (splits > 1 && (blocks * splits > 2 * machine_.cores || steps < 2 * splits)) continue;
@@ -79,11 +116,8 @@ class Candidates {
   int64_t stages_for(const QuantTiles& t) const {
     const int64_t channels = t.units * kGpuUnitRows;
     const int64_t staged = t.slices * t.tokens * channels * (t.slices * t.splits > 1 ? 4 : 2);
-    // With its share of the scale and the zero point.
-    const double bits = kind_.is_sparse ? (kind_.type.bits() + 2) / 2.0 : kind_.type.bits();
-    const double bytes_per_weight = bits / 8 + 4.0 / real(kind_.group);
     const int64_t stage =
-        static_cast<int64_t>(bytes_per_weight * real(channels * t.step_columns())) +
+        static_cast<int64_t>(kind_.gpu_bytes_per_weight() * real(channels * t.step_columns())) +
         t.tokens * t.step_columns() * kind_.operand.bytes() + 768;
     const int64_t room = machine_.shared_bytes_per_block - 4096 - staged;
     const int64_t wanted = std::max<int64_t>(t.tokens > 16 ? 4 : 3, room * 3 / 5 / stage + 1);
@@ -126,6 +160,7 @@ Shape code_of(const QuantKind& kind) {
           code_of(kind.has_zeros),
           code_of(kind.has_minimums),
           code_of(kind.has_table),
+          code_of(kind.has_exponent_scales),
           code_of(kind.is_sparse),
           code_of(kind.has_experts),
           kind.row_multiple};
@@ -153,7 +188,7 @@ std::vector<std::pair<QuantTiles, double>> QuantChooser::ranked(const QuantSizes
         made->freedoms.push_back(cost::freedom_of(made->function, kernel));
       return made;
     });
-    const cost::Sizes sizes = sizes_of(kind_, tiles, problem);
+    const cost::Sizes sizes = sizes_of(kind_, tiles, as_dense(problem, tiles));
     cost::Workload workload;
     for (size_t i = 0; i < program->freedoms.size(); ++i) {
       const Function& function = program->function;
@@ -168,7 +203,7 @@ std::vector<std::pair<QuantTiles, double>> QuantChooser::ranked(const QuantSizes
   std::ranges::stable_sort(all, {}, &std::pair<QuantTiles, double>::second);
   // Of tall tiles that the model cannot tell apart, the taller widens each weight less often.
   // A sparse weight has half as many to widen, and there the wider tile gains by reading x less.
-  if (problem.m > 512) {
+  if (problem.m > 512 && problem.experts == 1) {
     break_near_ties(
         all, [](const auto& each) { return each.second; },
         [&](const auto& each) {

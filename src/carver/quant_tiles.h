@@ -7,11 +7,12 @@
 
 namespace smalti::carver {
 
-/// m rows of x, and a weight of (n, k).
+/// m rows of x, and a weight of (n, k) for each of the experts that share them.
 struct QuantSizes {
   int64_t m = 0;
   int64_t n = 0;
   int64_t k = 0;
+  int64_t experts = 1;
 };
 
 /// Its fields as numbers, and back.

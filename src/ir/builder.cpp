@@ -345,6 +345,14 @@ void Builder::safe_value(const Buffer& tensor, const Expr& value) {
   kernel().safe_values[tensor] = cast(tensor->type, value);
 }
 
+void Builder::constant(const Buffer& tensor) {
+  if (tensor->scope != Scope::Global) {
+    fail(tensor->name + " is a tile, and only a tensor can be constant",
+         "Annotate the tensor that is copied into it.");
+  }
+  kernel().constants.insert(storage_of(tensor));
+}
+
 void Builder::store_as(const Buffer& tensor, Indices variables, Indices place, Indices shape) {
   kernel();
   if (place.empty() || std::ssize(variables) != tensor->rank() || place.size() != shape.size()) {

@@ -142,6 +142,7 @@ class Builder {
   /// The threads that run the statements being added.
   ThreadRange threads();
   void safe_value(const Buffer& tensor, const Expr& value);
+  void constant(const Buffer& tensor);
   /// Throughout the kernel, the tensor's element at `variables` is stored at `place` in a dense
   /// array of that shape.
   void store_as(const Buffer& tensor, Indices variables, Indices place, Indices shape);

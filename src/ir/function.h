@@ -57,7 +57,10 @@ struct Kernel {
   /// Layouts of shared tiles and fragments, given by the program or inferred.
   BufferMap<Handle<Layout>> layouts;
   BufferMap<Expr> safe_values;  ///< What a load outside a tensor gives, where that is not zero.
-  BlockOrder order;             ///< What T.use_swizzle asks for.
+  BufferSet constants;          ///< Tensors that no earlier kernel is still writing.
+  /// The stream's next kernel starts only once those before this one have ended.
+  bool releases_late = false;
+  BlockOrder order;  ///< What T.use_swizzle asks for.
   Plan plan;
   int fewest_stages = 0;  ///< If not 0, what it gets where the plan's stages do not fit.
   /// Which of the program's kernels this one is, or is a version or a part of.

@@ -189,6 +189,8 @@ class Printer {
       const std::string name = names_.of(buffer);
       line(fmt::format("safe_value {} = {}", name, expr(value)));
     }
+    for (const Buffer& tensor : k.constants) line("constant " + names_.of(tensor));
+    if (k.releases_late) line("releases_late");
     launch(k.launch);
     block(k.body);
     --depth_;

@@ -55,6 +55,10 @@ void annotate_safe_value(const Buffer& tensor, const Operand& value) {
   });
 }
 
+void annotate_constant(const Buffer& tensor, detail::Line line) {
+  detail::record(line, [&](Builder& builder) { builder.constant(detail::Access::of(tensor)); });
+}
+
 void annotate_layout(const Buffer& fragment, const layout::Layout& layout, detail::Line line) {
   detail::record(line, [&](Builder& builder) {
     const smalti::Buffer& tile = detail::Access::of(fragment);

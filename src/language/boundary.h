@@ -4,8 +4,7 @@
 #include <functional>
 #include <vector>
 
-#include "ir/function.h"
-#include "ir/slice.h"
+#include "ir/builder.h"
 #include "layout/layout.h"
 #include "smalti/language.h"
 
@@ -20,6 +19,9 @@ std::vector<Layout> matrix_layouts(DataType type);
 using MakeProgram = std::function<v1::language::PrimFunc()>;
 /// The IR of the program that `make` records. What it throws has the compiler's own class.
 Function function_of(const MakeProgram& make);
+
+/// Runs a part of a program, which adds to what another front end is building.
+void record_into(Builder& builder, const std::function<void()>& part);
 
 }  // namespace smalti
 

@@ -34,9 +34,10 @@ void multiply(const Region& a, const std::optional<Slice>& metadata, const Regio
 
 }  // namespace
 
-void copy(const Region& source, const Region& destination) {
+void copy(const Region& source, const Region& destination, CopyOptions options) {
   write_to(destination, [&](Builder& builder, const Slice& written) {
-    builder.copy(Access::slice_of(source), written);
+    builder.copy(Access::slice_of(source), written,
+                 {.eviction = static_cast<smalti::Eviction>(options.eviction_policy)});
   });
 }
 

@@ -36,7 +36,7 @@ Trace& trace_at(Line line) {
   if (current_trace == nullptr)
     throw CompileError(format_diagnostic(located(line), "this stands outside T::prim_func"));
   const SourceLocation& last = current_trace->builder.location();
-  if (last->line != line.number || last->file != line.file)
+  if (!current_trace->keeps_line && (last->line != line.number || last->file != line.file))
     current_trace->builder.at(located(line));
   return *current_trace;
 }
@@ -103,3 +103,20 @@ PrimFunc prim_func(const std::string& name, const std::function<void()>& body, d
 }
 
 }  // namespace smalti::v1::language
+
+void smalti::record_into(Builder& builder, const std::function<void()>& part) {
+  using v1::language::current_trace;
+  const SourceLocation line = builder.location();
+  const auto restore = [&builder, outer = current_trace](v1::language::detail::Trace* trace) {
+    current_trace = outer;
+    builder = std::move(trace->builder);
+  };
+  v1::language::detail::Trace lent{.builder = std::move(builder), .keeps_line = true};
+  const std::unique_ptr<v1::language::detail::Trace, decltype(restore)> scope(current_trace = &lent,
+                                                                              restore);
+  try {
+    part();
+  } catch (const v1::Error& error) {
+    throw CompileError(line, error.what());
+  }
+}

@@ -10,6 +10,7 @@ namespace smalti::v1::language::detail {
 
 struct Trace {
   Builder builder;
+  bool keeps_line = false;  ///< Every statement has the line that the builder was at.
   std::vector<int> outputs;
   int parameters = 0;
   int depth = 0;           ///< Of the blocks that are open.

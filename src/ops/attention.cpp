@@ -287,8 +287,10 @@ TensorView Operators::paged_attention(const Context& context, const TensorView& 
     variant.set_results(call.parts = chosen.parts, log_sums != nullptr);
     paging.group = chosen.group;
     call.starts_early = t.warps_share_keys;
-    const Shape key = variant.key_with({paging.page, paging.group, t.queries, t.keys, t.threads,
-                                        t.stages, code_of(t.warps_share_keys)});
+    paging.has_constant_tables = options.has_constant_tables && call.starts_early;
+    const Shape key =
+        variant.key_with({paging.page, paging.group, t.queries, t.keys, t.threads, t.stages,
+                          code_of(t.warps_share_keys), code_of(paging.has_constant_tables)});
     call.kernel = &kernel({"paged_attention", key},
                           [&] { return programs::paged_attention(kind, paging, t); });
   } else {
@@ -375,7 +377,8 @@ std::vector<TensorView> Operators::attention_backward(const Context& context, co
   launch(context,
          kernel({"narrow", {form[0]}},
                 [&] { return programs::narrow_sums(kind.type, has_gpu_programs()); }),
-         {reshaped(query_sums, {count}), reshaped(found[0], {count})});
+         {reshaped(query_sums, {count}), reshaped(found[0], {count})},
+         {Scalar::from_double(sum, kind.scoring().scale)});
   if (sink_type) {
     launch(
         context,

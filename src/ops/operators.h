@@ -57,6 +57,8 @@ struct AttentionOptions {
   std::array<int64_t, 2> window{-1, -1};
   double softcap = 0;
   const TensorView* sinks = nullptr;
+  /// No kernel that may still be running writes a paged cache's tables.
+  bool has_constant_tables = false;
 };
 
 /// What `attention` gave, and the gradients of that.
@@ -117,6 +119,7 @@ class Operators {
 
   /// For a caller that repeats calls. They are good for as long as this object lives.
   Recordings& recordings() { return recordings_; }
+  const Target& target() const { return target_; }
   size_t kernel_count() const;
   /// The source of each kernel so far.
   std::vector<std::string> sources() const;

@@ -103,8 +103,7 @@ TensorView Operators::quant_matmul(const Context& context, const TensorView& x,
   QuantTiles t;
   if (has_gpu_programs()) {
     t = given ? *given
-              : tiles_.quant_product(kind, {each, weight.rows, weight.columns},
-                                     std::min(weight.experts, m));
+              : tiles_.quant_product(kind, {m, weight.rows, weight.columns, weight.experts});
     t.reads_table = weight.experts > kMostScannedExperts;
     if (t.reads_table) tensors.push_back(row_table(context, tensors.back(), m, t.tokens));
   }
@@ -115,6 +114,10 @@ TensorView Operators::quant_matmul(const Context& context, const TensorView& x,
   std::vector<Scalar> scalars;
   if (has_gpu_programs()) {
     if (t.splits > 1) tensors.push_back(context.allocate({t.splits, m, weight.rows}, kFloat32));
+    if (counts != nullptr) {
+      const int64_t most = m * ceil_div(weight.rows, t.units * programs::kGpuUnitRows) * t.splits;
+      scalars = as_scalars({std::min<int64_t>(machine_.cores, most)});
+    }
     const Key key{"quant_matmul", key_of(kind, carver::code_of(t))};
     compiled = &kernel(key, [&] { return gpu_quant_matmul(kind, t); });
   } else if (carver::takes_panels(machine_, kind, each)) {

@@ -104,9 +104,23 @@ class Checker {
   ExprSet swept_;
 };
 
+void check_constants(const Function& function) {
+  for (const Kernel& kernel : function.kernels) {
+    for (const Buffer& tensor : kernel.constants) {
+      for (const Kernel& writer : function.kernels) {
+        if (!written_tensors(function, writer).contains(tensor)) continue;
+        throw CompileError(writer.location,
+                           tensor->name + " is annotated as constant, and this kernel may write it",
+                           "Leave it out of T.annotate_constant.");
+      }
+    }
+  }
+}
+
 }  // namespace
 
 Function check_program(const Function& function) {
+  check_constants(function);
   for (const Kernel& kernel : function.kernels) Checker(function, kernel).block(kernel.body);
   return function;
 }

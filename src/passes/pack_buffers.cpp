@@ -422,6 +422,9 @@ Function pack_buffers(const Function& function, bool has_registers) {
     if (!tensor || !tensor->type.is_packed()) return;
     const Buffer bytes = tensors[tensor] = as_bytes(tensor, Scope::Global, shape_in_bytes(tensor));
     if (result.may_alias.erase(tensor) != 0) result.may_alias.insert(bytes);
+    for (Kernel& kernel : result.kernels) {
+      if (kernel.constants.erase(tensor) != 0) kernel.constants.insert(bytes);
+    }
     tensor = bytes;
   };
   for (Parameter& parameter : result.parameters) replace(parameter.tensor);

@@ -189,7 +189,7 @@ PrimFunc attention_gradients(const AttentionKind& kind, const Tiles& tiles) {
           T::gemm(passed, k, dq, {.transpose_A = true, .clear_accum = true});
           T::gemm(d_weights, q, dk, by_rows);
           for (auto [i, j] : T::Parallel(tiles.n, depth))
-            T::atomic_add(all_dq(item, head, row + i, j), dq(i, j) * scoring.scale);
+            T::atomic_add(all_dq(item, head, row + i, j), dq(i, j));
         }
       }
       for (auto [i, j] : T::Parallel(tiles.m, depth)) dk(i, j) *= scoring.scale;
@@ -205,9 +205,10 @@ PrimFunc narrow_sums(DataType type, bool on_gpu) {
     const Value count = T::dynamic("count", T::int64);
     const Buffer sums = T::Tensor("Sums", {count}, sum_type(type));
     const Buffer result = T::Tensor("Result", {count}, type);
+    const Value scale = T::Scalar("scale", sum_type(type));
     for (auto block : T::Kernel(ceil_div(count, run), {.threads = on_gpu ? 256 : 1})) {
       const Value first = T::cast(block, T::int64) * run;
-      for (auto i : T::Parallel(run)) result(first + i) = sums(first + i);
+      for (auto i : T::Parallel(run)) result(first + i) = sums(first + i) * scale;
     }
   });
 }

@@ -13,6 +13,17 @@ Buffer declare_table() {
 
 }  // namespace
 
+Value scan_for_count(const Buffer& counts, const Value& rows, const Value& height) {
+  const T::Variable left = T::alloc_var("left", T::int32, rows);
+  const T::Variable tiles = T::alloc_var("tiles", T::int32);
+  for (auto expert : T::serial(counts.shape()[0])) {
+    const Value own = T::let("rows", T::min(T::max(counts(expert), 0), left));
+    tiles += ceil_div(own, height);
+    left -= own;
+  }
+  return T::let("count", tiles + ceil_div(left, height));
+}
+
 RowTile scan_for_tile(const Buffer& counts, const Value& rows, const Value& tile,
                       const Value& height) {
   const Value experts = counts.shape()[0];

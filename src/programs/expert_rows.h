@@ -19,7 +19,8 @@ inline Value most_row_tiles(const Value& rows, const Value& experts, const Value
   return T::min(ceil_div(rows, height) + experts, rows);
 }
 
-/// Goes through the counts, which a GPU's block can afford only for a few experts.
+/// These go through the counts, which a GPU's block can afford only for a few experts.
+Value scan_for_count(const Buffer& counts, const Value& rows, const Value& height);
 RowTile scan_for_tile(const Buffer& counts, const Value& rows, const Value& tile,
                       const Value& height);
 

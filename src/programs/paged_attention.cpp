@@ -137,6 +137,9 @@ void PagedTensors::enter(const Value& group, const Value& tile, const Value& par
   const auto within = [](const Value& value, const Value& most) {
     return T::min(T::max(value, 0), most);
   };
+  if (paging_.has_constant_tables) {
+    for (const Buffer& table : {table_, starts_, lengths_}) T::annotate_constant(table);
+  }
   sequence_.rebind(sequence_of(tile, height));
   const Value end = T::let(
       "end",
@@ -196,9 +199,9 @@ PrimFunc paged_attention(const AttentionKind& kind, const Paging& paging,
       if (tiles.warps_share_keys) T::annotate_plan({.early_launch = true});
       const FlashBlock flash(kind.scoring(), tiles);
       const Value column = modulo(bx, value_blocks) * tiles.width;
-      const Value part = modulo(bx / value_blocks, all.parts());
+      const auto [group, part] = divide(bx / value_blocks, all.parts());
       // A sequence's longest tiles come first.
-      all.enter(bx / value_blocks / all.parts(), all.tiles(height) - 1 - by, part, height);
+      all.enter(group, all.tiles(height) - 1 - by, part, height);
       const PageWalk walk(all, mask, paging, tiles, part);
 
       flash.attend(
@@ -222,7 +225,7 @@ PrimFunc paged_attention(const AttentionKind& kind, const Paging& paging,
         }
       }
       Buffer results = flash.normalised([&](const Value& i) { return all.sink(i); });
-      if (!kind.is_split) {
+      if (!kind.is_split || tiles.warps_share_keys) {
         // By way of shared memory, so that whole rows are stored at once.
         const Buffer staged =
             T::alloc_shared("staged", results.shape(), kind.result_type.value_or(kind.type));

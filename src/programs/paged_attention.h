@@ -11,6 +11,7 @@ namespace smalti::programs {
 struct Paging {
   int64_t page = 0;   ///< The keys in one.
   int64_t group = 1;  ///< The heads in a tile. It divides those that share a head of keys.
+  bool has_constant_tables = false;
 
   /// The longest pieces of a tile of keys that each lie in one page. Short ones do not pay, and the
   /// keys are then gathered one by one.

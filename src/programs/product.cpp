@@ -54,13 +54,12 @@ class Product {
     for (auto block : T::Kernel(blocks, {.threads = t_.threads})) {
       const Value down = T::let("down", T::max(table.count(), 0));
       for (auto turn : T::serial(ceil_div(down * across - block, blocks))) {
-        const Value number = T::let("number", turn * blocks + block);
-        const Value top = T::let("top", number / (panel * across) * panel);
-        const Value height = T::let("height", T::max(T::min(down - top, panel), 1));
-        const Value within = T::let("within", number - top * across);
-        const RowTile rows = table[top + within % height];
+        const auto [number, within] = divide(turn * blocks + block, panel * across);
+        const Value top = T::let("top", number * panel);
+        const auto [side, row] = divide(within, T::min(down - top, panel));
+        const RowTile rows = table[top + row];
         items_.enter(rows.expert);
-        multiply(rows, T::let("side", T::max(within / height, 0)) * t_.n, epilogue);
+        multiply(rows, side * t_.n, epilogue);
       }
     }
   }

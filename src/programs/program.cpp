@@ -14,6 +14,16 @@ Buffer with_strides(const std::string& name, const Extents& shape, DataType type
 
 }  // namespace
 
+std::array<Value, 2> divide(const Value& number, const Value& divisor) {
+  if (divisor.as_int() == 1) return {number, 0};
+  const Value whole = T::cast(number, T::uint32);
+  const Value by = T::cast(T::max(divisor, 1), T::uint32);
+  const Value quotient = T::let("quotient", whole / by);
+  const auto signed_again = [](const Value& value) { return T::cast(value & INT32_MAX, T::int32); };
+  return {T::let("quotient", signed_again(quotient)),
+          T::let("remainder", signed_again(whole - quotient * by))};
+}
+
 DataType sum_type(DataType type) {
   if (!type.is_float()) return T::int32;
   return type == T::float64 ? T::float64 : T::float32;

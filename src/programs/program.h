@@ -36,6 +36,10 @@ inline Value modulo(const T::Operand& a, const T::Operand& b) {
   return b.value.as_int() == 1 ? T::cast(0, a.value.dtype()) : a % b;
 }
 
+/// The quotient and the remainder of a tile's number. They are worked out in 32 bits, even where
+/// they become part of an address.
+std::array<Value, 2> divide(const Value& number, const Value& divisor);
+
 /// The index or shape of a matrix, as it is stored.
 inline Extents oriented(const T::Operand& row, const T::Operand& column, bool transposed) {
   return transposed ? Extents{column, row} : Extents{row, column};

@@ -20,6 +20,10 @@ Value QuantProduct::row_blocks(int64_t tokens) const {
   return counts ? most_row_tiles(m, experts, tokens) : ceil_div(m, tokens);
 }
 
+Value QuantProduct::used_row_blocks(int64_t tokens) const {
+  return table ? table->count() : scan_for_count(counts, m, tokens);
+}
+
 QuantProduct::Rows QuantProduct::rows_of(const Value& block, int64_t tokens) const {
   if (!counts) return {block * tokens, m, 0, false};
   return table ? (*table)[block] : scan_for_tile(counts, m, block, tokens);

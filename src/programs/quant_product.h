@@ -14,6 +14,15 @@ namespace layout = v1::layout;
 
 inline constexpr int64_t kCpuUnitColumns = 32;
 
+inline constexpr int kBrainMantissaBits = 7;
+/// The shortest groups whose sums a GPU may scale in place of their weights.
+inline constexpr int64_t kLeastSumGroup = 128;
+
+/// How many times too small a float is, if its sign and magnitude only move to `wide`'s places.
+inline double bias_between(DataType small, DataType wide) {
+  return std::ldexp(1, (1 << (wide.exponent_bits() - 1)) - (1 << (small.exponent_bits() - 1)));
+}
+
 /// Everything about a repacked weight and its activations that a program depends on.
 struct QuantKind {
   DataType type = T::float16;    ///< Of the codes.
@@ -30,6 +39,8 @@ struct QuantKind {
   bool has_table = false;
   /// If not 0, a CPU's table is 16 bytes: levels that are integers up to this size, plus this.
   int64_t table_reach = 0;
+  /// On a GPU, the scales are powers of two in bfloat16, of which only the exponents are kept.
+  bool has_exponent_scales = false;
   bool is_sparse = false;
   bool has_experts = false;
   int64_t row_multiple = 1;  ///< Divides the weight's rows.
@@ -48,8 +59,24 @@ struct QuantKind {
     if (has_minimums) return 0;
     return table_reach > 0 ? table_reach : 1 << (type.bits() - 1);
   }
-  /// Halfwords for a row's group: its scale, then any zero point or minimum.
+  /// The fields of a row's group, and their type: its scale, then any zero point or minimum.
   int64_t gpu_fields() const { return has_zeros || has_minimums ? 2 : 1; }
+  DataType gpu_field() const { return has_exponent_scales ? T::uint8 : T::uint16; }
+  /// With its share of the group's fields.
+  double gpu_bytes_per_weight() const {
+    const double bits = is_sparse ? (type.bits() + 2) / 2.0 : type.bits();
+    return bits / 8 +
+           static_cast<double>(gpu_fields() * gpu_field().bytes()) / static_cast<double>(group);
+  }
+  bool has_finite_floats() const {
+    return type.is_float() && type != T::float8_e4m3fn && type != T::float8_e5m2;
+  }
+  /// What a GPU's scales are stored times. Small floats then keep their own bias in bfloat16, which
+  /// saves a multiplication. Groups this short always scale the weights, and not their sums.
+  double gpu_scale_boost() const {
+    const bool is_boosted = operand == T::bfloat16 && has_finite_floats() && group < kLeastSumGroup;
+    return is_boosted ? bias_between(type, T::bfloat16) : 1;
+  }
   /// The columns of a unit: whole groups, blocks and words.
   int64_t cpu_span() const { return std::max({group, block, kCpuUnitColumns}); }
   /// The fewest columns that are whole words.
@@ -73,10 +100,6 @@ inline constexpr int64_t kLargestCpuGroup = 128;
 
 /// The float of 16 bits to whose places a CPU moves a small float's sign and magnitude.
 DataType cpu_half_type(DataType type);
-/// How many times too small a float is, if its sign and magnitude only move to `wide`'s places.
-inline double bias_between(DataType small, DataType wide) {
-  return std::ldexp(1, (1 << (wide.exponent_bits() - 1)) - (1 << (small.exponent_bits() - 1)));
-}
 /// The unsigned integer of 1 to 8 bits.
 inline DataType unsigned_type(int bits) {
   constexpr std::array kNames{"uint1", "uint2", "uint3", "uint4",
@@ -106,10 +129,13 @@ struct QuantTiles {
       false;  ///< The experts are too many for each block to go through their counts.
 
   int64_t step_columns() const { return slices * parts * depth * kGpuUnitColumns; }
+  /// Of the second operand: the rows of x, for each slice.
+  int64_t operand_rows() const { return round_up(slices * tokens, 8); }
+  int threads() const { return static_cast<int>(units * slices * 32); }
 };
 
 /// (x, [x's scales], [rows for each expert], [their RowTable], y, codes, [positions], scales and
-/// zeros, factors, [table], [the splits' sums])
+/// zeros, factors, [table], [the splits' sums], [with experts, the number of blocks])
 PrimFunc gpu_quant_matmul(const QuantKind& kind, const QuantTiles& tiles);
 
 /// For a CPU's products that widen no panels.
@@ -167,7 +193,9 @@ struct QuantProduct {
   explicit QuantProduct(const QuantKind& kind, bool reads_table = false);
 
   using Rows = RowTile;
+  /// At least the number of tiles of rows; and with experts, in a kernel, that number itself.
   Value row_blocks(int64_t tokens) const;
+  Value used_row_blocks(int64_t tokens) const;
   Rows rows_of(const Value& block, int64_t tokens) const;
 };
 

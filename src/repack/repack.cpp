@@ -67,6 +67,8 @@ class Repacker {
     choose_types(kind);
     kind.type = outer_type(type_);
     kind.scale = outer_type(scale_);
+    kind.has_exponent_scales = is_gpu_ && scale_ == kBFloat16 && kind.gpu_fields() == 1 &&
+                               format_.scale_type.mantissa_bits() == 0;
     out_ = {kind, weight_.experts, weight_.rows, weight_.columns, unit_rows_};
     add_plane(weight_.codes, recoding());
     if (format_.is_sparse) add_plane(weight_.positions, {0, 1, 2, 3});
@@ -244,7 +246,10 @@ class Repacker {
     const int64_t groups = round_up(weight_.columns, span) / kind.group;
     const int64_t all_units = weight_.experts * units_;
     const int64_t fields = is_gpu_ ? kind.gpu_fields() : 1;
-    const int64_t width = scale_.bytes() * fields;
+    const DataType field = is_gpu_ ? inner_type(kind.gpu_field()) : scale_;
+    const int64_t width = field.bytes() * fields;
+    const double boost = is_gpu_ ? kind.gpu_scale_boost() : 1;
+    const int dropped = kind.has_exponent_scales ? programs::kBrainMantissaBits : 0;
     std::vector<uint8_t> scales(all_units * groups * unit_rows_ * width);
     std::vector<uint8_t> zeros(is_gpu_ ? 0 : all_units * groups * unit_rows_);
     parallel_for(all_units * unit_rows_, [&](int64_t begin, int64_t end) {
@@ -258,9 +263,9 @@ class Repacker {
           const int64_t source = group * kind.group / weight_.group_length();
           const int64_t at = (padded / unit_rows_ * groups + group) * unit_rows_ +
                              (is_gpu_ ? i % 8 * 2 + i / 8 : i);
-          const Scalar scale =
-              Scalar::from_double(scale_, weight_.scale_of(row, source) / divisors_[padded]);
-          std::memcpy(&scales[at * width], &scale.bits, scale_.bytes());
+          const double scale = weight_.scale_of(row, source) / divisors_[padded] * boost;
+          const uint64_t bits = Scalar::from_double(scale_, scale).bits >> dropped;
+          std::memcpy(&scales[at * width], &bits, field.bytes());
           if (kind.has_zeros)
             (is_gpu_ ? scales[at * width + 2] : zeros[at]) = points[source] ^ flip_;
           if (!kind.has_minimums) continue;
@@ -272,7 +277,7 @@ class Repacker {
     });
     const Shape shape = is_gpu_ ? Shape{all_units, groups * unit_rows_ * fields}
                                 : Shape{all_units, groups, unit_rows_};
-    out_.tensors.push_back(upload_(scales.data(), shape, is_gpu_ ? kUInt16 : scale_));
+    out_.tensors.push_back(upload_(scales.data(), shape, field));
     if (!is_gpu_ && kind.has_zeros) out_.tensors.push_back(upload_(zeros.data(), shape, kUInt8));
   }
 

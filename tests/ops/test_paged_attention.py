@@ -21,7 +21,7 @@ def check(bench: Bench, sequences, page, heads=(6, 2), sizes=(32, 32), dtype="fl
         q.new_full((pages.numel(), heads[1], page, size), torch.nan).transpose(1, 2)
         for size in sizes
     ]
-    sinks = options.pop("sinks", None)
+    sinks, is_constant = options.pop("sinks", None), options.pop("constant_tables", False)
     wanted = torch.zeros(len(q), heads[0], sizes[1], dtype=torch.float64)
     logs = torch.full(wanted.shape[:2], -torch.inf, dtype=torch.float64)
     logs[:] = logs if sinks is None else sinks.cpu()
@@ -42,7 +42,15 @@ def check(bench: Bench, sequences, page, heads=(6, 2), sizes=(32, 32), dtype="fl
             whole[start : start + count] = part.transpose(0, 1)
     lengths = [keys for _, keys in sequences]
     out, lse = ops.paged_attention(
-        q, *caches, pages, starts, lengths, sinks=sinks, return_lse=True, **options
+        q,
+        *caches,
+        pages,
+        starts,
+        lengths,
+        sinks=sinks,
+        return_lse=True,
+        constant_tables=is_constant,
+        **options,
     )
     assert_close(out, wanted.numpy())
     torch.testing.assert_close(lse.cpu().double(), logs, rtol=1e-4, atol=1e-4)
@@ -55,7 +63,7 @@ def test_prompts_and_single_tokens_share_a_call(bench: Bench, page: int) -> None
 
 @pytest.mark.parametrize("page", [5, 48, 64])
 def test_decoding_shares_long_sequences_among_blocks(bench: Bench, page: int) -> None:
-    check(bench, [(1, 600), (1, 3), (1, 64)], page, heads=(3, 1))
+    check(bench, [(1, 600), (1, 3), (1, 64)], page, heads=(3, 1), constant_tables=page > 50)
 
 
 @pytest.mark.parametrize(

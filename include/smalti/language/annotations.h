@@ -40,6 +40,9 @@ void use_swizzle(int panel_size, detail::Line line = detail::Line::here());
 void annotate_min_blocks_per_sm(int blocks, detail::Line line = detail::Line::here());
 /// Sets what a load outside the tensor gives.
 void annotate_safe_value(const Buffer& tensor, const Operand& value);
+/// Promises that no earlier kernel that may still be running writes the tensor, as for a weight. A
+/// kernel that launches early then reads it before the previous one has ended.
+void annotate_constant(const Buffer& tensor, detail::Line line = detail::Line::here());
 /// Gives a fragment a layout, which is then never changed.
 void annotate_layout(const Buffer& fragment, const layout::Layout& layout,
                      detail::Line line = detail::Line::here());

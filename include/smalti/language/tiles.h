@@ -20,7 +20,14 @@ struct ReduceOptions {
   bool clear = true;
 };
 
-void copy(const Region& source, const Region& destination);
+/// How soon what a load brings into a GPU's L2 cache should leave it.
+enum class Eviction : uint8_t { Normal, First, Last };
+
+struct CopyOptions {
+  Eviction eviction_policy = Eviction::Normal;
+};
+
+void copy(const Region& source, const Region& destination, CopyOptions options = {});
 void fill(const Region& destination, const Operand& value);
 inline void clear(const Region& destination) { fill(destination, 0); }
 void gemm(const Region& a, const Region& b, const Region& c, const GemmOptions& options = {});

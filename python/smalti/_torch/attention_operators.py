@@ -119,7 +119,7 @@ def _paged_attention(
         as_indices(q, each, "paged_attention") for each in (table, starts, lengths)
     )
     out, lse = operators_for(q).paged_attention(
-        q, k, v, table, starts, lengths, sinks, scoring, True
+        q, k, v, table, starts, lengths, sinks, scoring, True, False
     )
     return out, lse
 

@@ -13,12 +13,14 @@ from smalti.language._allocate import (
 )
 from smalti.language._annotations import (
     annotate_compile_flags,
+    annotate_constant,
     annotate_min_blocks_per_sm,
     annotate_pass_configs,
     annotate_plan,
     annotate_restrict_buffers,
     annotate_safe_value,
     import_source,
+    pdl_trigger,
     use_swizzle,
 )
 from smalti.language._annotations import launch_early as pdl_sync
@@ -329,7 +331,7 @@ Assert, FloorDiv, FloorMod, Div, Mod = device_assert, floordiv, floormod, div, t
 c2d_im2col, call_pure_extern, inline = im2col, call_extern, macro
 sync_global, meta_class = sync_grid, likely
 __exp, __exp2, __exp10, __log, __log2, __log10 = exp, exp2, exp10, log, log2, log10
-pdl_trigger, prefetchu_l1, fmul = pdl_sync, prefetch_l1, ieee_mul
+prefetchu_l1, fmul = prefetch_l1, ieee_mul
 ptx_arrive_cluster_barrier, ptx_wait_barrier = mbarrier_arrive, mbarrier_wait_parity
 __sin, __cos, __tan = sin, cos, tan
 

@@ -29,8 +29,14 @@ def annotate_plan(fields: Mapping[str, Any]) -> None:
 
 def launch_early() -> None:
     """Lets the kernel's launch overlap the end of the stream's previous kernel, and the next one's
-    overlap this one. It touches no tensor until the previous one has ended."""
+    overlap this one. It touches only constant tensors until the previous one has ended."""
     annotate_plan({"early_launch": True})
+
+
+def pdl_trigger() -> None:
+    """The same, but the next kernel starts only once the previous one has ended."""
+    launch_early()
+    builder().release_late()
 
 
 def annotate_safe_value(safe_value_map: Mapping[Any, Any]) -> None:
@@ -38,6 +44,13 @@ def annotate_safe_value(safe_value_map: Mapping[Any, Any]) -> None:
     for tensor, value in safe_value_map.items():
         handle = buffer_of(tensor, "T.annotate_safe_value")._handle
         builder().safe_value(handle, node_of(value, "float64"))
+
+
+def annotate_constant(*tensors: Any) -> None:
+    """Promises that no earlier kernel that may still be running writes these, as for weights. A
+    kernel that launches early then reads them before the previous one has ended."""
+    for tensor in tensors:
+        builder().constant(buffer_of(tensor, "T.annotate_constant")._handle)
 
 
 def annotate_restrict_buffers(*buffers: Any) -> None:

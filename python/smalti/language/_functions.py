@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import copy
 import functools
 import inspect
@@ -76,6 +77,14 @@ class TensorType:
     shape: tuple[Any, ...]
     dtype: dtype_of
     strides: tuple[Any, ...] | None = None
+
+
+class Parameters(abc.ABC):
+    """An annotation that stands for several tensors, which a call passes one after the other."""
+
+    @abc.abstractmethod
+    def _declare(self) -> tuple[Any, list[Buffer]]:
+        """Gives what the function's body sees, and the tensors."""
 
 
 def _unless_dense(tensor: TensorType) -> tuple[Any, ...]:
@@ -295,11 +304,16 @@ def prim_func(func: Callable[..., Any] | None = None) -> Any:
         annotations = annotations_of(func, scope)
         signature = inspect.signature(func)
         arguments: dict[str, Any] = {}
+        several: dict[str, list[Any]] = {}
         for name, parameter in signature.parameters.items():
             trace.at(Site(rewritten.parameters[name]))
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 raise unsupported(f"`{parameter}`", "Name each of the function's parameters.")
             annotation = annotations.get(name)
+            if isinstance(annotation, Parameters):
+                arguments[name], several[name] = annotation._declare()
+                trace.parameters += several[name]
+                continue
             is_later = is_pointer(annotation)
             arguments[name] = (
                 Undeclared(name) if is_later else trace.declare_input(name, annotation)
@@ -307,12 +321,13 @@ def prim_func(func: Callable[..., Any] | None = None) -> Any:
         bound = inspect.BoundArguments(signature, arguments)
         body = rewritten.bound_to(FunctionFrame(trace, rewritten.sites))
         returned = body(*bound.args, **bound.kwargs)
-        for name in arguments.keys() - trace.inputs.keys():
+        for name in arguments.keys() - trace.inputs.keys() - several.keys():
             trace.at(Site(rewritten.parameters[name]))
             raise refusal(
                 f"the parameter {name} never gets a shape", "Give it one with T.match_buffer."
             )
-        return trace.finish([trace.inputs[name] for name in arguments], returned)
+        inputs = [each for name in arguments for each in several.get(name) or [trace.inputs[name]]]
+        return trace.finish(inputs, returned)
 
 
 def empty(*shape: Any, dtype: Any = "float32") -> Buffer:

@@ -99,3 +99,16 @@ class Device:
     def download(self, tensor: Any) -> NDArray[Any]:
         array: NDArray[Any] = tensor.numpy(force=True) if self.torch else tensor
         return array
+
+    def download_later(self, tensor: Any) -> Callable[[], NDArray[Any]]:
+        """Queues a copy, and gives what waits for that alone."""
+        if self.torch is None:
+            return tensor.copy().view  # type: ignore[no-any-return]
+        copy = tensor.to("cpu", non_blocking=True)
+        event = self.torch.cuda.current_stream(self.name).record_event()
+
+        def wait() -> NDArray[Any]:
+            event.synchronize()
+            return self.download(copy)
+
+        return wait

@@ -17,12 +17,10 @@ from numpy.typing import NDArray
 from smalti import _core
 from smalti._errors import Error
 from smalti.llm._cache import Cache, pages_for
-from smalti.llm._kernels import FIELDS, PAGE, sampling
+from smalti.llm._kernels import FIELDS, MOST_PICKS, PAGE, sampling
 from smalti.llm._memory import host_spare_bytes, require_room
 from smalti.llm._network import Network, Tables
 
-#: The most rows of logits in a step.
-_MOST_PICKS = 256
 #: On a GPU, a step's rows are a power of two up to this, and then a multiple.
 _ROW_MULTIPLE = 256
 #: The least room in a row of the page table. Each width has its own graphs.
@@ -44,6 +42,8 @@ class Sequence:
     top_p: float = 1.0
     cached: int = 0
     pages: list[int] = dataclasses.field(default_factory=list)
+    #: The step that chooses its next token, if that was started before the last token arrived.
+    ahead: Step | None = None
 
     def draw(self) -> list[int]:
         """The columns of a pick, after its row."""
@@ -53,6 +53,16 @@ class Sequence:
 
 #: A sequence, and how many of its tokens a step takes.
 Work = list[tuple[Sequence, int]]
+
+
+class Step(NamedTuple):
+    """One that has been started."""
+
+    #: The sequences for which it chooses a token, each with its pick.
+    picks: dict[Sequence, int]
+    is_decoding: bool
+    #: Waits for the step, and gives the token of each pick.
+    chosen: Callable[[], NDArray[np.int32]]
 
 
 class Plan(NamedTuple):
@@ -80,11 +90,12 @@ class Engine:
         target = _core.imposed_target() or device.target
         is_all_kernels = target.startswith("cpu") and network.team.size == 1
         self._uses_graphs = uses_graphs and (device.torch is not None or is_all_kernels)
-        self._graphs: dict[tuple[int, ...], tuple[Any, Any, Any]] = {}
+        self._graphs: dict[tuple[int, ...], tuple[Any, Any]] = {}
+        self._last: Step | None = None
         self._lock = threading.RLock()
         model = network.architecture
         self._kernel = functools.partial(device.kernel, is_exact=True)
-        self._sample = self._kernel(sampling.sample, model.vocabulary, model.logit_cap)
+        self._sample = self._kernel(sampling.sample, model.vocabulary, model.logit_cap, outputs=0)
 
     def warm_up(self, show: Callable[[list[Any]], Iterator[Any]]) -> None:
         """Compiles each product, and attention, for every number of rows that a step can have."""
@@ -94,7 +105,7 @@ class Engine:
             counts = {min(rows, self._chunk) for rows in _CPU_ROWS}
         products = {each.kind: each for layer in network.layers for each in layer.steps()}
         cases: list[Any] = [(each, rows) for rows in sorted(counts) for each in products.values()]
-        cases += [(network.head, rows) for rows in sorted(counts) if rows <= _MOST_PICKS]
+        cases += [(network.head, rows) for rows in sorted(counts) if rows <= MOST_PICKS]
         inputs = {each.columns: device.zeros([max(counts), each.columns]) for each, _ in cases}
 
         def run(product: Any, rows: int) -> None:
@@ -112,7 +123,7 @@ class Engine:
         lengths = {min(1 << bits, self._chunk) for bits in range(12)}
         widths = _LEAST_PAGES, min(pages_for(network.architecture.context), 1024)
         steps = [(tokens, 1, pages) for tokens in lengths for pages in widths]
-        steps += [(many := min(_MOST_PICKS, self._chunk), many, _LEAST_PAGES)]
+        steps += [(many := min(MOST_PICKS, self._chunk), many, _LEAST_PAGES)]
         jobs: list[Any] = [(run, *case) for case in cases]
         jobs += [(attend, layer, *step) for layer in layers.values() for step in steps]
         with ThreadPoolExecutor(None if device.torch else 1) as compilers:
@@ -132,6 +143,7 @@ class Engine:
                 self.cache.release(sequence.pages, pages_for(sequence.limit))
 
         with self._lock:
+            self._settle()
             self.cache.reserve(sum(pages_for(each.limit) for each in sequences), self._graphs.clear)
         try:
             yield release
@@ -141,20 +153,54 @@ class Engine:
 
     def advance(self, sequences: list[Sequence]) -> None:
         """Runs the tokens that are not yet cached, and appends one to each sequence."""
-        for work in self._chunks(sequences, self._chunk):
-            ending = [each for each, count in work if each.cached + count == len(each.tokens)]
-            with self._lock:
-                plan = self._plan(work, picks_all=False)
-                run = self._replay if self._uses_graphs and plan.is_decoding else self._run
-                chosen = run(plan)
-                tokens = self._device.download(chosen).tolist() if ending else []
-            for sequence, token in zip(ending, tokens, strict=False):
-                if token < 0:
-                    raise Error(
-                        "the logits are not finite: the weights are damaged, or "
-                        f"{self._device.dtype} has too small a range for this model"
-                    )
-                sequence.tokens.append(token)
+        step = sequences[0].ahead
+        if step is None:
+            for work in self._chunks(sequences, self._chunk):
+                if step is not None:
+                    self._finish(step, sequences)
+                step = self._start(work, None)
+        assert step is not None
+        # A GPU starts on the next tokens while the host waits for these, and so is never idle.
+        goes_on = all(each in step.picks and len(each.tokens) < each.limit for each in sequences)
+        ahead = None
+        with self._lock:
+            if (
+                self._device.has_gpu_programs
+                and goes_on
+                and step.is_decoding
+                and step is self._last
+            ):
+                ahead = self._start([(each, 1) for each in sequences], step)
+        for each in sequences:
+            each.ahead = ahead
+        self._finish(step, sequences)
+
+    def _start(self, work: Work, after: Step | None) -> Step:
+        """With `after`, the tokens are those that it chooses."""
+        ending = [each for each, count in work if each.cached + count >= len(each.tokens)]
+        with self._lock:
+            if after is None:
+                self._settle()
+            plan = self._plan(work, picks_all=False, after=after)
+            (self._replay if self._uses_graphs and plan.is_decoding else self._run)(plan)
+            chosen = self._device.download_later(self.network.chosen)
+            self._last = Step({each: n for n, each in enumerate(ending)}, plan.is_decoding, chosen)
+            return self._last
+
+    def _settle(self) -> None:
+        """Waits for the last step, which another thread may have started on another stream."""
+        if self._last is not None and self._last.picks:
+            self._last.chosen()
+
+    def _finish(self, step: Step, sequences: list[Sequence]) -> None:
+        tokens = step.chosen().tolist() if step.picks else []
+        for each in filter(step.picks.__contains__, sequences):
+            if tokens[step.picks[each]] < 0:
+                raise Error(
+                    "the logits are not finite: the weights are damaged, or "
+                    f"{self._device.dtype} has too small a range for this model"
+                )
+            each.tokens.append(tokens[step.picks[each]])
 
     def logits(self, sequences: list[Sequence]) -> NDArray[np.float32]:
         """Of every token, sequence after sequence."""
@@ -166,9 +212,10 @@ class Engine:
         )
         result = np.empty(shape, np.float32)
         done = 0
-        for work in self._chunks(sequences, min(self._chunk, _MOST_PICKS)):
+        for work in self._chunks(sequences, min(self._chunk, MOST_PICKS)):
             rows = sum(count for _, count in work)
             with self._lock:
+                self._settle()
                 plan = self._plan(work, picks_all=True)
                 raw = self.network(plan.tables(self._device.upload(plan.words)), self.cache.layers)
                 result[done : done + rows] = self._device.download(finish(raw))[:rows]
@@ -185,7 +232,7 @@ class Engine:
                 count = min(length, room)
                 work.append((sequence, count))
                 length, room = length - count, room - count
-                if room == 0 or len(work) == _MOST_PICKS:
+                if room == 0 or len(work) == MOST_PICKS:
                     yield work
                     work, room = [], most
         if work:
@@ -197,7 +244,7 @@ class Engine:
         multiple = min(1 << (rows - 1).bit_length(), _ROW_MULTIPLE)
         return -(-rows // multiple) * multiple
 
-    def _plan(self, work: Work, picks_all: bool) -> Plan:
+    def _plan(self, work: Work, picks_all: bool, after: Step | None = None) -> Plan:
         """Counts the work's tokens as cached."""
         tokens: list[list[int]] = []
         picks: list[list[int]] = []
@@ -206,12 +253,11 @@ class Engine:
             sequence.cached += count
             self.cache.extend(sequence.pages, sequence.cached)
             for at in range(start, sequence.cached):
-                tokens.append(
-                    [sequence.tokens[at], at, sequence.pages[at // PAGE] * PAGE + at % PAGE, 0]
-                )
+                token = -1 - after.picks[sequence] if after else sequence.tokens[at]
+                tokens.append([token, at, sequence.pages[at // PAGE] * PAGE + at % PAGE, 0])
             if picks_all:
                 picks += [[row, 0, 0, 0] for row in range(first, len(tokens))]
-            elif sequence.cached == len(sequence.tokens):
+            elif sequence.cached >= len(sequence.tokens):
                 picks.append([len(tokens) - 1, *sequence.draw()])
         is_decoding = len(tokens) == len(work)
         tokens += [[0, 0, -1, 0]] * (self._padded(len(tokens)) - len(tokens))
@@ -231,41 +277,41 @@ class Engine:
             tables.lengths[row] = sequence.cached
         return plan
 
-    def _choose(self, tables: Tables) -> Any:
+    def _choose(self, tables: Tables) -> None:
         logits = self.network(tables, self.cache.layers)
-        return None if logits is None else self._sample(logits, tables.picks)
+        if logits is not None:
+            self._sample(logits, tables.picks, self.network.chosen)
 
-    def _run(self, plan: Plan) -> Any:
-        return self._choose(plan.tables(self._device.upload(plan.words)))
+    def _run(self, plan: Plan) -> None:
+        self._choose(plan.tables(self._device.upload(plan.words)))
 
-    def _replay(self, plan: Plan) -> Any:
+    def _replay(self, plan: Plan) -> None:
         if self._device.torch:
-            return self._replay_on_gpu(plan)
-        if plan.counts[0] > _MOST_CPU_GRAPH_ROWS:
-            return self._run(plan)
-        if plan.counts in self._graphs:
-            graph, words, chosen = self._graphs[plan.counts]
+            self._replay_on_gpu(plan)
+        elif plan.counts[0] > _MOST_CPU_GRAPH_ROWS:
+            self._run(plan)
+        elif plan.counts in self._graphs:
+            graph, words = self._graphs[plan.counts]
             words[...] = plan.words
             graph.replay()
-            return chosen
-        self._graphs.clear()  # Capturing costs no more than a plain step.
-        words = self._device.upload(plan.words)
-        graph = _core.CpuGraph(lambda: self._choose(plan.tables(words)))
-        self._graphs[plan.counts] = graph, words, graph.result
-        return graph.result
+        else:
+            self._graphs.clear()  # Capturing costs no more than a plain step.
+            words = self._device.upload(plan.words)
+            graph = _core.CpuGraph(lambda: self._choose(plan.tables(words)))
+            self._graphs[plan.counts] = graph, words
 
-    def _replay_on_gpu(self, plan: Plan) -> Any:
+    def _replay_on_gpu(self, plan: Plan) -> None:
         torch: Any = self._device.torch
         with torch.cuda.device(self._device.name):
             if plan.counts in self._graphs:
-                graph, words, chosen = self._graphs[plan.counts]
-                words.copy_(torch.from_numpy(plan.words), non_blocking=True)
+                graph, words = self._graphs[plan.counts]
+                words.copy_(torch.from_numpy(plan.words).pin_memory(), non_blocking=True)
                 graph.replay()
-                return chosen
+                return
             words = self._device.upload(plan.words)
-            chosen = self._choose(plan.tables(words))  # Loads each kernel, which a capture cannot.
+            self._choose(plan.tables(words))  # Loads each kernel, which a capture cannot.
             graph = torch.cuda.CUDAGraph()
-            pool = next((known.pool() for known, _, _ in self._graphs.values()), None)
+            pool = next((known.pool() for known, _ in self._graphs.values()), None)
             with torch.cuda.graph(graph, pool, torch.cuda.Stream(), "thread_local"):
-                self._graphs[plan.counts] = graph, words, self._choose(plan.tables(words))
-            return chosen
+                self._choose(plan.tables(words))
+            self._graphs[plan.counts] = graph, words

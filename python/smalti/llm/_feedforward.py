@@ -9,6 +9,7 @@ from smalti.llm._architecture import Mixture
 from smalti.llm._checkpoint import about
 from smalti.llm._device import Device
 from smalti.llm._kernels import Place, experts, rows
+from smalti.llm._kernels.lone import Gating
 from smalti.llm._projection import Dense, Product, Projection, product_of
 from smalti.llm._weights import Weights
 
@@ -21,9 +22,8 @@ class Feedforward:
         with about(f"layer {number}"):
             self.up = Projection(device, up, activations)
             self.down = product_of(device, [down], activations)
-        self._bias = (
-            None if bias is None else device.upload(bias.reshape(1, len(up), -1), "float32")
-        )
+        self.bias = None if bias is None else device.upload(bias.reshape(1, len(up), -1), "float32")
+        self.gating = Gating(model.activation, down.shape[1], bias is not None)
         self._activate = device.kernel(
             rows.activate, model.activation, down.shape[1], self.up.places, int(bias is not None)
         )
@@ -33,11 +33,11 @@ class Feedforward:
 
     @property
     def tensors(self) -> list[Any]:
-        return [self._bias, *(tensor for each in self.products() for tensor in each.tensors)]
+        return [self.bias, *(tensor for each in self.products() for tensor in each.tensors)]
 
     def __call__(self, x: Any) -> Any:
         x = self.up(x)
-        return self.down(self._activate(x[0], x[-1], self._bias, None))
+        return self.down(self._activate(x[0], x[-1], self.bias, None))
 
 
 class Experts:
@@ -49,7 +49,7 @@ class Experts:
         checkpoint = weights.checkpoint
         model, count = checkpoint.architecture, mixture.experts
         ups, downs, *biases = weights.experts(number)
-        self._router = Dense(
+        self.router = Dense(
             device, device.upload(checkpoint.floats("router", number), device.dtype), "float32"
         )
         with about(f"the experts of layer {number}"):
@@ -57,11 +57,12 @@ class Experts:
                 product_of(device, each, activations, count) for each in (ups, downs)
             )
         vectors = checkpoint.bias("router", number), *biases
-        self._biases = [device.upload(each, "float32") for each in vectors]
+        self.biases = [device.upload(each, "float32") for each in vectors]
         has_bias = [each is not None for each in vectors]
         inner = downs[0].shape[1]
         places = Place(2 * inner, 0), Place(2 * inner, inner)
-        self._route = device.kernel(experts.route, mixture, has_bias[0], outputs=2, is_exact=True)
+        self.route = device.kernel(experts.route, mixture, has_bias[0], outputs=2, is_exact=True)
+        self.gating = Gating(model.activation, inner, has_bias[1], count, mixture.chosen)
         self._dispatch = device.kernel(experts.dispatch, mixture, model.width, outputs=4)
         self._activate = device.kernel(
             rows.activate, model.activation, inner, places, count * has_bias[1]
@@ -76,11 +77,11 @@ class Experts:
 
     @property
     def tensors(self) -> list[Any]:
-        return [*self._biases, *self._router.tensors, *self.up.tensors, *self.down.tensors]
+        return [*self.biases, *self.router.tensors, *self.up.tensors, *self.down.tensors]
 
     def __call__(self, x: Any) -> Any:
-        choices, shares = self._route(self._router(x), self._biases[0])
+        choices, shares = self.route(self.router(x), self.biases[0])
         x, owners, places, counts = self._dispatch(x, choices)
         x = self.up(x, counts)
-        x = self.down(self._activate(x, x, self._biases[1], owners), counts)
-        return self._combine(choices, places, shares, x, self._biases[2])
+        x = self.down(self._activate(x, x, self.biases[1], owners), counts)
+        return self._combine(choices, places, shares, x, self.biases[2])

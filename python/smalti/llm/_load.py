@@ -16,8 +16,9 @@ from smalti.llm._checkpoint import about
 from smalti.llm._device import Device
 from smalti.llm._engine import Engine
 from smalti.llm._folder import Folder
+from smalti.llm._layer import Layer
 from smalti.llm._model import Model
-from smalti.llm._network import Layer, Network
+from smalti.llm._network import Network
 from smalti.llm._parallel import Distributed, Team
 from smalti.llm._projection import Packed
 from smalti.llm._sources import open_checkpoint

@@ -19,7 +19,7 @@ class Dense:
     def __init__(self, device: Device, weight: Any, result: str | None = None) -> None:
         self._multiply = device.operators.matmul
         self._weight, self._result = weight.swapaxes(-1, -2), result
-        self.columns = weight.shape[-1]
+        self.rows, self.columns = weight.shape[-2:]
         self.tensors = [weight]
         #: Equal for products that use the same kernels.
         self.kind: Hashable = tuple(weight.shape)
@@ -41,7 +41,7 @@ class Packed:
         self.weight = device.operators.repack(
             parts.weight(experts or 1), device.zeros([1]), activations, experts > 0, upload
         )
-        self.columns = parts.columns
+        self.rows, self.columns = self.weight.shape[-2:]
         self.kind: Hashable = parts.shape, parts.format, parts.block, bool(parts.order)
 
     @property

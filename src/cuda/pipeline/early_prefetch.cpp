@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "ir/walk.h"
+#include "passes/access.h"
 
 namespace smalti::cuda {
 namespace {
@@ -21,6 +22,14 @@ class Prefetcher {
              const std::array<Expr, 3>& extents)
       : state_(state), extents_(extents) {
     for (int axis = 0; axis < 3; ++axis) along_[axis].insert(places[axis]);
+  }
+
+  /// Takes note of statements that have run.
+  void follow(const Block& done) {
+    ready_ = effects_of(done).writes;
+    for (const Stmt& stmt : done) {
+      if (const auto* let = stmt.as<Let>()) define(let->variable, let->value);
+    }
   }
 
   /// The prefetches of the block's loops, with the statements that they need.
@@ -44,14 +53,16 @@ class Prefetcher {
 
  private:
   bool is_known(const Expr& expr) const {
-    return !uses_any(expr, unknown_) &&
-           !contains(expr, [](const Expr& node) { return node->buffer != nullptr; });
+    return !uses_any(expr, unknown_) && !contains(expr, [&](const Expr& node) {
+      return node->buffer && !ready_.contains(node->buffer) &&
+             !state_.kernel.constants.contains(storage_of(node->buffer));
+    });
   }
 
   bool define(const Expr& variable, const Expr& value) {
     if (!is_known(value)) unknown_.insert(variable);
     for (ExprSet& varying : along_) {
-      if (uses_any(value, varying)) varying.insert(variable);
+      if (uses_any(value, varying) || value->reads_memory) varying.insert(variable);
     }
     return !unknown_.contains(variable);
   }
@@ -105,14 +116,17 @@ class Prefetcher {
   const std::array<Expr, 3>& extents_;
   std::array<ExprSet, 3> along_;  ///< The variables that change along each axis of the grid.
   ExprSet unknown_;               ///< Those that depend on memory.
+  BufferSet ready_;               ///< Variables that statements before the wait have set.
   bool is_done_ = false;
 };
 
 }  // namespace
 
-Block prefetch_first_steps(const Lowering& state, const Block& work,
+Block prefetch_first_steps(const Lowering& state, const Block& done, const Block& work,
                            const std::array<Expr, 3>& places, const std::array<Expr, 3>& extents) {
-  return duplicate(Prefetcher(state, places, extents).slice(work, false));
+  Prefetcher prefetcher(state, places, extents);
+  prefetcher.follow(done);
+  return duplicate(prefetcher.slice(work, false));
 }
 
 }  // namespace smalti::cuda

@@ -67,6 +67,14 @@ Block reserve_stage(const Ring& ring, const Expr& stage, int64_t bytes, const So
   return block;
 }
 
+Stmt await_earlier_load(const Ring& ring, int count, const SourceLocation& at) {
+  const Expr next = stage_in(ring, ring.next);
+  const Expr wraps = next < count;
+  const Expr stage = select(wraps, next + (ring.stages - count), next - count);
+  return issue(at, "mbarrier.wait",
+               {address(ring.full, {stage}), value_of(ring.phase) ^ cast(kUInt32, wraps)});
+}
+
 Stmt drain_ring(const Ring& ring, const SourceLocation& at) {
   return {at, For{variable("left"), ring.stages,
                   wait_for(ring, ring.empty, variable("stage"), 1, at), LoopKind::Rolled}};

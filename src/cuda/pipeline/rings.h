@@ -13,6 +13,8 @@ Block start_ring(const Ring& ring);
 
 /// The producer waits for a free stage, binds it to `stage`, and announces `bytes` for it.
 Block reserve_stage(const Ring& ring, const Expr& stage, int64_t bytes, const SourceLocation& at);
+/// Before that, it may wait until the stage that it reserved `count` times ago has arrived.
+Stmt await_earlier_load(const Ring& ring, int count, const SourceLocation& at);
 /// The producer waits until every stage has been handed back.
 Stmt drain_ring(const Ring& ring, const SourceLocation& at);
 /// A consumer waits for the next stage, and binds it to `stage`. The wait is the second of

@@ -76,8 +76,7 @@ class BlockScheduler {
   /// `work`, for each place in the grid that this block serves.
   Block serve(const Block& work, bool is_producer = false) const {
     const Expr turn = variable("turn");
-    Block body = is_producer ? while_waiting(work, turn) : Block{};
-    append(body, after_previous_kernel(work));
+    Block body = after_previous_kernel(work, turn, is_producer);
     if (!is_flat_) return body;
     const Expr first = cast(kUInt32, kernel_.block[0] / cluster_);
     if (folds_.defined()) return serve_in_folds(body, first, turn);
@@ -90,29 +89,77 @@ class BlockScheduler {
   }
 
  private:
+  /// Whether the statement may run before the stream's previous kernel has ended.
+  bool can_be_early(const Stmt& stmt) const {
+    const Effects effects = effects_of(stmt);
+    const auto may_change = [&](const Buffer& buffer) {
+      return buffer->scope == Scope::Global && !kernel_.constants.contains(buffer);
+    };
+    // A TMA instruction names its tensor by way of a map.
+    const auto is_opaque = [&](const Stmt& inner) {
+      const auto* op = inner.as<Issue>();
+      if (op == nullptr) return inner.kind() == StmtKind::Extern || inner.kind() == StmtKind::Print;
+      return std::ranges::any_of(kernel_.launch.tensor_maps, [&](const TensorMap& map) {
+        const auto names = [&](const Expr& each) { return each->buffer == map.handle; };
+        return std::ranges::any_of(op->operands, names) && may_change(map.tensor);
+      });
+    };
+    return !kernel_.constants.empty() && std::ranges::none_of(effects.reads, may_change) &&
+           std::ranges::none_of(effects.writes, may_change) && !contains({stmt}, is_opaque) &&
+           !leaves_early({stmt});
+  }
+
+  /// Waits as late as it can, even inside loops: a wait that is already over costs next to nothing.
+  Block waiting_late(const Block& block, const Stmt& wait) const {
+    Block out;
+    for (auto stmt = block.begin(); stmt != block.end(); ++stmt) {
+      if (!can_be_early(map_bodies(*stmt, [](const Block&) { return Block{}; }))) {
+        out.push_back(wait);
+        out.insert(out.end(), stmt, block.end());
+        break;
+      }
+      out.push_back(map_bodies(*stmt, [&](const Block& body) { return waiting_late(body, wait); }));
+    }
+    return out;
+  }
+
   /// What a producer does until the stream's previous kernel ends.
-  Block while_waiting(const Block& work, const Expr& turn) const {
-    if (!kernel_.launch.starts_early) return {};
-    const Block prefetches = prefetch_first_steps(state_, work, places_, grid_);
+  Block while_waiting(const Block& done, const Block& rest, const Expr& turn) const {
+    const Block prefetches = prefetch_first_steps(state_, done, rest, places_, grid_);
     if (prefetches.empty()) return {};
     state_.note(at_,
                 "tiles that one block alone reads are prefetched while the previous kernel ends");
     return state_.persistent ? Block{Stmt(at_, If{eq(turn, 0), prefetches})} : prefetches;
   }
 
-  /// `body`, once the block knows its place and the stream's previous kernel has ended.
-  Block after_previous_kernel(const Block& body) const {
-    if (!kernel_.launch.starts_early) return body;
+  /// `work`, with a wait for the stream's previous kernel before the first statement that needs it.
+  /// Only a producer may go without, since the next kernel's wait must cover that one too.
+  Block after_previous_kernel(const Block& work, const Expr& turn, bool is_producer) const {
+    if (!kernel_.launch.starts_early) return work;
+    const auto late =
+        std::ranges::find_if_not(work, [&](const Stmt& stmt) { return can_be_early(stmt); });
+    if (is_producer && late == work.end()) {
+      state_.note(at_, "the producer loads constant tensors while the previous kernel runs");
+      return work;
+    }
     ExprSet used;
-    visit_exprs(body, [&](const Expr& node) {
+    visit_exprs(work, [&](const Expr& node) {
       if (node.op() == Op::Variable) used.insert(node);
     });
     Expr known = 0;
     for (const Expr& place : places_) {
       if (used.contains(place)) known = known | cast(kInt32, place);
     }
-    Block block{issue(at_, "launch.wait", {known}), issue(at_, "launch.release")};
-    append(block, body);
+    Block block(work.begin(), late);
+    if (is_producer) append(block, while_waiting(block, {late, work.end()}, turn));
+    const Stmt wait = issue(at_, "launch.wait", {known});
+    if (is_producer && !kernel_.constants.empty()) {
+      append(block, waiting_late({late, work.end()}, wait));
+      return block;
+    }
+    block.push_back(wait);
+    if (kernel_.releases_late) block.push_back(issue(at_, "launch.release"));
+    block.insert(block.end(), late, work.end());
     return block;
   }
 
@@ -230,7 +277,12 @@ Block as_roles(Lowering& state, const BlockScheduler& scheduler) {
   const int roomy = cost::consumer_registers(state.machine, consumers, state.resident_blocks, 40);
   const int kept =
       state.footprint.fragment_registers + 2 * kWorkingRegisters <= roomy ? 40 : kFewestRegisters;
-  if (consumers * state.resident_blocks > kWarpgroup &&
+  // Registers that nobody needs leave room for the next kernel to start in.
+  const bool spares =
+      !kernel.constants.empty() &&
+      state.footprint.fragment_registers + 2 * kWorkingRegisters <=
+          cost::register_file(state.machine) / state.resident_blocks / kernel.threads;
+  if (consumers * state.resident_blocks > kWarpgroup && !spares &&
       state.machine.offers(Meaning::RegistersGrow)) {
     producer.push_back(issue(at, "registers.shrink", {kept}));
     consumer.push_back(

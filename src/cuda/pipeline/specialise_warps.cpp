@@ -381,6 +381,17 @@ class Specialiser {
     return load.identity() == channel.loads[0].identity();
   }
 
+  /// A deep ring that fills beside another kernel must not make that one's loads queue for long. So
+  /// the blocks together ask for no more than keeps the memory busy.
+  int stages_in_flight(int64_t stage_bytes) const {
+    constexpr int64_t kBytesForCore = 28 << 10;
+    const int64_t cores = state_.machine.cores;
+    const Expr all = kernel_.grid[0] * kernel_.grid[1] * kernel_.grid[2];
+    const int64_t blocks = std::clamp<int64_t>(all.as_int().value_or(cores), 1, cores);
+    return static_cast<int>(
+        std::max<int64_t>(ceil_div(kBytesForCore * cores, blocks * stage_bytes), 2));
+  }
+
   Block produce(const Channel& channel, const Stmt& load) const {
     const Ring& ring = state_.rings[channel.ring];
     Block block;
@@ -388,7 +399,10 @@ class Specialiser {
       int64_t bytes = 0;
       for (const Channel& other : channels_)
         bytes += same(other.stage, channel.stage) ? other.bytes() : 0;
-      block = reserve_stage(ring, channel.stage, bytes, channel.location());
+      const int window = stages_in_flight(bytes);
+      if (!kernel_.constants.empty() && window < ring.stages && !ring.multicast)
+        block.push_back(await_earlier_load(ring, window, channel.location()));
+      append(block, reserve_stage(ring, channel.stage, bytes, channel.location()));
     }
     Copy copy = *load.as<Copy>();
     copy.path = CopyPath::TensorMap;
@@ -466,7 +480,8 @@ void specialise_warps(Lowering& state) {
   const auto schedules_itself = [&](const Stmt& stmt) {
     if (const auto* call = stmt.as<Extern>()) return !is_plain_call(state, *call);
     if (stmt.kind() == StmtKind::Issue)
-      return !meets_cluster(stmt) && as_issue(stmt, Meaning::MatrixWait) == nullptr;
+      return !meets_cluster(stmt) && as_issue(stmt, Meaning::MatrixWait) == nullptr &&
+             as_issue(stmt, Meaning::Prefetch) == nullptr;
     const auto* copy = stmt.as<Copy>();
     return stmt.kind() == StmtKind::Threads || (copy != nullptr && copy->barrier.defined());
   };

@@ -60,7 +60,11 @@ void prepare_launch(Lowering& state) {
       alignment = std::max({alignment, op->instruction->bytes, 1});
     }
   });
-  Block body = prologue(state);
+  // The next kernel sets itself up as soon as there is room for it, and waits for this one's end.
+  Block body;
+  if (launch.starts_early && !kernel.releases_late)
+    body.push_back(issue(kernel.location, "launch.release"));
+  append(body, prologue(state));
   append(body, kernel.body);
   kernel.body = body;
 

@@ -329,6 +329,10 @@ class Module {
     }
     if (k.launch.resident_blocks != 0)
       line(fmt::format("T.annotate_min_blocks_per_sm({})", k.launch.resident_blocks));
+    for (const Buffer& tensor : k.constants) {
+      if (names_.has(tensor)) line(call("T.annotate_constant", {names_.of(tensor)}));
+    }
+    if (k.releases_late) line("T.pdl_trigger()");
     if (!k.imported_source.empty()) import_source(k.imported_source);
     for (const auto& [tensor, value] : k.safe_values) {
       if (names_.has(tensor)) annotate(tensor);

@@ -10,7 +10,10 @@ from typing import NamedTuple
 PAGE = 64
 #: Of each table.
 FIELDS = 4
-#: A row for each token. A slot is a place in the cache, or -1 for a row that only pads.
+#: The most rows of logits in a step.
+MOST_PICKS = 256
+#: A row for each token. A slot is a place in the cache, or -1 for a row that only pads. A token
+#: of -1 - n is the one that the step before chose for its pick n.
 TOKEN, POSITION, SLOT = range(3)
 #: A row for each token whose logits are wanted. The last two are the bits of a float32.
 ROW, SEED, TEMPERATURE, TOP_P = range(4)

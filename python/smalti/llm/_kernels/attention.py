@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import smalti.language as T
-from smalti.llm._kernels import FIELDS, PAGE, SLOT, Place
+from smalti.llm._kernels import FIELDS, PAGE, SLOT, Place, threads_for
 
 
 class Heads(NamedTuple):
@@ -50,36 +50,45 @@ def rotate_and_store(
             value = T.float32((Q, K, V)[which][t, places[which].start + column])
             return value + Bias[biases[which] + column] if has_bias else value
 
-        def turned(which, head, row, j):
-            low, high = read(which, head * size + j), read(which, head * size + half + j)
-            if epsilon is not None:
-                factor = T.rsqrt(totals[row] / size + epsilon)
-                low, high = low * factor * Norms[which, j], high * factor * Norms[which, half + j]
-            if not rotations:
-                return low, high
-            cos, sin = Turns[t, 0, own * half + j], Turns[t, 1, own * half + j]
-            return low * cos - high * sin, high * cos + low * sin
+        def turned_at(h, i, j):
+            """Of the group's queries, and then of its key."""
+            query = read(0, (h * group + T.min(i, group - 1)) * size + j)
+            return T.if_then_else(i < group, query, read(1, h * size + j))
 
-        with T.Kernel(tokens, kv // together) as (t, first):
+        with T.Kernel(tokens, kv // together, threads=threads_for(2 * group * size)) as (t, first):
             T.annotate_plan({"early_launch": True})
             page, row = Tokens[t, SLOT] // PAGE, Tokens[t, SLOT] % PAGE
-            totals = T.alloc_shared(group + 1, T.float32) if epsilon is not None else None
+            shape = group + 1, half
+            low, high, cos, sin = (T.alloc_fragment(shape, T.float32) for _ in range(4))
+            values = T.alloc_fragment(size, T.float32)
             for h in range(first * together, (first + 1) * together):
-                if epsilon is not None:
-                    squares = T.alloc_fragment((group + 1, size), T.float32)
-                    for i, j in T.Parallel(group + 1, size):
-                        query = read(0, (h * group + T.min(i, group - 1)) * size + j)
-                        value = T.if_then_else(i < group, query, read(1, h * size + j))
-                        squares[i, j] = value * value
-                    T.reduce_sum(squares, totals)
-                for i, j in T.Parallel(group, half):
-                    low, high = turned(0, h * group + i, i, j)
-                    Queries[t, h * group + i, j] = low
-                    Queries[t, h * group + i, half + j] = high
-                for j in T.Parallel(half):
-                    for column, value in zip((j, half + j), turned(1, h, group, j), strict=True):
-                        Keys[page, h, row, column] = value
+                # All is loaded before the first sum or store, so that a GPU waits once.
                 for j in T.Parallel(size):
-                    Values[page, h, row, j] = read(2, h * size + j)
+                    values[j] = read(2, h * size + j)
+                for i, j in T.Parallel(*shape):
+                    low[i, j], high[i, j] = turned_at(h, i, j), turned_at(h, i, half + j)
+                    cos[i, j] = Turns[t, 0, own * half + j] if rotations else 1
+                    sin[i, j] = Turns[t, 1, own * half + j] if rotations else 0
+                if epsilon is not None:
+                    squares, lower, upper = (T.alloc_fragment(shape, T.float32) for _ in range(3))
+                    totals = T.alloc_fragment(group + 1, T.float32)
+                    for i, j in T.Parallel(*shape):
+                        squares[i, j] = low[i, j] * low[i, j] + high[i, j] * high[i, j]
+                        lower[i, j], upper[i, j] = Norms[i // group, j], Norms[i // group, half + j]
+                    T.reduce_sum(squares, totals)
+                    for i, j in T.Parallel(*shape):
+                        factor = T.rsqrt(totals[i] / size + epsilon)
+                        low[i, j] *= factor * lower[i, j]
+                        high[i, j] *= factor * upper[i, j]
+                for i, j in T.Parallel(*shape):
+                    x, y = low[i, j], high[i, j]
+                    pair = x * cos[i, j] - y * sin[i, j], y * cos[i, j] + x * sin[i, j]
+                    for column, value in zip((j, half + j), pair, strict=True):
+                        if i < group:
+                            Queries[t, h * group + i, column] = value
+                        else:
+                            Keys[page, h, row, column] = value
+                for j in T.Parallel(size):
+                    Values[page, h, row, j] = values[j]
 
     return rotate_and_store

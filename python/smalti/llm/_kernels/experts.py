@@ -1,6 +1,7 @@
 """The kernels around a mixture's two products. A token takes a row for each expert that it chose,
 and the rows are sorted by expert."""
 
+import math
 from typing import Any
 
 import smalti.language as T
@@ -9,11 +10,17 @@ from smalti.llm._kernels import threads_for
 
 #: The choices that a block compares at once.
 _RUN = 256
+#: Of a float32's bits.
+_SIZE, _INFINITY = 0x7FFFFFFF, 0x7F800000
 
 
 def route(on_gpu: bool, mixture: Mixture, has_bias: bool, dtype: str) -> Any:
     """Each token's best experts, the best first, and their shares of its result."""
     tokens, experts, chosen = T.dynamic("tokens"), mixture.experts, mixture.chosen
+    # So many threads share an expert's comparisons, which they make in runs.
+    ways = math.gcd(experts, 4) if on_gpu else 1
+    run = math.gcd(experts // ways, 4)
+    counted = chosen if mixture.shares_add_to_one else experts
 
     @T.prim_func
     def route(
@@ -22,32 +29,39 @@ def route(on_gpu: bool, mixture: Mixture, has_bias: bool, dtype: str) -> Any:
         Choices: T.Tensor((tokens, chosen), T.int32),
         Shares: T.Tensor((tokens, chosen), T.float32),
     ):
-        with T.Kernel(tokens, threads=threads_for(8 * experts)) as t:
+        with T.Kernel(tokens, threads=threads_for(8 * ways * experts)) as t:
             T.annotate_plan({"early_launch": True})
-            logits, own, weights = (T.alloc_fragment(experts, T.float32) for _ in range(3))
-            others = T.alloc_shared(experts, T.float32)
-            ranks = T.alloc_fragment(experts, T.int32)
-            peak, total = (T.alloc_fragment(1, T.float32) for _ in range(2))
+            logits = T.alloc_fragment(experts, T.float32)
+            keys, ranks = (T.alloc_fragment(experts, T.int32) for _ in range(2))
+            ahead = T.alloc_fragment((experts, ways), T.int32)
+            others = T.alloc_shared(experts, T.int32)
+            best, owners = T.alloc_shared(counted, T.float32), T.alloc_shared(counted, T.int32)
+            weights, total = T.alloc_fragment(counted, T.float32), T.alloc_fragment(1, T.float32)
             for j in T.Parallel(experts):
                 logit = Logits[t, j] + (Bias[j] if has_bias else 0)
                 logits[j] = logit
-                # Even among NaN, each rank must be taken once.
-                own[j] = T.if_then_else(T.isnan(logit), T.infinity(T.float32), logit)
-            T.copy(own, others)
-            T.clear(ranks)
-            for i in T.serial(experts):
-                for j in T.Parallel(experts):
-                    is_ahead = T.if_then_else(i < j, others[i] >= own[j], others[i] > own[j])
-                    ranks[j] += T.int32(is_ahead)
-            T.reduce_max(own, peak)
+                # Integers in the logits' order, with NaN first. Each rank is then taken once.
+                bits = T.reinterpret(logit, T.int32)
+                size = T.min(bits & _SIZE, _INFINITY)
+                keys[j] = T.if_then_else((bits < 0) & ~T.isnan(logit), -size, size)
+            T.copy(keys, others)
+            T.clear(ahead)
+            for turn in T.unroll(experts // ways // run):
+                for j, way in T.Parallel(experts, ways):
+                    for step in T.unroll(run):
+                        i = (turn * ways + way) * run + step
+                        ahead[j, way] += T.int32(others[i] > keys[j] - T.int32(i < j))
+            T.reduce_sum(ahead, ranks)
             for j in T.Parallel(experts):
-                counts = ranks[j] < (chosen if mixture.shares_add_to_one else experts)
-                weights[j] = T.if_then_else(counts, T.exp(logits[j] - peak[0]), 0)
+                if ranks[j] < counted:
+                    best[ranks[j]], owners[ranks[j]] = logits[j], j
+            for c in T.Parallel(counted):
+                weights[c] = T.exp(best[c] - best[0])
             T.reduce_sum(weights, total)
-            for j in T.Parallel(experts):
-                if ranks[j] < chosen:
-                    Choices[t, ranks[j]] = j
-                    Shares[t, ranks[j]] = weights[j] / total[0]
+            for c in T.Parallel(counted):
+                if c < chosen:
+                    Choices[t, c] = owners[c]
+                    Shares[t, c] = weights[c] / total[0]
 
     return route
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import smalti.language as T
 from smalti.llm._architecture import Activation
-from smalti.llm._kernels import FIELDS, POSITION, ROW, TOKEN, Place, threads_for
+from smalti.llm._kernels import FIELDS, MOST_PICKS, POSITION, ROW, TOKEN, Place, threads_for
 
 
 class Table(NamedTuple):
@@ -27,6 +27,7 @@ def embed(on_gpu: bool, table: Table, factor: float, context: int, pairs: int, d
     @T.prim_func
     def embed(
         Tokens: T.Tensor((tokens, FIELDS), T.int32),
+        Chosen: T.Tensor(MOST_PICKS, T.int32),
         Codes: T.Tensor((table.rows, width), table.dtype),
         Scales: T.Tensor(groups, T.float32),
         Minimums: T.Tensor(groups, T.float32),
@@ -36,7 +37,8 @@ def embed(on_gpu: bool, table: Table, factor: float, context: int, pairs: int, d
         Turns: T.Tensor((tokens, 2, pairs or 1), T.float32),
     ):
         with T.Kernel(tokens, threads=threads_for(width)) as t:
-            token, position = Tokens[t, TOKEN], Tokens[t, POSITION]
+            given, position = Tokens[t, TOKEN], Tokens[t, POSITION]
+            token = T.if_then_else(given < 0, Chosen[-1 - given], given)
             for j in T.Parallel(width):
                 value = T.float32(Codes[token, j])
                 if table.group:
@@ -66,25 +68,53 @@ class NormKind(NamedTuple):
     picks: bool
 
 
+@T.macro
+def as_row(Vector):
+    row = T.alloc_fragment((1, *Vector.shape), T.float32)
+    T.copy(Vector, row[0, :])
+    return row
+
+
+@T.macro
+def normalise(kind, x, weight):
+    """In place, for fragments of (1, width)."""
+    width = kind.width
+    squares = T.alloc_fragment((1, width), T.float32)
+    total = T.alloc_fragment(1, T.float32)
+    if kind.is_centred:
+        T.reduce_sum(x, total)
+        for j in T.Parallel(width):
+            x[0, j] -= total[0] / width
+    for j in T.Parallel(width):
+        squares[0, j] = x[0, j] * x[0, j]
+    T.reduce_sum(squares, total)
+    factor = T.rsqrt(total[0] / width + kind.epsilon)
+    for j in T.Parallel(width):
+        x[0, j] = x[0, j] * factor * weight[0, j]
+
+
+@T.macro
+def add_to_stream(kind, row, Residual, Addend, AddendBias, AddendWeight):
+    """Gives a row's new residual. All is loaded before the first sum, so that a GPU waits once."""
+    old, x = (T.alloc_fragment((1, kind.width), T.float32) for _ in range(2))
+    weight = as_row(AddendWeight) if kind.norms_addend else None
+    bias = as_row(AddendBias) if kind.adds_bias else None
+    T.copy(Residual[row, 0], old)
+    if not kind.adds:
+        return old
+    for j in T.Parallel(kind.width):
+        x[0, j] = T.float32(Addend[row, j]) + (bias[0, j] if kind.adds_bias else 0)
+    if kind.norms_addend:
+        normalise(kind, x, weight)
+    for j in T.Parallel(kind.width):
+        x[0, j] += old[0, j]
+    return x
+
+
 def add_and_norm(on_gpu: bool, kind: NormKind, dtype: str) -> Any:
     tokens, width = T.dynamic("tokens"), kind.width
     wanted = T.dynamic("wanted") if kind.picks else tokens
     vector = T.Tensor(width, T.float32)
-
-    @T.macro
-    def normalise(x, weight):
-        squares = T.alloc_fragment(width, T.float32)
-        total = T.alloc_fragment(1, T.float32)
-        if kind.is_centred:
-            T.reduce_sum(x, total)
-            for j in T.Parallel(width):
-                x[j] -= total[0] / width
-        for j in T.Parallel(width):
-            squares[j] = x[j] * x[j]
-        T.reduce_sum(squares, total)
-        factor = T.rsqrt(total[0] / width + kind.epsilon)
-        for j in T.Parallel(width):
-            x[j] = x[j] * factor * weight[j]
 
     @T.prim_func
     def add_and_norm(
@@ -99,24 +129,15 @@ def add_and_norm(on_gpu: bool, kind: NormKind, dtype: str) -> Any:
     ):
         with T.Kernel(wanted, threads=threads_for(width)) as b:
             T.annotate_plan({"early_launch": True})
-            x, old, weight, addend_weight = (T.alloc_fragment(width, T.float32) for _ in range(4))
+            T.annotate_constant(AddendBias, AddendWeight, Weight)
+            weight = as_row(Weight)
             row = Picks[b, ROW] if kind.picks else b
-            # Everything is loaded before the first sum, so that a GPU waits for memory once.
-            T.copy(Residual[row, 0], old if kind.adds else x)
-            T.copy(Weight, weight)
-            if kind.adds:
-                for j in T.Parallel(width):
-                    x[j] = T.float32(Addend[row, j]) + (AddendBias[j] if kind.adds_bias else 0)
-                if kind.norms_addend:
-                    T.copy(AddendWeight, addend_weight)
-                    normalise(x, addend_weight)
-                for j in T.Parallel(width):
-                    x[j] += old[j]
-                if not kind.picks:
-                    T.copy(x, Residual[row, 0])
-            normalise(x, weight)
+            x = add_to_stream(kind, row, Residual, Addend, AddendBias, AddendWeight)
+            if kind.adds and not kind.picks:
+                T.copy(x, Residual[row, 0])
+            normalise(kind, x, weight)
             for j in T.Parallel(width):
-                Out[b, j] = x[j] + (Bias[j] if kind.has_bias else 0)
+                Out[b, j] = x[0, j] + (Bias[j] if kind.has_bias else 0)
 
     return add_and_norm
 
@@ -131,6 +152,11 @@ def _activated(activation: Activation, x: Any) -> Any:
     # (1 + tanh(y)) / 2 is the logistic function of 2y.
     inner = x if name == "silu" else math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)
     return x / (1 + T.exp(-inner))
+
+
+def activated(activation: Activation, gate: Any, up: Any) -> Any:
+    limit = activation.limit
+    return _activated(activation, gate) * (T.clamp(up, -limit, limit) + 1 if limit else up)
 
 
 def activate(
@@ -163,11 +189,10 @@ def activate(
             for i in T.Parallel(run):
                 j = part * run + i
                 x = T.float32(First[t, first.start + j]) + (Bias[own, 0, j] if biases else 0)
-                value = _activated(activation, x)
                 if len(places) > 1:
                     up = T.float32(Last[t, last.start + j]) + (Bias[own, 1, j] if biases else 0)
-                    limit = activation.limit
-                    value = value * (T.clamp(up, -limit, limit) + 1 if limit else up)
-                Out[t, j] = value
+                    Out[t, j] = activated(activation, x, up)
+                else:
+                    Out[t, j] = _activated(activation, x)
 
     return activate

@@ -58,7 +58,7 @@ def sample(on_gpu: bool, vocabulary: int, cap: float, dtype: str) -> Any:
     def sample(
         Logits: T.Tensor((rows, vocabulary), dtype),
         Picks: T.Tensor((rows, FIELDS), T.int32),
-        Chosen: T.Tensor(rows, T.int32),
+        Chosen: T.Tensor(T.dynamic("room"), T.int32),
     ):
         with T.Kernel(rows, threads=threads_for(run)) as row:
             T.annotate_plan({"early_launch": True})
