@@ -13,7 +13,7 @@ Work = Callable[[], Any]
 TURN_SECONDS = 0.05
 WAKING_SECONDS = 0.015
 #: The GPU's pause for each queued call, and the most of those in a turn.
-HEAD_START_CYCLES = 250_000
+HEAD_START_CYCLES = 1_200_000
 MOST_QUEUED = 64
 
 

@@ -30,6 +30,7 @@ VARIANTS = [
 # Sequences, queries in each, keys in each, and keys in a page. 32 heads of 128 share 8.
 PAGED_SHAPES = [
     *[(*sizes, page) for sizes in [(64, 1, 4096), (4, 2048, 2048)] for page in (16, 256)],
+    *[(sequences, length, length, 64) for sequences, length in [(16, 512), (1, 8192)]],
     (1, 1, 65536, 16),
     (16, 1, 8192, 64),
 ]

@@ -14,6 +14,7 @@ from examples.sparse_gemm import compress, sparse_gemm
 
 # The sparse matrix's rows, the dense one's, and k.
 SHAPES = [(8192, 8192, 8192), (4096, 4096, 4096), (14336, 2048, 4096)]
+HALF = TOLERANCES["bfloat16"]
 
 
 def vendors(sparse: torch.Tensor, x: torch.Tensor, gives_transpose: bool) -> dict[str, Work]:
@@ -31,7 +32,7 @@ def example(shape: Shape) -> Contest:
     groups.scatter_(-1, groups.abs().topk(2, largest=False).indices, 0)
     kernel = smalti.compile(sparse_gemm(m, n, k), out_idx=[3], target="cuda")
     ours, expected = partial(kernel, *compress(w), x), w.float() @ x.float().T
-    return Contest(ours, vendors(w, x, False), expected, TOLERANCES["bfloat16"], 2 * m * n * k)
+    return Contest(ours, vendors(w, x, False), expected, HALF, 2 * m * n * k, is_queued=True)
 
 
 def quantised(shape: Shape) -> Contest:
@@ -39,7 +40,7 @@ def quantised(shape: Shape) -> Contest:
     w = smalti.quant.quantize(shared.random("cuda", "float16", m, k), "uint4", sparsity="2:4")
     dense, x = w.dequantize().to("cuda", torch.float16), shared.random("cuda", "float16", n, k)
     ours, expected = partial(smalti.ops.quant_matmul, x, w), x.float() @ dense.float().T
-    return Contest(ours, vendors(dense, x, True), expected, TOLERANCES["bfloat16"], 2 * m * n * k)
+    return Contest(ours, vendors(dense, x, True), expected, HALF, 2 * m * n * k, is_queued=True)
 
 
 def add_contests(add: Callable[..., None]) -> None:

@@ -25,7 +25,7 @@ def _is_installed() -> bool:
 
 
 def _peer(make: Callable[..., Work]) -> Callable[..., dict[str, Work]]:
-    """Gives no peer for a case that TileOPs refuses."""
+    """Gives no peer for a case that TileOPs refuses, or fails to compile."""
 
     @functools.wraps(make)
     def peers(*arguments: Any, **options: Any) -> dict[str, Work]:
@@ -34,7 +34,7 @@ def _peer(make: Callable[..., Work]) -> Callable[..., dict[str, Work]]:
         try:
             work = make(*arguments, **options)
             work()
-        except (ValueError, NotImplementedError) as refusal:
+        except (ValueError, RuntimeError) as refusal:
             print(f"TileOPs has no {make.__name__} for this case: {refusal!s:.200}")
             return {}
         return {"TileOPs": work}

@@ -1,4 +1,4 @@
-"""Times low-bit products, experts and block scales beside Humming (`pip install humming-kernels`)."""
+"""Low-bit products, experts and block scales beside Humming (`pip install humming-kernels`)."""
 
 import argparse
 import copy
