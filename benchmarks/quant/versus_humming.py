@@ -34,7 +34,9 @@ FORMATS: dict[str, dict[str, Any]] = {
     "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
 }
 #: Of a product with the weight as it was before rounding, as a share of its norm.
-MOST_ERROR = 0.17
+MOST_ERROR = 0.15
+#: The same for experts, which may be mxfp4.
+MOST_EXPERT_ERROR = 0.17
 
 
 class Case(NamedTuple):
@@ -42,9 +44,9 @@ class Case(NamedTuple):
     contenders: dict[str, Calls]
 
 
-def checked(name: str, expected: torch.Tensor, **contenders: Calls) -> Case:
+def checked(name: str, expected: torch.Tensor, most: float, **contenders: Calls) -> Case:
     for who, calls in contenders.items():
-        if not (calls[0]().float() - expected).norm() <= MOST_ERROR * expected.norm():
+        if not (calls[0]().float() - expected).norm() <= most * expected.norm():
             raise SystemExit(f"{name}: the result of {who} is wrong")
     return Case(name, contenders)
 
@@ -90,6 +92,7 @@ def products(shape: tuple[int, int], rounded: str | None) -> Iterator[Case]:
         yield checked(
             f"{count} rows",
             (x.float() @ weights.source.T)[:, weights.rows],
+            MOST_ERROR,
             Smalti=[partial(multiply, x, each) for each in ours],
             Humming=[partial(each, x, **options) for each in weights.theirs],
         )
@@ -118,6 +121,7 @@ def experts(mixture: tuple[int, ...], kind: str) -> Iterator[Case]:
         yield checked(
             f"{tokens} tokens",
             (x.float() @ weights.source.T).gather(1, columns),
+            MOST_EXPERT_ERROR,
             Smalti=[partial(multiply, x, *each) for each in zip(itertools.cycle(ours), counts)],
             Humming=[partial(each, x, expert_layout=own, **options) for each, own in theirs],
         )
@@ -150,6 +154,7 @@ def block_scales(shape: tuple[int, ...]) -> Iterator[Case]:
     yield checked(
         "",
         expected,
+        MOST_ERROR,
         Smalti=[partial(ours, w.clone().mT, a_scale=of_x, b_scale=of_w.mT) for _ in copies],
         Humming=[partial(copy.deepcopy(layer), x, input_scale=of_x, **options) for _ in copies],
     )
