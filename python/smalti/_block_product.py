@@ -44,7 +44,7 @@ class TracedWeight:
         self._program = _core.ResidentProduct(
             builder(), product._kind, product._tiles, experts * self._per_expert, columns
         )
-        self._holder: Any = None
+        self._holds_rows = False
 
     def hold(self, x: Any) -> None:
         """Keeps the rows to multiply: a tensor or a tile of (rows, columns)."""
@@ -58,12 +58,12 @@ class TracedWeight:
                 "Give T.Kernel `threads=product.threads`.",
             )
         self._program.hold(builder(), source._handle)
-        self._holder = source
+        self._holds_rows = True
 
     def multiply(self, *pieces: Any) -> Sums:
         """A piece is the number of 16 rows of the weight, or with experts (expert, number)."""
         product, has_experts = self._product, len(self._product._shape) == 3
-        if self._holder is None:
+        if not self._holds_rows:
             raise refusal("there are no rows to multiply", "Call `hold` first.")
         if len(pieces) != product.pieces or any(
             isinstance(each, tuple) != has_experts for each in pieces

@@ -105,14 +105,16 @@ class Checker {
 };
 
 void check_constants(const Function& function) {
-  for (const Kernel& kernel : function.kernels) {
-    for (const Buffer& tensor : kernel.constants) {
-      for (const Kernel& writer : function.kernels) {
-        if (!written_tensors(function, writer).contains(tensor)) continue;
-        throw CompileError(writer.location,
-                           tensor->name + " is annotated as constant, and this kernel may write it",
-                           "Leave it out of T.annotate_constant.");
-      }
+  BufferSet constants;
+  for (const Kernel& kernel : function.kernels)
+    constants.insert(kernel.constants.begin(), kernel.constants.end());
+  if (constants.empty()) return;
+  for (const Kernel& writer : function.kernels) {
+    for (const Buffer& tensor : written_tensors(function, writer)) {
+      if (!constants.contains(tensor)) continue;
+      throw CompileError(writer.location,
+                         tensor->name + " is annotated as constant, and this kernel may write it",
+                         "Leave it out of T.annotate_constant.");
     }
   }
 }
